@@ -1,0 +1,48 @@
+"""`samedevice COMMAND ...`: hands the arguments to the command's module."""
+
+import sys
+from importlib import import_module
+
+from samedevice import __version__
+from samedevice.errors import SamedeviceError, did_you_mean
+
+# command: (module, summary). A module is imported only when its command runs.
+COMMANDS = {
+    "check": ("check", "run any PyTorch program on a simulated GPU"),
+}
+
+EXAMPLES = """\
+examples:
+  samedevice check my_program.py
+
+`samedevice COMMAND --help` describes a command."""
+
+BAD_INPUT = 2
+INTERRUPTED = 130
+
+
+def main(argv: list[str] | None = None) -> int:
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help"):
+        print(_usage())
+        return 0
+    if command == "--version":
+        print(f"samedevice {__version__}")
+        return 0
+    try:
+        if command not in COMMANDS:
+            raise SamedeviceError(
+                f"unknown command {command!r}.{did_you_mean(command, COMMANDS)} "
+                f"The commands are {', '.join(COMMANDS)}."
+            )
+        return import_module(f"samedevice.cli.{COMMANDS[command][0]}").main(arguments)
+    except SamedeviceError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return INTERRUPTED
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:8}{summary}" for name, (_, summary) in COMMANDS.items())
+    return f"usage: samedevice COMMAND ...\n\ncommands:\n{commands}\n\n{EXAMPLES}"

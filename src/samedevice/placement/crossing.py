@@ -1,0 +1,53 @@
+"""Whole batches between host and device, in one copy however many arrays they hold."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+# Every array starts at a multiple of this many bytes, so that any dtype can view it.
+ALIGNMENT = 16
+
+
+def upload(arrays: Mapping[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
+    """Return the arrays as tensors on `device`. On the CPU they share the arrays' memory."""
+    tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    if device.type == "cpu" or not tensors:
+        return tensors
+    spans, size = {}, 0
+    for name, array in arrays.items():
+        spans[name] = slice(size, size + array.nbytes)
+        size += -(-array.nbytes // ALIGNMENT) * ALIGNMENT
+    # PyTorch holds back a pinned block until its copy is done, so nothing has to wait for it.
+    pinned = device.type == "cuda"
+    staging = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+    staged = staging.numpy()
+    for name, array in arrays.items():
+        staged[spans[name]].view(array.dtype).reshape(array.shape)[...] = array
+    moved = staging.to(device, non_blocking=pinned)
+    return {
+        name: moved[spans[name]].view(tensor.dtype).view(tensor.shape)
+        for name, tensor in tensors.items()
+    }
+
+
+def download(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+    """Return tensors of one device as arrays. On the CPU they share the tensors' memory."""
+    if len(tensors) == 1 or all(tensor.is_cpu for tensor in tensors.values()):
+        return {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
+    # Widest elements first, which keeps every array aligned without padding.
+    names = sorted(tensors, key=lambda name: -tensors[name].element_size())
+    pieces = [tensors[name].detach().contiguous().view(-1).view(torch.uint8) for name in names]
+    arrived = torch.cat(pieces).cpu().split([len(piece) for piece in pieces])
+    arrays = {
+        name: piece.view(tensors[name].dtype).view(tensors[name].shape).numpy()
+        for name, piece in zip(names, arrived, strict=True)
+    }
+    return {name: arrays[name] for name in tensors}
+
+
+def copy_weights(source: nn.Module, target: nn.Module) -> None:
+    """Give `target` the parameters and buffers of its twin on another device."""
+    arrays = download(source.state_dict())
+    target.load_state_dict(upload(arrays, next(target.parameters()).device))

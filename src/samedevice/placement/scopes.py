@@ -1,0 +1,42 @@
+"""PyTorch's global state, borrowed for a block and then given back."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from samedevice.placement.choice import HOST
+
+
+@contextmanager
+def seeded_torch(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the generators that layers on `device` draw from."""
+    gpus = [device.index] if device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus, device_type="cuda"):
+        torch.default_generator.manual_seed(seed)
+        if gpus:
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def building_on_host(seed: int) -> Iterator[None]:
+    """Build layers on the CPU in float32, so that a seed gives the same weights on any device."""
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with HOST, seeded_torch(seed, HOST), torch.enable_grad():
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
