@@ -7,18 +7,44 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from samedevice.errors import SamedeviceError
+    from samedevice.errors import SamedeviceError, SamedeviceWarning
     from samedevice.findings import audit
     from samedevice.placement import to_device
+    from samedevice.policy.agent import Agent
     from samedevice.simulator import simulate
+    from samedevice.trainers import PPO, load, resume
+    from samedevice.training.callbacks import Callback
+    from samedevice.training.evaluation import evaluate
+    from samedevice.training.trainer import Trainer
 
 __version__ = "0.1.0"
 
-__all__ = ["SamedeviceError", "audit", "simulate", "to_device"]
+__all__ = [
+    "PPO",
+    "Agent",
+    "Callback",
+    "SamedeviceError",
+    "SamedeviceWarning",
+    "Trainer",
+    "audit",
+    "evaluate",
+    "load",
+    "resume",
+    "simulate",
+    "to_device",
+]
 
 _HOMES = {
+    "PPO": "trainers",
+    "Agent": "policy.agent",
+    "Callback": "training.callbacks",
     "SamedeviceError": "errors",
+    "SamedeviceWarning": "errors",
+    "Trainer": "training.trainer",
     "audit": "findings",
+    "evaluate": "training.evaluation",
+    "load": "trainers",
+    "resume": "trainers",
     "simulate": "simulator",
     "to_device": "placement",
 }

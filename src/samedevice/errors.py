@@ -12,6 +12,10 @@ class SamedeviceError(ValueError):
 class OptionError(SamedeviceError):
     """An unknown option, or a value that it cannot take."""
 
+    def __init__(self, message: str, option: str | None = None) -> None:
+        super().__init__(message)
+        self.option = option
+
 
 class DeviceError(SamedeviceError):
     """A device that this machine does not have."""

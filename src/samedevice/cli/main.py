@@ -8,11 +8,16 @@ from samedevice.errors import SamedeviceError, did_you_mean
 
 # command: (module, summary). A module is imported only when its command runs.
 COMMANDS = {
+    "train": ("train", "train an agent"),
+    "resume": ("resume", "continue a run from its last checkpoint"),
+    "eval": ("evaluate", "measure a trained agent"),
     "check": ("check", "run any PyTorch program on a simulated GPU"),
 }
 
 EXAMPLES = """\
 examples:
+  samedevice train ppo CartPole-v1 --out runs/pole
+  samedevice eval runs/pole
   samedevice check my_program.py
 
 `samedevice COMMAND --help` describes a command."""

@@ -1,6 +1,7 @@
 """Whole batches between host and device, in one copy however many arrays they hold."""
 
 from collections.abc import Mapping
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 
 # Every array starts at a multiple of this many bytes, so that any dtype can view it.
 ALIGNMENT = 16
+
+Network = TypeVar("Network", bound=nn.Module)
 
 
 def upload(arrays: Mapping[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
@@ -47,7 +50,13 @@ def download(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
     return {name: arrays[name] for name in tensors}
 
 
-def copy_weights(source: nn.Module, target: nn.Module) -> None:
-    """Give `target` the parameters and buffers of its twin on another device."""
-    arrays = download(source.state_dict())
-    target.load_state_dict(upload(arrays, next(target.parameters()).device))
+def move(network: Network, device: torch.device) -> Network:
+    """Move a network that was built on the host."""
+    return network.to(device)
+
+
+def load_weights(
+    network: nn.Module, arrays: Mapping[str, np.ndarray], device: torch.device
+) -> None:
+    """Set the parameters and buffers of a network that is on `device`."""
+    network.load_state_dict(upload(arrays, device))

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import nn
 
-from samedevice.placement.choice import HOST
+from samedevice.placement.choice import HOST, is_small
 
 
 @contextmanager
@@ -33,10 +34,13 @@ def building_on_host(seed: int) -> Iterator[None]:
 
 
 @contextmanager
-def torch_threads(count: int) -> Iterator[None]:
+def threads_for(network: nn.Module) -> Iterator[None]:
+    """Use one thread for a small network, where waking others costs more than they save."""
     before = torch.get_num_threads()
-    torch.set_num_threads(count)
+    if before > 1 and is_small(network):
+        torch.set_num_threads(1)
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        if torch.get_num_threads() != before:
+            torch.set_num_threads(before)

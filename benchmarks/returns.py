@@ -1,0 +1,78 @@
+"""Returns after training, against their targets.
+
+    python benchmarks/returns.py [TASK ...] [--seeds 0 1 2] [--device D] [--set NAME=VALUE ...]
+
+Each figure is the final agent, greedy, on 200 episodes reset with seeds 10000 to 10199. The median
+over training seeds is held against the target, and a miss makes the exit status 1.
+"""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import samedevice as sd
+from samedevice.options.files import read_options
+from samedevice.options.plain_yaml import read_value
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+class Task(NamedTuple):
+    algorithm: str
+    env: str
+    steps: int
+    target: float
+    options: dict = {}
+
+
+def example(name):
+    return f"{EXAMPLES}/{name}"
+
+
+def recipe(name):
+    return read_options(EXAMPLES / "recipes" / name)[0]
+
+
+TASKS = {
+    "ppo-cartpole": Task("PPO", "CartPole-v1", 100_000, 475),
+    "ppo-packing": Task("PPO", example("envs/packing.py:PackingEnv"), 50_000, 75),
+    "ppo-dials": Task("PPO", example("envs/dials.py:DialsEnv"), 50_000, 19),
+    "ppo-pendulum": Task("PPO", "Pendulum-v1", 200_000, -250),
+}
+
+
+def measure(task, seed, options):
+    options = {"progress": False, **task.options, **options, "steps": task.steps, "seed": seed}
+    with getattr(sd, task.algorithm)(task.env, **options) as trainer:
+        return sd.evaluate(trainer.learn().agent, episodes=200, seed=10_000).mean_return
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("tasks", nargs="*", metavar="TASK", help=", ".join(TASKS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--set", nargs="+", default=[], metavar="NAME=VALUE")
+    args = parser.parse_args()
+    options = {name: read_value(text) for name, text in (s.split("=", 1) for s in args.set)}
+
+    missed = False
+    for name in args.tasks or TASKS:
+        task, began = TASKS[name], time.process_time()
+        returns = [measure(task, seed, options | {"device": args.device}) for seed in args.seeds]
+        seconds = (time.process_time() - began) / len(returns)
+        missed |= median(returns) < task.target
+        print(
+            f"{name:22} {task.steps:>9,} steps  median {median(returns):8.4g}  "
+            f"target {task.target:<5g} {'met   ' if median(returns) >= task.target else 'MISSED'} "
+            f"({', '.join(f'{value:.4g}' for value in returns)})  {seconds:.0f} CPU s a seed",
+            flush=True,
+        )
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

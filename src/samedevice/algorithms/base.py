@@ -1,0 +1,130 @@
+"""What the training loop asks of an algorithm."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from samedevice.algorithms.batch import Batch, Sampling
+from samedevice.algorithms.optimizer import Adam
+from samedevice.envs.actions import ActionCodec
+from samedevice.envs.observations import ObservationCodec
+from samedevice.options import Options, scheduled_value
+from samedevice.placement import download, load_weights
+from samedevice.policy.network import Policy
+from samedevice.policy.spec import HeadKind
+from samedevice.policy.statistics import RewardScale
+
+OptionsT = TypeVar("OptionsT", bound=Options)
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Where the run stands, before the batch at hand."""
+
+    steps: int
+    total: int | None
+
+    @property
+    def progress(self) -> float:
+        return min(self.steps / self.total, 1.0) if self.total else 0.0
+
+    def read(self, schedule: float | str) -> float:
+        return scheduled_value(schedule, self.progress)
+
+
+class Algorithm(ABC, Generic[OptionsT]):
+    """Orders batches and learns from them. `options` may be replaced between two updates."""
+
+    name: ClassVar[str]
+    options_type: ClassVar[type[Options]]
+    head: ClassVar[HeadKind]
+    default_n_envs: ClassVar[int] = 1
+    iteration_steps: ClassVar[int] = 1
+    """An iteration goes on, batch after batch, until it has this many steps."""
+    adam_eps: ClassVar[float] = 1e-8
+
+    def __init__(
+        self, policy: Policy, options: OptionsT, n_envs: int, rng: np.random.Generator
+    ) -> None:
+        """Called with the policy on the host. Put any networks of your own in `self.networks`."""
+        self.policy = policy
+        self.options = options
+        self.n_envs = n_envs
+        self.rng = rng
+        self.networks = nn.ModuleDict()
+        self.reward_scale = RewardScale(n_envs)
+        self._tensors: dict[str, list[Tensor]] = defaultdict(list)
+        self._numbers: dict[str, float] = {}
+
+    @classmethod
+    def default_widths(cls, observations: ObservationCodec, options: OptionsT) -> list[int]:
+        """The hidden layers after the encoder, where `net_arch` is not given."""
+        return [64, 64]
+
+    @classmethod
+    def has_critic(cls, options: OptionsT) -> bool:
+        """Whether the policy has a state-value function."""
+        return True
+
+    @classmethod
+    def check_actions(cls, actions: ActionCodec) -> None:
+        """Raise, with the reason, if the algorithm cannot choose such actions."""
+
+    def prepare(self) -> None:
+        """Called once the networks are on their device."""
+        self.optimizer = Adam(
+            [self.policy, self.networks], eps=self.adam_eps, fused=self.options.fused
+        )
+
+    @abstractmethod
+    def sampling(self, clock: Clock) -> Sampling:
+        """Say how the next batch is to be collected."""
+
+    @abstractmethod
+    def update(self, batch: Batch, clock: Clock) -> None:
+        """Learn from a batch."""
+
+    def descend(self, loss: Tensor, clock: Clock) -> None:
+        """Take one gradient step."""
+        learning_rate = self._numbers["learning_rate"] = clock.read(self.options.learning_rate)
+        self.optimizer.fused = self.options.fused
+        self.optimizer.step(loss, learning_rate, self.options.max_grad_norm)
+
+    def scaled(self, rewards: np.ndarray) -> np.ndarray:
+        return rewards / self.reward_scale.deviation if self.options.norm_reward else rewards
+
+    def log(self, **metrics: Tensor | float) -> None:
+        """Report numbers, or tensors without dimensions, which are averaged over the iteration."""
+        for name, value in metrics.items():
+            if isinstance(value, Tensor):
+                self._tensors[name].append(value.detach())
+            else:
+                self._numbers[name] = value
+
+    def take_metrics(self) -> dict[str, float]:
+        """Return what was logged since the last call. The tensors cross in one copy."""
+        means = {name: torch.stack(values).mean() for name, values in self._tensors.items()}
+        metrics = {name: float(mean) for name, mean in download(means).items()} | self._numbers
+        self._tensors.clear()
+        self._numbers = {}
+        return metrics
+
+    def state(self) -> dict[str, Any]:
+        """All that a resumed run needs apart from the policy, as JSON values and NumPy arrays."""
+        return {
+            "networks": download(self.networks.state_dict()),
+            "optimizer": self.optimizer.state(),
+            "reward_scale": self.reward_scale.state(),
+            "rng": self.rng.bit_generator.state,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        load_weights(self.networks, state["networks"], self.policy.device)
+        self.optimizer.restore(state["optimizer"])
+        self.reward_scale.restore(state["reward_scale"])
+        self.rng.bit_generator.state = state["rng"]

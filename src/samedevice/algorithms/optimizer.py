@@ -1,0 +1,106 @@
+"""Adam on one flat buffer.
+
+With small networks a step costs its calls rather than its arithmetic. Here zeroing, clipping and
+stepping are one call each. `torch.optim.Adam` would also take a second and 70 MiB to import.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from samedevice.placement import download, upload
+
+BETAS = (0.9, 0.999)
+
+
+class Adam:
+    """Trains the modules' parameters, which must already be on their device.
+
+    The learning rate is an argument of each step, so no restored state can bring an old one back.
+    """
+
+    def __init__(self, modules: Iterable[nn.Module], *, eps: float, fused: bool) -> None:
+        self.eps = eps
+        self.fused = fused
+        network = nn.ModuleList(modules)
+        # cuDNN wants a recurrent layer's weights in a buffer of its own.
+        recurrent = [m for m in network.modules() if isinstance(m, nn.RNNBase)]
+        apart = [p for p in nn.ModuleList(recurrent).parameters() if p.requires_grad]
+        known = set(apart)
+        flat = _flatten([p for p in network.parameters() if p.requires_grad and p not in known])
+        for parameter in apart:
+            parameter.grad = torch.zeros_like(parameter)
+        self.weights = [flat, *(parameter.data for parameter in apart)]
+        self.gradients = [t.grad for t in (flat, *apart) if t.grad is not None]
+        self.means = [torch.zeros_like(weights) for weights in self.weights]
+        self.squares = [torch.zeros_like(weights) for weights in self.weights]
+        self.count = flat.new_zeros(())
+
+    def step(self, loss: Tensor, learning_rate: float, max_grad_norm: float | None) -> None:
+        torch._foreach_zero_(self.gradients)
+        # Handing a small graph to the GPU's autograd thread takes longer than running it.
+        with torch.autograd.set_multithreading_enabled(False):
+            loss.backward()
+        if max_grad_norm is not None:
+            norms = [torch.linalg.vector_norm(gradient) for gradient in self.gradients]
+            norm = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
+            torch._foreach_div_(self.gradients, norm.div_(max_grad_norm).clamp_(min=1.0))
+        self.count += 1
+        if self.fused:
+            self._step_fused(learning_rate)
+        else:
+            self._step_plainly(learning_rate)
+
+    def _step_fused(self, learning_rate: float) -> None:
+        counts = [self.count] * len(self.weights)
+        torch._fused_adam_(
+            *(self.weights, self.gradients, self.means, self.squares, [], counts),
+            lr=learning_rate,
+            beta1=BETAS[0],
+            beta2=BETAS[1],
+            weight_decay=0.0,
+            eps=self.eps,
+            amsgrad=False,
+            maximize=False,
+        )
+
+    def _step_plainly(self, learning_rate: float) -> None:
+        step_size = learning_rate / (1 - BETAS[0] ** self.count)
+        square_bias = 1 - BETAS[1] ** self.count
+        for weights, gradient, mean, square in zip(
+            self.weights, self.gradients, self.means, self.squares, strict=True
+        ):
+            mean.lerp_(gradient, 1 - BETAS[0])
+            square.mul_(BETAS[1]).addcmul_(gradient, gradient, value=1 - BETAS[1])
+            weights.addcdiv_(
+                mean * step_size, (square / square_bias).sqrt_().add_(self.eps), value=-1
+            )
+
+    def _moments(self) -> dict[str, Tensor]:
+        means = {f"mean{index}": mean for index, mean in enumerate(self.means)}
+        squares = {f"square{index}": square for index, square in enumerate(self.squares)}
+        return {"count": self.count, **means, **squares}
+
+    def state(self) -> dict[str, Any]:
+        return download(self._moments())
+
+    def restore(self, state: dict[str, Any]) -> None:
+        saved = upload(state, self.count.device)
+        for name, tensor in self._moments().items():
+            tensor.copy_(saved[name])
+
+
+def _flatten(parameters: list[nn.Parameter]) -> Tensor:
+    """Make the parameters views of one tensor, and their gradients views of its gradient."""
+    flat = parameters[0].new_zeros(sum(parameter.numel() for parameter in parameters))
+    flat.grad = torch.zeros_like(flat)
+    offset = 0
+    for parameter in parameters:
+        # The strides of a dense copy, so that channels-last weights stay channels-last.
+        layout = parameter.shape, torch.empty_like(parameter).stride(), offset
+        parameter.data = flat.as_strided(*layout).copy_(parameter.data)
+        parameter.grad = flat.grad.as_strided(*layout)
+        offset += parameter.numel()
+    return flat

@@ -1,0 +1,128 @@
+"""Flags made from an algorithm's options."""
+
+import argparse
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+from pydantic.fields import FieldInfo
+
+from samedevice.errors import OptionError, did_you_mean
+from samedevice.options.common import ELSEWHERE
+from samedevice.options.files import read_options
+from samedevice.options.plain_yaml import read_value
+
+# Taken as they are typed: a folder may well be called 2024 or none.
+TEXT = {"out", "encoder"}
+LISTS = {"net_arch": "WIDTH", "wrappers": "NAME", "env_kwargs": "KEY=VALUE"}
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, and reads --n_envs as --n-envs."""
+
+    def __init__(self, command: str, description: str, example: str, usage: str) -> None:
+        super().__init__(
+            prog=f"samedevice {command}",
+            usage=f"samedevice {command} {usage}",
+            description=description,
+            epilog=f"examples:\n{example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise OptionError(f"{message}. See `{self.prog} --help`.")
+
+    def read(self, argv: list[str]) -> dict[str, Any]:
+        """Return the arguments that were given, by name."""
+        parsed, rest = self.parse_known_args([_hyphenated(argument) for argument in argv])
+        if rest and rest[0].startswith("--"):
+            flag = rest[0].partition("=")[0]
+            meant = ELSEWHERE.get(flag[2:].replace("-", "_"))
+            hint = did_you_mean(flag, self._option_string_actions)
+            hint = f" Here that is {' or '.join(map(_flag, meant))}." if meant else hint
+            raise OptionError(f"unknown option {flag}.{hint} See `{self.prog} --help`.")
+        if rest:
+            self.error(f"unexpected argument {rest[0]!r}")
+        return vars(parsed)
+
+    def add_simulate(self) -> None:
+        self.add_argument(
+            "--simulate", action="store_true", help="Run on a simulated GPU, and report faults."
+        )
+
+    def add_run(self) -> None:
+        """The arguments that open a stored run."""
+        self.add_argument("run", metavar="DIR", help="The run's folder.")
+        self.add_argument(
+            "--trust-code", action="store_true", help="Import the code that the run names."
+        )
+
+    def add_options(self, fields: Mapping[str, FieldInfo], *, show_defaults: bool = True) -> None:
+        for name, field in fields.items():
+            shown = show_defaults and field.default not in (None, [], {})
+            text = f"{field.description} [{field.default}]" if shown else field.description
+            if field.annotation is bool:
+                self.add_argument(_flag(name), nargs="?", const="true", metavar="BOOL", help=text)
+                self.add_argument(
+                    _flag(f"no_{name}"),
+                    dest=name,
+                    action="store_const",
+                    const="false",
+                    help=argparse.SUPPRESS,
+                )
+            elif name in LISTS:
+                self.add_argument(
+                    _flag(name), nargs="*", action="extend", metavar=LISTS[name], help=text
+                )
+            else:
+                self.add_argument(_flag(name), metavar="X", help=text)
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _hyphenated(argument: str) -> str:
+    flag, equals, value = argument.partition("=")
+    return flag.replace("_", "-") + equals + value if flag.startswith("--") else argument
+
+
+def option_values(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn the text of flags into the values that a config file would give."""
+    return {name: _value(name, given) for name, given in flags.items()}
+
+
+def _value(name: str, given: Any) -> Any:
+    if name in TEXT:
+        return given
+    if name not in LISTS:
+        return read_value(given)
+    joined = " ".join(given)
+    if joined.startswith("[") or (joined.startswith("{") and name != "wrappers"):
+        return read_value(joined)
+    if name == "env_kwargs":
+        if bad := [pair for pair in given if "=" not in pair]:
+            raise OptionError(f"--env-kwargs takes KEY=VALUE, not {bad[0]!r}.")
+        return {key: read_value(text) for key, _, text in (pair.partition("=") for pair in given)}
+    return joined if name == "net_arch" else [read_value(word) for word in given]
+
+
+@contextmanager
+def naming_lines(where: Mapping[str, str]) -> Iterator[None]:
+    """Add the config file's line to an error about one of its options."""
+    try:
+        yield
+    except OptionError as error:
+        if error.option in where:
+            raise OptionError(f"{where[error.option]}: {error}") from None
+        raise
+
+
+def with_config(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return the options of `--config`, if any, with the flags over them, and their lines."""
+    config = flags.pop("config", None)
+    options, where = read_options(Path(config)) if config is not None else ({}, {})
+    return options | option_values(flags), {k: v for k, v in where.items() if k not in flags}

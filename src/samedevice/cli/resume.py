@@ -1,0 +1,43 @@
+"""`samedevice resume DIR`."""
+
+from samedevice.cli.flags import Parser, naming_lines, with_config
+from samedevice.cli.running import run, train_to_the_end
+from samedevice.errors import OptionError
+from samedevice.options import BY_ALGORITHM
+
+DESCRIPTION = """\
+Continue a run from its last checkpoint, up to its own --steps unless a new total is given.
+Options that are given hold from the first gradient step; the others stay as they were."""
+
+EXAMPLES = """\
+  samedevice resume runs/pole
+  samedevice resume runs/pole --steps 200k --learning-rate 1e-4 --device cuda"""
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("resume", DESCRIPTION, EXAMPLES, "DIR [options]")
+    parser.add_run()
+    parser.add_argument("--env", help="The environment, if it has moved or is not to be trusted.")
+    parser.add_argument("--config", metavar="FILE", help="Options in YAML or TOML. Flags win.")
+    parser.add_simulate()
+    # The run says which algorithm it is, and refuses the options of the others.
+    fields = {k: v for kind in BY_ALGORITHM.values() for k, v in kind.model_fields.items()}
+    parser.add_options(fields, show_defaults=False)
+    flags = parser.read(argv)
+    folder, env = flags.pop("run"), flags.pop("env", None)
+    simulate, trust_code = flags.pop("simulate", False), flags.pop("trust_code", False)
+    options, where = with_config(flags)
+
+    def job() -> None:
+        from samedevice.trainers import resume
+
+        with naming_lines(where):
+            trainer = resume(folder, env, trust_code=trust_code, **options)
+        if trainer.options.steps is None:
+            raise OptionError("the run has no total number of steps. Give one with --steps.")
+        if trainer.steps >= trainer.options.steps:
+            print(f"{folder} is complete at {trainer.steps:,} steps. A larger --steps trains on.")
+        else:
+            train_to_the_end(trainer, options.get("out") or folder)
+
+    return run(job, options, simulate=simulate)

@@ -1,0 +1,65 @@
+"""Running a command's job, on a simulated GPU if asked, and talking to the person who ran it."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from samedevice.errors import OptionError, SamedeviceError, SamedeviceWarning
+
+if TYPE_CHECKING:
+    from samedevice.training.trainer import Trainer
+
+MAX_SIMULATED_GPUS = 16
+
+
+def run(job: Callable[[], object], options: dict[str, Any], *, simulate: bool) -> int:
+    """Return the exit status. For a simulation, this sets the device in `options` first."""
+    with warnings.catch_warnings():
+        warnings.showwarning = _plainly(warnings.showwarning)
+        if not simulate:
+            job()
+            return 0
+        if options.get("device", "auto") == "auto":
+            options["device"] = "cuda:0"
+        named = f"{options['device']} {options.get('actor_device')}"
+        gpus = 1 + max(map(int, re.findall(r"\d+", named)), default=0)
+        if gpus > MAX_SIMULATED_GPUS:
+            raise OptionError(f"--simulate offers cuda:0 to cuda:{MAX_SIMULATED_GPUS - 1}.")
+
+        from samedevice.checker import run_simulated
+
+        return run_simulated(job, gpus=gpus, expected=(SamedeviceError,))
+
+
+def _plainly(show_others: Callable[..., None]) -> Callable[..., None]:
+    def show(message: Warning | str, category: type[Warning], *place: Any) -> None:
+        if issubclass(category, SamedeviceWarning):
+            print(f"warning: {message}", file=sys.stderr)
+        else:
+            show_others(message, category, *place)
+
+    return show
+
+
+def train_to_the_end(trainer: "Trainer", folder: str) -> None:
+    """Train, and then say what to type next."""
+    with trainer:
+        trust = ["--trust-code"] if trainer._names_code() else []
+        try:
+            trainer.learn()
+        except KeyboardInterrupt:
+            print(
+                f"Interrupted. Continue with: {_command('resume', folder, *trust)}", file=sys.stderr
+            )
+            raise
+    print(f"Saved in {folder} at {trainer.steps:,} steps. Try: {_command('eval', folder, *trust)}")
+
+
+def _command(*words: str) -> str:
+    quote = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    return quote(["samedevice", *words])

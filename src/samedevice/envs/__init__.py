@@ -1,0 +1,1 @@
+"""From Gymnasium environments to batches of NumPy arrays. Nothing here imports torch."""

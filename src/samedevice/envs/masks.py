@@ -1,0 +1,124 @@
+"""Finding an environment's action masks, and reading them as one row of booleans."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from samedevice.envs.actions import ActionCodec
+from samedevice.envs.observations import MASK_KEYS, UnfitError
+from samedevice.envs.spaces import leaves
+
+MASK = "mask"
+
+
+def find_mask(observation: Any, info: Any = None) -> Any:
+    """Return the mask that an observation or its info holds, or None."""
+    for source in (observation, info):
+        if isinstance(source, dict):
+            for key in MASK_KEYS:
+                if key in source:
+                    return source[key]
+    if isinstance(observation, dict | tuple):
+        for part in observation.values() if isinstance(observation, dict) else observation:
+            if isinstance(part, dict | tuple) and (mask := find_mask(part)) is not None:
+                return mask
+    return None
+
+
+def mask_method(env: gym.Env) -> Callable[[], Any] | None:
+    """Return the `action_masks` of the outermost layer of `env` that has it, as a function."""
+    if not env.has_wrapper_attr("action_masks"):
+        return None
+    if callable(method := env.get_wrapper_attr("action_masks")):
+        return method
+    return lambda: env.get_wrapper_attr("action_masks")
+
+
+def expose_hidden_mask(env: gym.Env) -> None:
+    """Where a wrapper flattens or drops the mask in the observation, copy it to `info` first."""
+    layer = env
+    while isinstance(layer, gym.Wrapper) and not isinstance(layer, _MaskToInfo):
+        if _declares_mask(layer.observation_space):
+            return
+        if _declares_mask(layer.env.observation_space):
+            layer.env = _MaskToInfo(layer.env)
+            return
+        layer = layer.env
+
+
+def _declares_mask(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Dict) and any(key in space.spaces for key in MASK_KEYS)
+
+
+class _MaskToInfo(gym.Wrapper):
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(**options)
+        return observation, {**info, MASK_KEYS[0]: find_mask(observation)}
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        info = {**info, MASK_KEYS[0]: find_mask(observation)}
+        return observation, reward, terminated, truncated, info
+
+
+def flatten_mask(mask: Any, actions: ActionCodec) -> np.ndarray:
+    """Return a mask as booleans, true where legal, with the branches end to end.
+
+    It may come that way already, or split as the action space is, which is how Gymnasium's
+    `sample(mask)` takes it.
+    """
+    try:
+        flat = mask if isinstance(mask, np.ndarray) else _join(mask, actions.space)
+    except (TypeError, ValueError, LookupError):
+        raise UnfitError(f"the action mask {mask!r:.80} does not fit {actions.space}.") from None
+    if flat.ndim > 1:
+        # A frame-stacking wrapper stacks the masks too, and only the latest holds.
+        is_stack = flat.shape[-1] == actions.mask_width
+        flat = flat.reshape(-1, actions.mask_width)[-1] if is_stack else flat.ravel()
+    if flat.size != actions.mask_width:
+        raise UnfitError(
+            f"the action mask has {flat.size} entries, but {actions.space} needs "
+            f"{actions.mask_width}, one for each choice of each branch."
+        )
+    if flat.dtype == bool:
+        return flat
+    legal = flat == 1
+    if np.count_nonzero(legal) != np.count_nonzero(flat):
+        odd = flat[~legal & (flat != 0)].flat[0]
+        raise UnfitError(f"the action mask holds {odd}, but may hold only 1 (legal) and 0.")
+    return legal
+
+
+def _join(mask: Any, space: spaces.Space) -> np.ndarray:
+    if isinstance(mask, Mapping) and isinstance(space, spaces.Dict):
+        parts = [
+            _join(mask[key], child)
+            for key, child in space.items()
+            if not all(isinstance(leaf, spaces.Box) for _, leaf in leaves(child, "action"))
+        ]
+    elif isinstance(mask, tuple | list) and not all(np.isscalar(part) for part in mask):
+        inner = space.spaces if isinstance(space, spaces.Tuple) else [space] * len(mask)
+        parts = [
+            _join(part, child) for part, child in zip(mask, inner, strict=False) if part is not None
+        ]
+    else:
+        parts = [np.asarray(mask, np.float32).ravel()]
+    return np.concatenate(parts)
+
+
+def branches_are_open(masks: np.ndarray, actions: ActionCodec) -> np.ndarray:
+    """Return, for each row and branch of `masks`, whether it has a legal choice."""
+    return np.logical_or.reduceat(masks, actions.offsets, axis=-1)
+
+
+def check_open(mask: np.ndarray, actions: ActionCodec) -> None:
+    is_open = branches_are_open(mask, actions)
+    if not is_open.all():
+        where = f" on branch {is_open.argmin()}" if len(is_open) > 1 else ""
+        raise UnfitError(
+            f"the action mask allows no action{where}, but the episode has not ended. End the "
+            "episode there, or keep one action (such as 'do nothing') legal."
+        )

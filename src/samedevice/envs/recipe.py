@@ -1,0 +1,173 @@
+"""How to make copies of an environment, from any of the ways to name one."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+
+from samedevice.errors import EnvError, OptionError, did_you_mean
+from samedevice.options import references
+
+
+@dataclass(frozen=True)
+class EnvRecipe:
+    """`source` is a Gymnasium id, a reference to code, a class or factory, or an instance."""
+
+    source: Any
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    wrappers: Sequence[Any] = ()
+
+    @property
+    def is_instance(self) -> bool:
+        return isinstance(self.source, gym.Env)
+
+    @property
+    def name(self) -> str:
+        if isinstance(self.source, str):
+            return self.source.rpartition(":")[2]
+        if self.is_instance:
+            core = self.source.unwrapped
+            return core.spec.id if core.spec else type(core).__name__
+        return getattr(self.source, "__name__", "the environment")
+
+    def amended(
+        self,
+        env: Any = None,
+        kwargs: Mapping[str, Any] | None = None,
+        wrappers: Sequence[Any] | None = None,
+    ) -> "EnvRecipe":
+        """Replace the parts that are given. Another environment inherits nothing."""
+        base = self if is_the_same(env, self.name) else EnvRecipe(env)
+        return EnvRecipe(
+            base.source if env is None else env,
+            base.kwargs if kwargs is None else kwargs,
+            base.wrappers if wrappers is None else wrappers,
+        )
+
+    def make(self) -> gym.Env:
+        env = self._make_bare()
+        for wrapper in self.wrappers:
+            _check_is_env(env, self.name)
+            env = _resolve_wrapper(wrapper)(env)
+        _check_is_env(env, self.name)
+        return env
+
+    def close(self, env: gym.Env) -> None:
+        if not self.is_instance:  # an instance is its owner's to close
+            env.close()
+
+    def _make_bare(self) -> Any:
+        source = self.source
+        if isinstance(source, str):
+            if source.endswith(".py"):
+                raise EnvError(f"name the environment in that file too, as {source}:Name.")
+            if not _names_code(source):
+                return _make_registered(source, self.kwargs)
+            source = references.load(source)
+        if self.is_instance and self.kwargs:
+            raise OptionError("env_kwargs cannot apply to an instance. Pass its class instead.")
+        if self.is_instance or not callable(source):
+            return source
+        _check_arguments(source, self.kwargs, self.name)
+        return source(**self.kwargs)
+
+
+def is_the_same(env: Any, name: str) -> bool:
+    """Whether `env` stands for the environment called `name`. An instance is complete as it is."""
+    return env is None or (not isinstance(env, gym.Env) and EnvRecipe(env).name == name)
+
+
+def _names_code(source: str) -> bool:
+    """Tell `module:Name` from `module:Name-v0`, which is an id that the module registers."""
+    home, _, name = source.rpartition(":")
+    if not home or re.search(r"[-/]", name):
+        return False
+    return hasattr(references.import_home(home), name) or name not in gym.registry
+
+
+def _make_registered(source: str, kwargs: Mapping[str, Any]) -> gym.Env:
+    home, _, name = source.rpartition(":")
+    if home:
+        references.import_home(home)
+    if name in gym.registry and isinstance(entry := gym.registry[name].entry_point, str):
+        own = {key: value for key, value in kwargs.items() if key != "max_episode_steps"}
+        with _explained(name):
+            _check_arguments(gym.envs.registration.load_env_creator(entry), own, name, whole=False)
+    with _explained(name):
+        # Our own checks cover every step, and name the cause where Gymnasium's only assert.
+        return gym.make(name, **{"disable_env_checker": True, **kwargs})
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except gym.error.DependencyNotInstalled as error:
+        raise EnvError(f"{name} cannot be made: {error}") from None
+    except gym.error.Error as error:
+        if name in gym.registry:
+            raise
+        if isinstance(error, gym.error.DeprecatedEnv):
+            raise EnvError(str(error)) from None
+        raise EnvError(
+            f"unknown environment {name!r}.{did_you_mean(name, gym.registry)} Name your own as "
+            "file.py:Name, or one that a package registers as package:Name-v0."
+        ) from None
+
+
+def _check_arguments(
+    factory: Callable[..., Any], kwargs: Mapping[str, Any], name: str, *, whole: bool = True
+) -> None:
+    try:
+        signature = inspect.signature(factory)
+    except (TypeError, ValueError):
+        return
+    try:
+        (signature.bind if whole else signature.bind_partial)(**kwargs)
+    except TypeError as error:
+        unknown = [key for key in kwargs if key not in signature.parameters]
+        hint = did_you_mean(unknown[0], signature.parameters) if unknown else ""
+        raise EnvError(f"env_kwargs do not suit {name}: {error}.{hint}") from None
+
+
+def _check_is_env(env: Any, name: str) -> None:
+    if isinstance(env, gym.vector.VectorEnv) or hasattr(env, "step_wait"):
+        raise EnvError(f"{name} is a vector environment. Pass what makes one copy, and set n_envs.")
+    if not isinstance(env, gym.Env):
+        raise EnvError(
+            f"expected a gymnasium.Env, but got {type(env).__module__}.{type(env).__qualname__}. "
+            "Pass a Gymnasium id, an Env class or instance, or a function that returns one."
+        )
+    for space in ("observation_space", "action_space"):
+        if getattr(env, space, None) is None:
+            raise EnvError(f"{name} has no {space}. Set it in __init__.")
+
+
+def split_wrapper(wrapper: Any) -> tuple[Any, Mapping[str, Any]]:
+    """Return a wrapper's code, or its name, and its arguments."""
+    if isinstance(wrapper, Mapping) and len(wrapper) == 1:
+        ((code, kwargs),) = wrapper.items()
+        if isinstance(kwargs or {}, Mapping):
+            return code, kwargs or {}
+    if isinstance(wrapper, partial) and not wrapper.args:
+        return wrapper.func, wrapper.keywords
+    if isinstance(wrapper, str) or callable(wrapper):
+        return wrapper, {}
+    raise OptionError(
+        f"{wrapper!r} is no wrapper. Give a callable, a name, or {{name: arguments}}."
+    )
+
+
+def _resolve_wrapper(wrapper: Any) -> Callable[[gym.Env], gym.Env]:
+    code, kwargs = split_wrapper(wrapper)
+    if isinstance(code, str):
+        if ":" not in code:
+            module, _, name = code.rpartition(".")
+            code = f"{module or 'gymnasium.wrappers'}:{name}"
+        code = references.load(code)
+    return partial(code, **kwargs)

@@ -1,0 +1,135 @@
+"""Nested Gymnasium spaces: their leaves, and their description as JSON."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from samedevice.errors import EnvError
+
+Path = tuple[Any, ...]
+Leaf = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+Arrays = dict[str, np.ndarray]
+
+MAX_LEAF_SIZE = 2**26
+
+
+def leaves(space: spaces.Space, role: str, path: Path = ()) -> Iterator[tuple[Path, Leaf]]:
+    """Yield each innermost space with the keys that lead to it. `role` names it in errors."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, child in children(space):
+            yield from leaves(child, role, (*path, key))
+    elif isinstance(space, Leaf):
+        yield path, space
+    else:
+        raise EnvError(
+            f"{label(role, path)} has the unsupported space {space!r:.80}. Use Box, Discrete, "
+            "MultiDiscrete or MultiBinary, alone or in a Dict or Tuple; a wrapper can convert it."
+        )
+
+
+def children(space: spaces.Dict | spaces.Tuple) -> list[tuple[Any, spaces.Space]]:
+    return list(space.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces))
+
+
+def label(role: str, path: Path) -> str:
+    return role + "".join(f"[{key!r}]" for key in path)
+
+
+def assemble(space: spaces.Space, values: Mapping[Path, Any], path: Path = ()) -> Any:
+    """Nest the leaves' values as `space` nests the leaves. A leaf with no value is left out."""
+    if isinstance(space, spaces.Dict):
+        return {
+            key: assemble(child, values, (*path, key))
+            for key, child in space.items()
+            if (*path, key) in values or not isinstance(child, Leaf)
+        }
+    if isinstance(space, spaces.Tuple):
+        return tuple(assemble(child, values, (*path, key)) for key, child in children(space))
+    return values[path]
+
+
+def replace_leaves(
+    space: spaces.Space, replace: Callable[[Path], spaces.Space | None], path: Path = ()
+) -> Any:
+    """Rebuild `space` with other leaves, leaving out those that `replace` maps to None."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return replace(path)
+    pairs = [(key, replace_leaves(child, replace, (*path, key))) for key, child in children(space)]
+    kept = [(key, child) for key, child in pairs if child is not None]
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict(kept)
+    return spaces.Tuple(child for _, child in kept)
+
+
+def choices(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
+    """Return the first value and the number of values of each entry of a discrete leaf."""
+    if isinstance(leaf, spaces.MultiBinary):
+        size = math.prod(leaf.shape)
+        return np.zeros(size, np.int64), np.full(size, 2, np.int64)
+    assert not isinstance(leaf, spaces.Box)
+    counts = leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
+    return np.ravel(leaf.start).astype(np.int64), np.ravel(counts).astype(np.int64)
+
+
+def describe(space: spaces.Space) -> dict[str, Any]:
+    """Return a space as JSON values. Dict keys keep their order, which flat masks depend on."""
+    match space:
+        case spaces.Dict():
+            keys = [key if isinstance(key, str) else int(key) for key in space]
+            return {"type": "Dict", "keys": keys, "spaces": [*map(describe, space.values())]}
+        case spaces.Tuple():
+            return {"type": "Tuple", "spaces": [*map(describe, space.spaces)]}
+        case spaces.Discrete():
+            return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+        case spaces.MultiBinary():
+            return {"type": "MultiBinary", "shape": list(space.shape)}
+        case spaces.MultiDiscrete():
+            return {
+                "type": "MultiDiscrete",
+                "nvec": space.nvec.tolist(),
+                "start": space.start.tolist(),
+                "dtype": np.dtype(space.dtype).name,
+            }
+    assert isinstance(space, spaces.Box)
+    return {
+        "type": "Box",
+        "shape": list(space.shape),
+        "dtype": np.dtype(space.dtype).name,
+        "low": _describe_bound(space.low),
+        "high": _describe_bound(space.high),
+    }
+
+
+def rebuild(description: Mapping[str, Any]) -> spaces.Space:
+    """The inverse of `describe`."""
+    kind = description["type"]
+    if kind == "Dict":
+        pairs = zip(description["keys"], map(rebuild, description["spaces"]), strict=True)
+        return spaces.Dict(list(pairs))
+    if kind == "Tuple":
+        return spaces.Tuple(map(rebuild, description["spaces"]))
+    if kind == "Discrete":
+        return spaces.Discrete(description["n"], start=description["start"])
+    if kind == "MultiDiscrete":
+        return spaces.MultiDiscrete(
+            description["nvec"], dtype=description["dtype"], start=description["start"]
+        )
+    shape = tuple(description["shape"])
+    if math.prod(shape) > MAX_LEAF_SIZE:
+        raise ValueError(f"a space of shape {shape} has more than {MAX_LEAF_SIZE:,} entries")
+    if kind == "MultiBinary":
+        return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
+    dtype = np.dtype(description["dtype"])
+    low, high = (np.resize(np.array(description[end], dtype), shape) for end in ("low", "high"))
+    return spaces.Box(low, high, shape, dtype.type)
+
+
+def _describe_bound(bound: np.ndarray) -> list[Any]:
+    """One value if all are equal. JSON has no infinity, so that is written as text."""
+    values = bound.ravel()
+    if (values == values[:1]).all():
+        values = values[:1]
+    return [value if math.isfinite(value) else str(value) for value in values.tolist()]

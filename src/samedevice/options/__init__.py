@@ -1,0 +1,18 @@
+"""What a run can be told: plain, validated Python values. Nothing here imports torch."""
+
+from samedevice.options.common import Options
+from samedevice.options.ppo import PPOOptions
+from samedevice.options.values import Count, Fixed, Number, Scheduled, scheduled_value
+
+BY_ALGORITHM: dict[str, type[Options]] = {"ppo": PPOOptions}
+
+__all__ = [
+    "BY_ALGORITHM",
+    "Count",
+    "Fixed",
+    "Number",
+    "Options",
+    "PPOOptions",
+    "Scheduled",
+    "scheduled_value",
+]

@@ -1,0 +1,108 @@
+"""Code by name: `module:Name` and `file.py:Name`, in both directions."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from samedevice.errors import OptionError, did_you_mean
+
+
+def load(reference: str) -> Any:
+    """Import what a reference names. An exception in the user's module keeps its traceback."""
+    # The last colon, because a Windows path has one of its own.
+    home, _, name = reference.rpartition(":")
+    if not home or not all(part.isidentifier() for part in name.split(".")):
+        raise OptionError(f"{reference!r} does not name code. Write file.py:Name or module:Name.")
+    found: Any = import_home(home)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            raise OptionError(f"{home} has no {name}.{did_you_mean(part, dir(found))}")
+        found = getattr(found, part)
+    if not callable(found):
+        raise OptionError(f"{reference} is a {type(found).__name__}, not a class or function.")
+    return found
+
+
+def resolved(code: Any) -> Any:
+    """Return code as it is, or loaded if it was given by name."""
+    return load(code) if isinstance(code, str) else code
+
+
+def import_home(name: str) -> ModuleType:
+    """Import a file, or a module: from the working directory too, as `python -m` would."""
+    if name.endswith(".py"):
+        return _import_file(Path(name))
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise OptionError(f"{name!r} is neither a module's name nor a file that ends in .py.")
+    try:
+        with _importing_from(Path.cwd()):
+            return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise OptionError(
+            f"there is no module {name!r}. Install it, or name its file as file.py:Name."
+        ) from None
+
+
+def name_of(code: Any) -> str | None:
+    """Return the reference that finds `code` again from any directory, or None if none can."""
+    if isinstance(code, str):
+        home, _, name = code.rpartition(":")
+        return f"{Path(home).expanduser().resolve()}:{name}" if home.endswith(".py") else code
+    module = sys.modules.get(getattr(code, "__module__", ""))
+    name = getattr(code, "__qualname__", "<")
+    if module is None or "<" in name or inspect.ismethod(code):
+        return None
+    file = getattr(module, "__file__", None)
+    # Importing the main script by its path would run the whole script again.
+    if file is None or module.__name__ == "__main__" or module.__package__ or _is_installed(file):
+        return f"{module.__name__}:{name}"
+    return f"{Path(file).resolve()}:{name}"
+
+
+def _is_installed(file: str) -> bool:
+    return any(Path(file).is_relative_to(sysconfig.get_path(key)) for key in ("purelib", "stdlib"))
+
+
+def _import_file(path: Path) -> ModuleType:
+    path = path.expanduser().resolve()
+    if not path.is_file():
+        neighbours = [file.name for file in path.parent.glob("*.py")]
+        raise OptionError(f"there is no file {path}.{did_you_mean(path.name, neighbours)}")
+    if getattr(sys.modules.get(path.stem), "__file__", None) == str(path):
+        return sys.modules[path.stem]
+    # A name of its own, so that a user's `random.py` or a second `env.py` hides nothing.
+    name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}".replace(".", "_")
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None and spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            with _importing_from(path.parent):
+                spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """Let a module import its neighbours, now and inside its functions later."""
+    entry = str(folder)
+    sys.path.insert(0, entry)
+    try:
+        yield
+    finally:
+        sys.path.remove(entry)
+        if entry not in sys.path:
+            sys.path.append(entry)

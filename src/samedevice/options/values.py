@@ -1,0 +1,103 @@
+"""The types of option values, each read from whatever way people write it."""
+
+import math
+import os
+import re
+from decimal import Decimal, InvalidOperation
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+SUFFIXES = {"k": 10**3, "m": 10**6}
+LINEAR = "lin_"
+
+
+class Fixed:
+    """Marks an option that shapes the network or the stored data, so a run cannot change it."""
+
+
+def parse_number(value: Any) -> float:
+    """Read 0.5, "3e-4", "50k", "1_000_000" or "1,000,000", or a NumPy or torch scalar."""
+    if hasattr(value, "item"):
+        value = value.item()
+    if isinstance(value, str):
+        value = _parse_text(value)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e300:
+        raise ValueError("expected a finite number, such as 0.5, 3e-4 or 50k")
+    return value
+
+
+def _parse_text(text: str) -> float | None:
+    text = text.strip().lower().replace("\N{MINUS SIGN}", "-")
+    # "1,000" is one in much of the world; with two commas there is no doubt.
+    if re.fullmatch(r"\d{1,3}(,\d{3}){2,}", text):
+        text = text.replace(",", "")
+    if "," in text:
+        raise ValueError("a comma is ambiguous in a number: write 0.5, 50000 or 50k")
+    scale = SUFFIXES.get(text[-1:], 1)
+    try:
+        number = Decimal(text[:-1] if scale > 1 else text)
+        if not math.isfinite(number):
+            return None
+    except (InvalidOperation, ValueError):
+        return None
+    number *= scale
+    return int(number) if number == number.to_integral_value() else float(number)
+
+
+def parse_count(value: Any) -> int:
+    number = parse_number(value)
+    if number != int(number):
+        raise ValueError("expected a whole number")
+    return int(number)
+
+
+def _parse_schedule(value: Any) -> float | str:
+    if callable(value):
+        raise ValueError("a function cannot be stored with the run: write a schedule as 'lin_1e-3'")
+    linear = isinstance(value, str) and value.strip().lower().startswith(LINEAR)
+    number = float(parse_number(value.strip()[len(LINEAR) :] if linear else value))
+    if number < 0:
+        raise ValueError("expected a number that is not negative, or a schedule such as lin_1e-3")
+    return f"{LINEAR}{number!r}" if linear else number
+
+
+def scheduled_value(schedule: float | str, progress: float) -> float:
+    """Return the value at `progress`, from 0 to 1, of the run. "lin_X" falls from X to 0."""
+    if isinstance(schedule, str):
+        return float(schedule.removeprefix(LINEAR)) * (1.0 - progress)
+    return schedule
+
+
+def _parse_widths(value: Any) -> Any:
+    """Read [64, 64], "64,64", "[64, 64]", "64x64" or 64."""
+    if isinstance(value, str):
+        return re.findall(r"[^\s,x\[\]()]+", value)
+    return [value] if isinstance(value, int) else value
+
+
+def _parse_name(value: Any) -> Any:
+    """Read a choice in any case, or a class such as `nn.ReLU` by its name."""
+    name = value.__name__ if isinstance(value, type) else value
+    return name.strip().lower() if isinstance(name, str) else name
+
+
+def _parse_device(value: Any) -> str:
+    return f"cuda:{value}" if type(value) is int else str(value).strip().lower()
+
+
+def _parse_path(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Number = Annotated[float, BeforeValidator(parse_number)]
+Positive = Annotated[Number, Field(gt=0)]
+NonNegative = Annotated[Number, Field(ge=0)]
+Fraction = Annotated[Number, Field(ge=0, le=1)]
+Whole = Annotated[int, BeforeValidator(parse_count), Field(ge=0)]
+Count = Annotated[int, BeforeValidator(parse_count), Field(ge=1)]
+Scheduled = Annotated[float | str, BeforeValidator(_parse_schedule)]
+Widths = Annotated[list[Count], BeforeValidator(_parse_widths)]
+DeviceName = Annotated[str, BeforeValidator(_parse_device)]
+Folder = Annotated[str, BeforeValidator(_parse_path), Field(min_length=1)]
+AnyCase = BeforeValidator(_parse_name)

@@ -1,0 +1,1 @@
+"""The network that every algorithm trains, and the agent that acts with it."""

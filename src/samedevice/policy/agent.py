@@ -1,0 +1,100 @@
+"""A trained policy, ready to play one episode at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from samedevice.envs.frames import FrameStack
+from samedevice.envs.masks import MASK, check_open, find_mask, flatten_mask
+from samedevice.envs.recipe import EnvRecipe
+from samedevice.errors import EnvError
+from samedevice.placement import download, upload
+from samedevice.policy.memory import STATE
+from samedevice.policy.network import Policy
+
+
+class Agent:
+    """Takes observations as the environment gives them, and returns actions that it accepts.
+
+    The agent owns its normaliser, its memory and its stacked frames. Call `reset` before each
+    episode.
+    """
+
+    def __init__(
+        self, policy: Policy, env_recipe: Callable[..., EnvRecipe], seed: int | None = None
+    ) -> None:
+        self.policy = policy
+        # Takes an environment, its arguments and its wrappers; for None, those of the training.
+        self.env_recipe = env_recipe
+        self._rng = np.random.default_rng(seed)
+        self._latest = policy.spec.observations.allocate(1)
+        self._frames = FrameStack(self._latest, policy.spec.frame_stack)
+        self.reset()
+
+    @property
+    def device(self) -> torch.device:
+        return self.policy.device
+
+    @property
+    def observation_space(self) -> spaces.Space:
+        return self.policy.spec.observations.space
+
+    @property
+    def action_space(self) -> spaces.Space:
+        return self.policy.spec.actions.space
+
+    def reset(self) -> None:
+        """Forget the episode so far."""
+        shape = self.policy.trunk.state_shape
+        self._state = self.policy.normaliser.scale.new_zeros((1, *shape)) if shape else None
+        self._is_first = True
+
+    def act(
+        self, obs: Any, info: Any = None, *, mask: Any = None, deterministic: bool = True
+    ) -> Any:
+        """Return the best legal action, or with `deterministic=False` one drawn from the policy.
+
+        The mask is `mask`, or else the `action_mask` in `obs` or in `info`.
+        """
+        policy, codec = self.policy, self.policy.spec.observations
+        arrays = self._legal(obs, info, mask)
+        codec.write(obs, self._latest, 0)
+        if not codec.fits(self._latest):
+            codec.check(self._latest, 0)
+        self._frames.push(0, first=self._is_first)
+        self._is_first = False
+        arrays |= self._frames.arrays
+        if not deterministic and policy.head.kind != "values":
+            arrays |= policy.head.draw_noise(self._rng, 1)
+
+        with torch.no_grad():
+            inputs = upload(arrays, self.device)
+            if self._state is not None:
+                inputs[STATE] = self._state
+            features = policy.features(inputs)
+            self._state = features.state
+            actions = policy.head.choose(policy.actor(features.policy), inputs.get(MASK), inputs)
+        return policy.spec.actions.decode(download(actions))[0]
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Return a copy of the weights and the normaliser's statistics, on the agent's device."""
+        return {name: tensor.clone() for name, tensor in self.policy.state_dict().items()}
+
+    def _legal(self, obs: Any, info: Any, mask: Any) -> dict[str, np.ndarray]:
+        spec = self.policy.spec
+        if mask is None and spec.use_masking and spec.actions.branches:
+            mask = find_mask(obs, info)
+        if mask is None and spec.masked:
+            raise EnvError(
+                "this agent was trained with action masks, and finds none here. Call "
+                "act(obs, info) if info holds it, or act(obs, mask=env.action_masks())."
+            )
+        if mask is None:
+            return {}
+        legal = flatten_mask(mask, spec.actions)
+        check_open(legal, spec.actions)
+        return {MASK: legal[None].copy()}

@@ -1,0 +1,86 @@
+"""The one policy: observations → normaliser → encoder → memory → actor and critic."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from samedevice.policy.custom import CustomEncoder
+from samedevice.policy.encoders import DefaultEncoder
+from samedevice.policy.heads import ActionHead
+from samedevice.policy.layers import MLP, initialise_orthogonally
+from samedevice.policy.memory import PADDED_ROWS, STATE, Memory
+from samedevice.policy.normaliser import Normaliser, Tensors
+from samedevice.policy.spec import PolicySpec
+
+
+class Features(NamedTuple):
+    """`policy` and `value` are one tensor unless a user's encoder returns two."""
+
+    policy: Tensor
+    value: Tensor
+    state: Tensor | None = None
+
+
+class Trunk(nn.Module):
+    """The encoder, and a memory for each stream of features that it returns."""
+
+    def __init__(self, encoder: DefaultEncoder | CustomEncoder, spec: PolicySpec) -> None:
+        super().__init__()
+        self.encoder = encoder
+        kind, size = spec.memory, spec.memory_size
+        memories = [Memory(kind, width, size) for width in encoder.widths] if kind else []
+        self.memories = nn.ModuleList(memories)
+        self.widths = [size] * len(memories) or encoder.widths
+        self.state_shape = (len(memories), memories[0].parts, size) if memories else None
+        self._memories = memories
+
+    def forward(self, inputs: Tensors) -> Features:
+        """With memory, `inputs` holds its state, and a plan if the rows are whole sequences."""
+        streams = self.encoder(inputs)
+        if not self._memories:
+            return Features(streams[0], streams[-1])
+        each = zip(self._memories, streams, inputs[STATE].unbind(1), strict=True)
+        if PADDED_ROWS in inputs:
+            streams = [memory.unroll(stream, state, inputs) for memory, stream, state in each]
+            return Features(streams[0], streams[-1])
+        streams, states = zip(*(memory.step(x, state) for memory, x, state in each), strict=True)
+        return Features(streams[0], streams[-1], torch.stack(states, 1))
+
+
+class Policy(nn.Module):
+    """Built inside `building_on_host`, and then moved whole."""
+
+    def __init__(self, spec: PolicySpec, encoder: Callable[..., nn.Module] | None = None) -> None:
+        super().__init__()
+        self.spec = spec
+        self.normaliser = Normaliser(spec.observations, spec.frame_stack, spec.norm_obs)
+        self.trunk = Trunk(
+            DefaultEncoder(self.normaliser, spec.frame_stack, spec.features_dim)
+            if encoder is None
+            else CustomEncoder(encoder, spec, self.normaliser),
+            spec,
+        )
+        self.head = ActionHead(spec.actions, spec.head)
+        widths = self.trunk.widths
+        self.actor = MLP([widths[0], *spec.actor_widths, self.head.width], spec.activation)
+        if spec.critic_widths is not None:
+            self.critic = MLP([widths[-1], *spec.critic_widths, 1], spec.activation)
+        self.eval()
+
+    @property
+    def device(self) -> torch.device:
+        return self.normaliser.scale.device
+
+    def features(self, observations: Tensors) -> Features:
+        return self.trunk(self.normaliser(observations))
+
+    def initialise_for_policy_gradients(self, log_std: float) -> None:
+        """Start near the uniform policy. A user's encoder keeps the weights that it came with."""
+        if not self.spec.custom_encoder:
+            initialise_orthogonally(self.trunk.encoder)
+        initialise_orthogonally(self.actor, last_gain=0.01)
+        initialise_orthogonally(self.critic, last_gain=1.0)
+        if self.head.reals:
+            nn.init.constant_(self.head.log_std, log_std)

@@ -1,0 +1,26 @@
+"""File operations that survive a kill, and Windows' habit of holding files open."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+RETRY_SECONDS = (0.05, 0.2, 1.0)
+
+
+def retrying(operation: Callable[[], object]) -> None:
+    """Try a rename again, because a virus scanner may hold a new file for a moment."""
+    for pause in RETRY_SECONDS:
+        try:
+            operation()
+            return
+        except PermissionError:
+            time.sleep(pause)
+    operation()
+
+
+def replace_text(path: Path, text: str) -> None:
+    """Leave either the old file or the whole new one."""
+    unfinished = path.with_name(f".{path.name}.unfinished")
+    unfinished.unlink(missing_ok=True)
+    unfinished.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+    retrying(lambda: unfinished.replace(path))

@@ -1,0 +1,166 @@
+"""Putting together what learns: environments, a policy, an algorithm and a collector."""
+
+import copy
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+
+from samedevice.algorithms.base import Algorithm, Clock
+from samedevice.algorithms.batch import Batch
+from samedevice.envs.episodes import Episode
+from samedevice.envs.group import EnvGroup
+from samedevice.envs.masks import MASK
+from samedevice.envs.recipe import EnvRecipe
+from samedevice.envs.spaces import Arrays, describe
+from samedevice.errors import DivergedError, EnvError
+from samedevice.options import Options, references
+from samedevice.placement import (
+    building_on_host,
+    choose,
+    download,
+    load_weights,
+    move,
+    resolve,
+    seeded_torch,
+    threads_for,
+)
+from samedevice.policy.network import Policy
+from samedevice.policy.spec import PolicySpec
+from samedevice.policy.statistics import ObservationStatistics
+from samedevice.training.collector import Collector
+
+
+class Engine:
+    """Runs iterations. It knows nothing of files, callbacks or displays."""
+
+    def __init__(
+        self, kind: type[Algorithm], recipe: EnvRecipe, options: Options, spec: PolicySpec | None
+    ) -> None:
+        """A resumed run passes its stored `spec`."""
+        for name in (options.device, options.actor_device):
+            if name not in ("auto", None):
+                resolve(name)  # before environments, which can be slow to make
+        acting, learning, building = np.random.default_rng(options.seed).spawn(3)
+        assert options.n_envs is not None
+        self.envs = EnvGroup(recipe, options.n_envs, options, acting)
+        kind.check_actions(self.envs.action_codec)
+        if spec is not None:
+            _check_still_fits(spec, self.envs, recipe.name)
+
+        encoder = references.resolved(options.encoder)
+        with building_on_host(int(building.integers(2**63))):
+            self.policy = Policy(spec or _specify(kind, self.envs, options), encoder)
+            self.algorithm = kind(self.policy, options, len(self.envs), learning)
+        networks = torch.nn.ModuleList([self.policy, self.algorithm.networks])
+        self.placement = choose(options.device, networks)
+        self._networks = networks
+
+        acting_policy = self.policy
+        if options.actor_device is not None:
+            actor_device = choose(options.actor_device, self.policy).device
+            if actor_device != self.placement.device:
+                acting_policy = move(copy.deepcopy(self.policy), actor_device)
+        move(networks, self.placement.device)
+        self.algorithm.prepare()
+        self.collector = Collector(self.envs, acting_policy, acting)
+        self.statistics = ObservationStatistics(self.policy.spec.observations)
+        self._was_broken_off = False
+
+    def set_options(self, options: Options) -> None:
+        self.algorithm.options = self.envs.options = options
+
+    def iterate(self, steps: int, total: int | None) -> tuple[int, list[Episode], dict[str, float]]:
+        """Collect and learn, from step `steps`. Return the steps taken, episodes and metrics."""
+        if self._was_broken_off:
+            self.collector.restart()
+        self._was_broken_off = True
+        batches: list[Batch] = []
+        taken = 0
+        with threads_for(self._networks), self._users_randomness(), torch.enable_grad():
+            while taken < self.algorithm.iteration_steps:
+                clock = Clock(steps + taken, total)
+                self._hand_over_weights()
+                batches.append(self.collector.collect(self.algorithm.sampling(clock)))
+                self.algorithm.update(batches[-1], clock)
+                taken += batches[-1].rewards.size
+            metrics = self.algorithm.take_metrics()
+            # Only now, so that a batch is learned from exactly as it was acted on.
+            if self.policy.spec.norm_obs:
+                self.statistics.update(_observations(batches), self.policy.normaliser)
+        self._was_broken_off = False
+        if broken := [name for name, value in metrics.items() if not np.isfinite(value)]:
+            raise _diverged(f"{broken[0]} is {metrics[broken[0]]} at step {steps + taken:,}")
+        return taken, [episode for batch in batches for episode in batch.episodes], metrics
+
+    def _users_randomness(self) -> AbstractContextManager[None]:
+        """A user's layers, such as dropout, draw from torch's generator."""
+        if not self.policy.spec.custom_encoder:
+            return nullcontext()
+        return seeded_torch(int(self.algorithm.rng.integers(2**63)), self.placement.device)
+
+    def _hand_over_weights(self) -> None:
+        if (actor := self.collector.policy) is not self.policy:
+            load_weights(actor, download(self.policy.state_dict()), actor.device)
+
+    def weights(self) -> Arrays:
+        weights = download(self.policy.state_dict())
+        if any(np.isnan(array).any() for array in weights.values()):
+            raise _diverged("the weights hold NaN")
+        return weights
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "algorithm": self.algorithm.state(),
+            "collector": self.collector.state(),
+            "statistics": self.statistics.state(),
+        }
+
+    def restore_learning(self, weights: Arrays, state: dict[str, Any]) -> None:
+        load_weights(self.policy, weights, self.placement.device)
+        self.algorithm.restore(state["algorithm"])
+        self.statistics.restore(state["statistics"])
+
+
+def _diverged(symptom: str) -> DivergedError:
+    return DivergedError(
+        f"training diverged: {symptom}. No checkpoint was written from this state. Lower "
+        "learning_rate, or set max_grad_norm, norm_obs and norm_reward."
+    )
+
+
+def _observations(batches: list[Batch]) -> Arrays:
+    names = [name for name in batches[0].observations if name != MASK]
+    if len(batches) == 1:
+        return {name: batches[0].observations[name][:-1] for name in names}
+    return {name: np.concatenate([b.observations[name][:-1] for b in batches]) for name in names}
+
+
+def _specify(kind: type[Algorithm], envs: EnvGroup, options: Options) -> PolicySpec:
+    arch, widths = options.net_arch, kind.default_widths(envs.observation_codec, options)
+    return PolicySpec(
+        observation_space=describe(envs.observation_codec.space),
+        action_space=describe(envs.action_codec.space),
+        use_masking=options.use_masking,
+        masked=envs.masked,
+        frame_stack=options.frame_stack,
+        norm_obs=options.norm_obs,
+        custom_encoder=options.encoder is not None,
+        features_dim=options.features_dim,
+        memory=options.memory,
+        memory_size=options.memory_size,
+        activation=options.activation,
+        actor_widths=arch.pi if arch else widths,
+        critic_widths=(arch.vf if arch else widths) if kind.has_critic(options) else None,
+        head=kind.head,
+    )
+
+
+def _check_still_fits(spec: PolicySpec, envs: EnvGroup, name: str) -> None:
+    spec.check_spaces(name, envs.observation_codec.space, envs.action_codec.space)
+    paths = [[field.path for field in codec.fields] for codec in (spec.actions, envs.action_codec)]
+    if spec.masked != envs.masked or paths[0] != paths[1]:
+        raise EnvError(
+            f"{name} does not suit this run: its masks or the order of its actions have changed."
+        )

@@ -1,0 +1,70 @@
+"""Keeping a run in its folder as it goes: logs, checkpoints and the best agent."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from samedevice.envs.spaces import Arrays
+from samedevice.errors import RunError
+from samedevice.options.plain_yaml import write_yaml
+from samedevice.storage.files import replace_text
+from samedevice.storage.folder import RunFolder
+from samedevice.storage.logs import Logs, Row
+from samedevice.storage.manifest import Manifest
+
+SECONDS_BETWEEN_CHECKPOINTS = 120.0
+# A checkpoint that is slow to write stretches the interval, to keep its share of the time below 2%.
+LEAST_INTERVAL_IN_SAVES = 50
+
+
+class Recorder:
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.saved_steps: int | None = None
+        self._log_rows: Mapping[str, int] = {}
+        self._logs: Logs | None = None
+        self._best = RunFolder(folder.path / "best")
+        self._next_save = time.monotonic() + SECONDS_BETWEEN_CHECKPOINTS
+
+    def continue_from(self, steps: int, log_rows: Mapping[str, int]) -> None:
+        self.saved_steps, self._log_rows = steps, log_rows
+
+    def log(self, metrics: Row, episodes: Sequence[Row]) -> None:
+        if self._logs is None:
+            self._logs = Logs(self.folder.path, self.saved_steps or 0, self._log_rows)
+        self._logs.append(metrics, episodes)
+
+    def is_due(self, before: int, steps: int, every: int | None) -> bool:
+        return steps // every > before // every if every else time.monotonic() >= self._next_save
+
+    def checkpoint(
+        self, manifest: Manifest, weights: Arrays, state: dict[str, Any], keep: int
+    ) -> None:
+        began = time.monotonic()
+        rows = self._logs.rows if self._logs else self._log_rows
+        self.folder.add(manifest, weights, state | {"log_rows": rows}, keep)
+        self.saved_steps = manifest.steps
+        try:
+            replace_text(self.folder.path / "options.yaml", _reusable_options(manifest))
+        except OSError as error:
+            raise RunError(f"cannot write in {self.folder.path}: {error.strerror}.") from None
+        took = time.monotonic() - began
+        self._next_save = began + max(SECONDS_BETWEEN_CHECKPOINTS, LEAST_INTERVAL_IN_SAVES * took)
+
+    def keep_if_best(self, manifest: Manifest, weights: Arrays) -> None:
+        """The record to beat is read from disk, where it may be newer than the last checkpoint."""
+        assert manifest.eval_return is not None
+        try:
+            record = self._best.newest().manifest.eval_return
+        except RunError:
+            record = None
+        if record is None or manifest.eval_return >= record:
+            self._best.add(manifest, weights, None, keep=1)
+
+
+def _reusable_options(manifest: Manifest) -> str:
+    """The options that make the same run elsewhere: all but the devices."""
+    env = manifest.env
+    options = manifest.options | {"env_kwargs": env.kwargs, "wrappers": env.wrappers}
+    options["encoder"] = manifest.encoder
+    return write_yaml({k: v for k, v in options.items() if not k.endswith("device")})

@@ -1,0 +1,229 @@
+"""The one training loop."""
+
+import os
+import secrets
+import time
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+
+from samedevice.algorithms.base import Algorithm
+from samedevice.envs.episodes import Episode
+from samedevice.envs.recipe import EnvRecipe
+from samedevice.envs.stored import StoredEnv
+from samedevice.errors import OptionError, RunError, warn
+from samedevice.options import Options, references
+from samedevice.policy.agent import Agent
+from samedevice.policy.spec import PolicySpec
+from samedevice.storage.checkpoint import Checkpoint
+from samedevice.storage.folder import RunFolder
+from samedevice.storage.manifest import Manifest
+from samedevice.training.callbacks import Metrics, as_callbacks
+from samedevice.training.engine import Engine
+from samedevice.training.evaluation import PeriodicEvaluation
+from samedevice.training.history import History
+from samedevice.training.interrupts import deferred_interrupts
+from samedevice.training.progress import ProgressDisplay
+from samedevice.training.recorder import Recorder
+
+# Stored apart from the other options, or not at all.
+NOT_PLAIN = {"env_kwargs", "wrappers", "encoder", "out"}
+SET_ONLY_AT_THE_START = {"device", "actor_device", *NOT_PLAIN}
+
+
+class Trainer:
+    """Trains one agent. A subclass names the algorithm.
+
+    `env` is a Gymnasium id, an environment class or factory, its name as `module:Name` or
+    `file.py:Name`, or an instance. `samedevice train ALGO --help` lists the options.
+    """
+
+    algorithm: ClassVar[type[Algorithm]]
+
+    def __init__(self, env: Any, **options: Any) -> None:
+        parsed = self.algorithm.options_type.parse(options)
+        self._recorder = None
+        if parsed.out is not None:
+            self._recorder = Recorder(RunFolder(parsed.out))
+            self._recorder.folder.require_unused()
+        self._assemble(EnvRecipe(env, parsed.env_kwargs, parsed.wrappers), parsed, None)
+
+    def _assemble(self, recipe: EnvRecipe, options: Options, spec: PolicySpec | None) -> None:
+        n_envs = options.n_envs or (1 if recipe.is_instance else self.algorithm.default_n_envs)
+        seed = secrets.randbelow(2**31) if options.seed is None else options.seed
+        self._options = options.model_copy(update={"n_envs": n_envs, "seed": seed})
+        self._recipe = recipe
+        self._run_id = secrets.token_hex(8)
+        self._history = History()
+        self._evaluation = PeriodicEvaluation(recipe, self._options)
+        self._engine = Engine(self.algorithm, recipe, self._options, spec)
+        self.agent = Agent(self._engine.policy, recipe.amended, seed)
+        """The agent being trained. It shares the trainer's weights."""
+
+    @classmethod
+    def _resumed(
+        cls, recipe: EnvRecipe, options: Options, checkpoint: Checkpoint, folder: RunFolder
+    ) -> Self:
+        """Continue from `checkpoint`, writing in `folder`."""
+        trainer = cls.__new__(cls)
+        trainer._assemble(recipe, options, checkpoint.manifest.policy)
+        trainer._run_id = checkpoint.manifest.run_id
+        trainer._recorder = Recorder(folder)
+        with checkpoint.blamed():
+            state = checkpoint.state()
+            trainer._history.restore(state["history"])
+            trainer._engine.restore_learning(checkpoint.weights(), state)
+            if folder.checkpoints():
+                trainer._recorder.continue_from(trainer.steps, state["log_rows"])
+        if restarted := trainer._engine.collector.restore(state["collector"]):
+            warn(
+                f"{restarted} of {options.n_envs} environments could not replay the episode in "
+                "progress and begin a new one, so the run goes on whole but not bit for bit. An "
+                "environment with a generator of its own needs env_replay='seed' from the start."
+            )
+        return trainer
+
+    @property
+    def options(self) -> Options:
+        """The options in force. Change them with `set`."""
+        return self._options
+
+    @property
+    def steps(self) -> int:
+        """Environment steps taken in the whole run."""
+        return self._history.steps
+
+    @property
+    def device(self) -> torch.device:
+        return self._engine.placement.device
+
+    def __repr__(self) -> str:
+        actor = self._engine.collector.policy.device
+        acting = f", acting on {actor}" if actor != self.device else ""
+        return (
+            f"{type(self).__name__} on {self._recipe.name}, seed {self.options.seed}, "
+            f"device {self._engine.placement}{acting}"
+        )
+
+    def set(self, **options: Any) -> None:
+        """Change options. They hold from the next gradient step."""
+        if refused := sorted(SET_ONLY_AT_THE_START & options.keys()):
+            raise OptionError(
+                f"{refused[0]} cannot be set on a trainer. Save it and use sd.resume."
+            )
+        changed = self._options.changed(options)
+        self._evaluation.set_options(changed)
+        self._engine.set_options(changed)
+        self._options = changed
+
+    def learn(self, steps: int | str | None = None, callback: Any = None) -> Self:
+        """Train until `self.steps`, the run's total, reaches `steps`, in whole iterations.
+
+        `callback` is an `sd.Callback`, a function of (trainer, metrics), or a list of those.
+        Ctrl-C and SIGTERM take effect once the iteration is over and saved.
+        """
+        if steps is not None:
+            self.set(steps=steps)
+        if self.options.steps is None:
+            raise OptionError("say how long to train, as in learn(100_000).")
+        callbacks = as_callbacks(callback)
+        if self.options.progress:
+            callbacks.insert(0, ProgressDisplay(self.options.steps))
+        with deferred_interrupts() as interrupts, self._writing(), ExitStack() as endings:
+            for each in callbacks:
+                each.on_start(self)
+                endings.callback(each.on_end, self)
+            going = True
+            while going and not interrupts and self.steps < (self.options.steps or 0):
+                metrics, episodes = self._iterate()
+                for each in callbacks:
+                    for episode in episodes:
+                        each.on_episode(self, episode)
+                    verdict = each.on_iteration(self, metrics)
+                    going = going and (verdict is None or bool(verdict))
+            if self._recorder and self._recorder.saved_steps != self.steps:
+                self._checkpoint(self._recorder)
+        return self
+
+    def step(self) -> Metrics:
+        """Run one iteration, and return its metrics."""
+        return self._iterate()[0]
+
+    def _iterate(self) -> tuple[Metrics, list[Episode]]:
+        recorder, before = self._recorder, self.steps
+        if recorder:
+            recorder.folder.lock()
+            if recorder.saved_steps is None:  # so that there is always something to resume
+                self._checkpoint(recorder)
+        began = time.perf_counter()
+        taken, episodes, learned = self._engine.iterate(before, self.options.steps)
+        metrics = self._history.add(taken, time.perf_counter() - began, episodes) | learned
+        if self._evaluation.is_due(before, self.steps):
+            metrics["eval_return"] = self._evaluation.run(self.agent).mean_return
+            if recorder:
+                manifest = self._manifest(metrics["eval_return"])
+                recorder.keep_if_best(manifest, self._engine.weights())
+        if recorder:
+            recorder.log(metrics, self._history.rows(episodes))
+            if recorder.is_due(before, self.steps, self.options.checkpoint_every):
+                self._checkpoint(recorder)
+        return metrics, episodes
+
+    def save(self, path: str | os.PathLike[str] | None = None) -> Path:
+        """Write a checkpoint, for `sd.load` and `sd.resume`, in `path` or the run's own folder."""
+        own = self._recorder
+        if own and (path is None or RunFolder(path).path.resolve() == own.folder.path.resolve()):
+            with self._writing():
+                self._checkpoint(own)
+            return own.folder.path
+        if path is None:
+            raise OptionError("this run has no folder. Give one, as in save('runs/first').")
+        folder = RunFolder(path)
+        if folder.belongs_to_another(self._run_id):
+            # Refusing outright would cost the caller everything that was trained.
+            spare = self.save(folder.free_neighbour())
+            raise RunError(
+                f"{folder.path} already holds another run. This one was saved in {spare}."
+            )
+        with folder.locked():
+            self._checkpoint(Recorder(folder))
+        return folder.path
+
+    def close(self) -> None:
+        """Close the environments, and let another process write the run."""
+        self._engine.envs.close()
+        self._evaluation.close()
+        if self._recorder:
+            self._recorder.folder.unlock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _writing(self) -> AbstractContextManager[None]:
+        return self._recorder.folder.locked() if self._recorder else nullcontext()
+
+    def _checkpoint(self, recorder: Recorder) -> None:
+        state = self._engine.state() | {"history": self._history.state()}
+        weights = self._engine.weights()
+        recorder.checkpoint(self._manifest(), weights, state, self.options.keep_checkpoints)
+
+    def _names_code(self) -> bool:
+        """Whether opening this run will take trust."""
+        return self.options.encoder is not None or StoredEnv.of(self._recipe).needs_trust
+
+    def _manifest(self, eval_return: float | None = None) -> Manifest:
+        return Manifest(
+            run_id=self._run_id,
+            algorithm=self.algorithm.name,
+            steps=self.steps,
+            options=self.options.model_dump(mode="json", exclude=NOT_PLAIN),
+            env=StoredEnv.of(self._recipe),
+            policy=self._engine.policy.spec,
+            encoder=references.name_of(self.options.encoder),
+            eval_return=eval_return,
+        )
