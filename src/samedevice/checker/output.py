@@ -1,0 +1,36 @@
+"""Delivering a report: to the terminal, to GitHub Actions and to a JSON file."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from samedevice.findings import Finding, Report
+from samedevice.findings.causes import Cause
+from samedevice.findings.render import github_annotations, render_report
+
+
+def plain_finding(cause: Cause, message: str) -> Finding:
+    return Finding(cause.kind, message, help=cause.remedy, cause=cause.explanation)
+
+
+def noting_unused_gpu(report: Report) -> Report:
+    if report.gpu_operators or report.findings:
+        return report
+    return report.with_warning(plain_finding(Cause.GPU_UNUSED, "nothing ran on a GPU"))
+
+
+def print_report(report: Report, *, transfers: bool = False) -> None:
+    """On standard error, which leaves standard output to the program."""
+    colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.name != "nt"
+    sys.stdout.flush()
+    print("\n" + render_report(report, transfers=transfers, colour=colour), file=sys.stderr)
+    if os.environ.get("GITHUB_ACTIONS") == "true":
+        for annotation in github_annotations(report):
+            print(annotation, file=sys.stderr)
+
+
+def write_json(report: Report, path: Path) -> None:
+    path.write_text(json.dumps(report.to_json(), indent=2) + "\n", encoding="utf-8")

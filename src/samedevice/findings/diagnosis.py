@@ -1,0 +1,165 @@
+"""From a failed call to a finding: which tensor strayed, what it is called, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+
+from samedevice.findings.causes import Cause
+from samedevice.findings.finding import Finding, Location, TensorFacts
+from samedevice.findings.frames import Stack, blamed, locations
+from samedevice.findings.naming import Namer, Path
+
+_PLAIN_CONTAINERS = (list, tuple, dict, set)
+
+
+@dataclass(frozen=True, eq=False)
+class Suspect:
+    """A tensor that took part in a fault, and what is known of its past."""
+
+    tensor: torch.Tensor
+    facts: TensorFacts
+    copied_at: Location | None = None
+    """Where a copy of it was sent to a GPU."""
+    copy_discarded: bool = False
+    built_in_forward: bool = False
+    missed_default_device: bool = False
+    is_recurrent_state: bool = False
+    related: Callable[[torch.Tensor], bool] = lambda tensor: False
+    """Whether another tensor is an ancestor or a view of this one."""
+
+
+def facts_of(tensor: torch.Tensor, device: str, name: str | None = None) -> TensorFacts:
+    is_lazy = isinstance(tensor, nn.parameter.UninitializedTensorMixin)
+    sizes = () if is_lazy or tensor.is_nested else tensor.shape
+    return TensorFacts(device, tuple(sizes), str(tensor.dtype).removeprefix("torch."), name)
+
+
+def explain(
+    cause: Cause,
+    message: str,
+    *,
+    tensors: Sequence[TensorFacts] = (),
+    stack: Sequence[Location] = (),
+    exception: str | None = None,
+    detail: object = "",
+) -> Finding:
+    """Fill in a cause's texts. The stray tensor comes first in `tensors`."""
+    stray = tensors[0] if tensors else TensorFacts("another device", (), "")
+    words = {
+        "name": f"`{stray.name}`" if stray.name else "the first tensor",
+        "device": stray.device,
+        "other": next((t.device for t in tensors if t.device != stray.device), "the GPU"),
+        "detail": detail,
+    }
+    return Finding(
+        kind=cause.kind,
+        message=message,
+        help=cause.remedy.format_map(words),
+        cause=cause.explanation.format_map(words),
+        at=blamed(stack),
+        tensors=tuple(tensors),
+        exception=exception,
+        stack=tuple(stack),
+    )
+
+
+def diagnose(
+    error: BaseException, suspects: Sequence[Suspect], stack: Stack, cause: Cause
+) -> Finding:
+    """Describe a fault. A `DEVICE_MISMATCH` is narrowed to its cause where the evidence allows."""
+    namer = Namer(stack if suspects else ())
+    paths = {suspect: _paths_to(suspect, namer) for suspect in suspects}
+    detail: object = ""
+    if cause is Cause.DEVICE_MISMATCH and suspects:
+        suspects = sorted(suspects, key=lambda suspect: _innocence(suspect, paths[suspect]))
+        cause, detail = _why_it_strayed(suspects[0], paths[suspects[0]])
+    return explain(
+        cause,
+        str(error).strip(),
+        tensors=[_named(suspect, paths[suspect]) for suspect in suspects],
+        stack=locations(stack),
+        exception=type(error).__name__,
+        detail=detail,
+    )
+
+
+def _paths_to(suspect: Suspect, namer: Namer) -> list[Path]:
+    own = namer.paths(lambda tensor: tensor is suspect.tensor)
+    if any(path.in_user_code for path in own):
+        return own
+    # A temporary, or a library's variable: the user knows it by the tensor that it came from.
+    return [path for path in namer.paths(suspect.related) if path.in_user_code] or own
+
+
+def _named(suspect: Suspect, paths: list[Path]) -> TensorFacts:
+    return replace(suspect.facts, name=str(paths[0])) if paths else suspect.facts
+
+
+def _innocence(suspect: Suspect, paths: list[Path]) -> tuple[bool, ...]:
+    """Sorts the likeliest stray first: on the CPU, not a scalar, and data rather than a weight."""
+    on_gpu = suspect.facts.device != "cpu"
+    is_weight = any(path.steps and path.steps[-1].registered for path in paths)
+    return on_gpu, not on_gpu and not suspect.facts.shape, on_gpu and is_weight
+
+
+def _why_it_strayed(stray: Suspect, paths: list[Path]) -> tuple[Cause, object]:
+    for path in paths:
+        if verdict := optimizer_cause(path):
+            return verdict, ""
+    if stray.facts.device != "cpu":
+        return Cause.TWO_GPUS, ""
+    if stray.built_in_forward:
+        return Cause.LAYER_BUILT_IN_FORWARD, ""
+    if stray.copy_discarded:
+        return Cause.TO_RESULT_DISCARDED, stray.copied_at
+    if stray.missed_default_device:
+        return Cause.DEFAULT_DEVICE_IN_OTHER_THREAD, ""
+    if stray.is_recurrent_state:
+        return Cause.MEMORY_ON_CPU, ""
+    for path in paths:
+        if hidden := hiding_place(path, stray.tensor):
+            return hidden
+    if any(path.steps and path.steps[-1].registered for path in paths):
+        return Cause.MODULE_NOT_MOVED, ""
+    if stray.copied_at:
+        return Cause.ONLY_COPY_MOVED, stray.copied_at
+    if any(_is_in_batch(path) for path in paths):
+        return Cause.BATCH_NOT_MOVED, ""
+    return Cause.DEVICE_MISMATCH, ""
+
+
+def optimizer_cause(path: Path) -> Cause | None:
+    """Whether the path leads to an optimizer's state or to one of its options."""
+    for position, step in enumerate(path.steps):
+        if isinstance(step.holder, torch.optim.Optimizer):
+            keys = [later.key for later in path.steps[position:]]
+            if keys[0] == "state":
+                return Cause.OPTIMIZER_STATE
+            if keys[0] in ("param_groups", "defaults") and "params" not in keys:
+                return Cause.OPTIMIZER_OPTION
+    return None
+
+
+def hiding_place(path: Path, tensor: torch.Tensor) -> tuple[Cause, str] | None:
+    """Whether a module holds the tensor in a way that `Module.to()` cannot see."""
+    position = path.unregistered_step
+    if position is None:
+        return None
+    attribute, *inside = path.steps[position:]
+    containers = [step.holder for step in inside if not step.registered]
+    if not all(isinstance(holder, _PLAIN_CONTAINERS) for holder in containers):
+        return None  # some other object's business, such as a replay buffer
+    if containers and (inside[-1].registered or isinstance(tensor, nn.Parameter)):
+        return Cause.MODULE_IN_PLAIN_CONTAINER, type(containers[0]).__name__
+    return Cause.UNREGISTERED_TENSOR, attribute.key
+
+
+def _is_in_batch(path: Path) -> bool:
+    """Whether the tensor is an entry of a mapping that the program itself calls a batch."""
+    return bool(path.steps) and (
+        isinstance(path.steps[-1].holder, Mapping) and "batch" in str(path).lower()
+    )

@@ -1,0 +1,114 @@
+"""`torch.FloatTensor`, `torch.cuda.FloatTensor`, `Tensor.type` and the default tensor type."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction
+
+from samedevice.simulator import parameters
+from samedevice.simulator.api import Api, Args, Kwargs, handles
+from samedevice.simulator.creation import move
+from samedevice.simulator.devices import as_device, resolve
+from samedevice.simulator.faults import refuse
+from samedevice.simulator.patching import Patches
+from samedevice.simulator.state import CPU, machine
+from samedevice.simulator.tags import TAG, begin_at, device_of, labels, type_name
+
+_KINDS = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
+_NATIVE = {f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in _KINDS}
+
+
+class TensorType(type):
+    """A stand-in for one legacy type. Calls to the real ones pass through no mode."""
+
+    native: Any
+    is_cuda: bool
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Tensor:
+        if not machine.active or machine.real:
+            tensor = cls.native(*args, **kwargs)
+            return begin_at(tensor, CPU, cls.__name__) if machine.active else tensor
+        wanted = kwargs.pop("device", None)
+        ours = "cuda" if cls.is_cuda else "cpu"
+        if wanted is not None and (theirs := as_device(wanted).type) != ours:
+            message = f"legacy constructor expects device type: {ours} but device type: {theirs}"
+            refuse(RuntimeError(f"{message} was passed"))
+        if args and isinstance(args[0], Tensor):
+            if (device_of(args[0]) != CPU) != cls.is_cuda:
+                message = f"expected TensorOptions(dtype={cls.dtype}, device={ours})"
+                refuse(TypeError(f"{message} (got {type_name(args[0])})"), args[0])
+            return cls.native(*args, **kwargs)
+        tensor = cls.native(*args, **kwargs)
+        if TAG not in labels(tensor):
+            begin_at(tensor, CPU, cls.__name__)
+        device = resolve(ours if wanted is None else wanted)
+        return tensor if device in (CPU, None) else move(tensor, device, cls.__name__)
+
+    def __instancecheck__(cls, value: object) -> bool:
+        if not isinstance(value, cls.native):
+            return False
+        return not machine.active or (device_of(value) != CPU) == cls.is_cuda
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls.native, name)
+
+
+def _stand_in(module: Any, name: str) -> TensorType:
+    is_cuda = module is torch.cuda
+    fields = {"__module__": module.__name__, "native": _NATIVE[name], "is_cuda": is_cuda}
+    return TensorType(name, (), fields)
+
+
+def _qualified(kind: Any) -> str:
+    return kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
+
+
+@handles("type")
+def _type(api: Api, args: Args, kwargs: Kwargs) -> Any:
+    def convert(tensor: Tensor, dtype: Any = None, non_blocking: bool = False, **rest: Any) -> Any:
+        if dtype is None:
+            return type_name(tensor)
+        device = device_of(tensor)
+        if not isinstance(dtype, torch.dtype):
+            module, _, name = _qualified(dtype).rpartition(".")
+            if name == "Tensor":
+                wants_gpu, dtype = machine.default_type_on_gpu, torch.get_default_dtype()
+            elif name in _NATIVE:
+                wants_gpu, dtype = ".cuda" in module, _NATIVE[name].dtype
+            else:
+                return api.func(*args, **kwargs)
+            if wants_gpu != (device != CPU):
+                device = resolve("cuda") or 0 if wants_gpu else CPU
+        return move(tensor, device, "type", non_blocking, dtype=dtype, **rest)
+
+    return convert(*args, **kwargs)
+
+
+def _set_default_type(set_type: Callable[[Any], None], kind: Any) -> None:
+    """Unlike the default device, the default type holds in every thread."""
+    machine.default_type_on_gpu = getattr(kind, "is_cuda", None) is True
+    set_type(_NATIVE.get(getattr(kind, "__name__", ""), kind))
+
+
+def _after_construction(tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+    """`torch.Tensor(...)` and `nn.Parameter(...)` pass through no mode either."""
+    with DisableTorchFunction():
+        if isinstance(tensor, torch.nn.Parameter):
+            parameters.note_new(tensor)
+        elif TAG not in labels(tensor):
+            on_gpu = machine.default_type_on_gpu and not machine.real
+            begin_at(tensor, resolve("cuda") or 0 if on_gpu else CPU, "Tensor")
+
+
+def watch_constructors(patches: Patches) -> None:
+    patches.set(Tensor, __init__=_after_construction)
+    patches.set(torch, **{name: _stand_in(torch, name) for name in _NATIVE})
+
+
+def install(patches: Patches) -> None:
+    patches.set(torch.cuda, **{name: _stand_in(torch.cuda, name) for name in _NATIVE})
+    patches.wrap(torch._C, "_set_default_tensor_type", _set_default_type)

@@ -1,0 +1,104 @@
+"""Changes to other packages that can all be taken back."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable, MutableMapping, Sequence
+from contextlib import ExitStack
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_ABSENT = object()
+
+
+class Patches(ExitStack):
+    """Closing it undoes every change, last first."""
+
+    closed = False
+
+    def close(self) -> None:
+        self.closed = True
+        super().close()
+
+    def set(self, owner: Any, **values: Any) -> None:
+        for name, value in values.items():
+            previous = vars(owner).get(name, _ABSENT)
+            setattr(owner, name, value)
+            if previous is _ABSENT:
+                self.callback(delattr, owner, name)
+            else:
+                self.callback(setattr, owner, name, previous)
+
+    def set_item(self, mapping: MutableMapping[Any, Any], key: Any, value: Any) -> None:
+        if key in mapping:
+            self.callback(mapping.__setitem__, key, mapping[key])
+        else:
+            self.callback(mapping.pop, key, None)
+        mapping[key] = value
+
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        """Route a function or method through `around(original, *args, **kwargs)`."""
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if self.closed:  # a `from ... import` kept it
+                return original(*args, **kwargs)
+            return around(original, *args, **kwargs)
+
+        self.set(owner, **{name: wrapper})
+
+    def when_imported(self, name: str, patch: Callable[[ModuleType], object]) -> None:
+        """Call `patch` on a module as soon as it is loaded, without loading it."""
+        if name in sys.modules:
+            patch(sys.modules[name])
+            return
+        watcher = _ImportWatcher(name, patch)
+        sys.meta_path.insert(0, watcher)
+        self.callback(watcher.stop)
+
+
+class _ImportWatcher:
+    def __init__(self, name: str, patch: Callable[[ModuleType], object]) -> None:
+        self._name, self._patch = name, patch
+        self._searching = self._stopped = False
+
+    def stop(self) -> None:
+        self._stopped = True
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != self._name or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            spec.loader = _PatchingLoader(spec, self._loaded)  # type: ignore[assignment]
+        return spec
+
+    def _loaded(self, module: ModuleType) -> None:
+        if not self._stopped:
+            self._patch(module)
+
+
+class _PatchingLoader:
+    def __init__(self, spec: ModuleSpec, loaded: Callable[[ModuleType], None]) -> None:
+        self._spec, self._loaded = spec, loaded
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._spec.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        self._loaded(module)

@@ -1,0 +1,76 @@
+"""`--real`: the same reports, from a program that runs on a real GPU.
+
+CUDA itself judges every call. All that is added is what it lacks: where each tensor began.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from samedevice.findings.symptoms import cause_of
+from samedevice.simulator import creation, rules, traffic
+from samedevice.simulator.api import Api, Args, Kwargs
+from samedevice.simulator.devices import another_thread_defaults_to_gpu, default_device
+from samedevice.simulator.faults import note_missing_gradient, recorded
+from samedevice.simulator.state import CPU, machine
+from samedevice.simulator.tags import TAG, begin_at, device_of, labels, operands, tag_of, tensors_in
+
+
+def observe(api: Api, args: Args, kwargs: Kwargs) -> Any:
+    tensors = operands(args, kwargs)
+    try:
+        result = api.func(*args, **kwargs)
+    except Exception as error:
+        is_mixed = len(set(map(device_of, tensors))) > 1
+        if cause_of(error) or (is_mixed and _speaks_of_devices(error)):
+            recorded(error, *tensors, state=rules.recurrent_state(api.name, args))
+        raise
+    if api.name == "grad.__get__" and result is None:
+        note_missing_gradient(args[0])
+    results = tensors_in([result])
+    for tensor in results:
+        if TAG not in labels(tensor):
+            _trace(tensor, api, tensors, kwargs)
+    if "." not in api.name and api.name not in rules.NOT_OPERATORS and (results or tensors):
+        _count(api, args, kwargs, tensors, results)
+    return result
+
+
+def _speaks_of_devices(error: Exception) -> bool:
+    return any(word in str(error).lower() for word in ("device", "cuda", "cpu"))
+
+
+def _trace(result: Tensor, api: Api, tensors: list[Tensor], kwargs: Kwargs) -> None:
+    device = device_of(result)
+    parents = [tensor for tensor in tensors if device_of(tensor) == device]
+    if parents and not api.takes_device:
+        labels(result)[TAG] = tag_of(max(parents, key=lambda parent: parent.dim() > 0))
+        return
+    is_unplaced = not tensors and kwargs.get("device") is None and default_device() is None
+    missed = is_unplaced and another_thread_defaults_to_gpu()
+    begin_at(result, device, api.name, missed_default_device=missed)
+    if device != CPU and api.name in ("to", "cuda") and device_of(tensors[0]) == CPU:
+        creation.note_copy(tensors[0], result)
+
+
+def _count(
+    api: Api, args: Args, kwargs: Kwargs, tensors: list[Tensor], results: list[Tensor]
+) -> None:
+    device = max(map(device_of, tensors + results))
+    machine.journal.counts[device + 1] += 1
+    non_blocking = kwargs.get("non_blocking") or any(value is True for value in args)
+    if api.name in ("to", "cuda", "cpu", "type", "type_as") and results:
+        traffic.count_copy(results[0], device_of(tensors[0]), device_of(results[0]), non_blocking)
+    elif api.name in ("tensor", "as_tensor", "asarray", "new_tensor"):
+        data = tensors[api.name == "new_tensor" :]
+        traffic.count_copy(results[0], device_of(data[0]) if data else CPU, device_of(results[0]))
+    elif api.name == "copy_":
+        traffic.count_copy(tensors[0], device_of(tensors[1]), device_of(tensors[0]), non_blocking)
+    elif api.name in ("tolist", "numpy"):
+        traffic.count_copy(tensors[0], device, CPU)
+    elif api.name in ("__getitem__", "__setitem__"):
+        traffic.count_indexing(*args)
+    elif device != CPU:
+        traffic.count_hidden(api.name, args, kwargs)

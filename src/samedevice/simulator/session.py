@@ -1,0 +1,121 @@
+"""`sd.simulate()`: the simulator for the length of a `with` block."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections import Counter
+from pathlib import Path
+from types import TracebackType
+
+from samedevice.findings import Finding, Report, Transfers
+from samedevice.findings.render import render_finding, render_report
+from samedevice.simulator.journal import read_report
+from samedevice.simulator.patching import Patches
+from samedevice.simulator.processes import begin
+from samedevice.simulator.settings import Settings, validate_gpus
+
+
+def simulate(gpus: int = 1, *, keep_going: bool = False) -> Simulation:
+    """Simulate `gpus` CUDA devices in this process, and in the threads and processes it starts.
+
+        with sd.simulate() as gpu:
+            train(device="cuda")
+        assert not gpu.findings
+
+    Code fails where it would fail on CUDA, with the same exception. With `keep_going`, each
+    such fault is recorded in `findings` instead, and the code carries on.
+    """
+    return Simulation(validate_gpus(gpus), keep_going)
+
+
+class Simulation:
+    """A simulation and its results, which can be read while it runs and afterwards."""
+
+    def __init__(self, gpus: int, keep_going: bool) -> None:
+        self._gpus, self._keep_going = gpus, keep_going
+        self._patches: Patches | None = None
+        self._folder = Path()
+        self._final_report = Report()
+
+    def start(self) -> Simulation:
+        """Begin without a `with` block, as across the cells of a notebook."""
+        if self._patches is not None:
+            raise RuntimeError("this simulation is already running")
+        from samedevice.simulator import install
+
+        self._folder = Path(tempfile.mkdtemp(prefix="samedevice-"))
+        self._patches = patches = Patches()
+        try:
+            patches.callback(shutil.rmtree, self._folder, ignore_errors=True)
+            patches.callback(self._conclude)
+            settings = Settings(str(self._folder), self._gpus, self._keep_going)
+            for name, value in settings.environment().items():
+                patches.set_item(os.environ, name, value)
+            begin(patches, settings)
+            install.attach(patches)
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def stop(self) -> None:
+        """End the simulation and put PyTorch back as it was. Its tensors remain, on the CPU."""
+        if self._patches is not None:
+            self._patches.close()
+            self._patches = None
+
+    def _conclude(self) -> None:
+        self._final_report = read_report(self._folder)
+
+    def __enter__(self) -> Simulation:
+        return self.start()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            if isinstance(error, Exception):
+                self.record(error)
+        finally:
+            self.stop()
+
+    def record(self, error: BaseException) -> None:
+        """Count `error` as uncaught, and add the explanation of its fault to it as a note."""
+        from samedevice.simulator.deaths import record_death
+
+        known = self.findings
+        record_death(error)
+        for finding in self.findings:
+            if finding not in known and finding.cause:
+                error.add_note("\n" + render_finding(finding))
+
+    @property
+    def report(self) -> Report:
+        return self._final_report if self._patches is None else read_report(self._folder)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Faults that ended the block, a thread or a child process, or that were repaired."""
+        return self.report.findings
+
+    @property
+    def warnings(self) -> list[Finding]:
+        """Faults that the code caught, silent mistakes, and the simulator's own limits."""
+        return self.report.warnings
+
+    @property
+    def operators(self) -> Counter[str]:
+        """How many PyTorch calls ran on each device, such as `{"cpu": 12, "cuda:0": 340}`."""
+        return self.report.operators
+
+    @property
+    def transfers(self) -> Transfers:
+        return self.report.transfers
+
+    def __str__(self) -> str:
+        return render_report(self.report)
