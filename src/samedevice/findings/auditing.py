@@ -32,7 +32,7 @@ def audit(
     if optimizer is not None and len(optimizers) < len(given):
         raise TypeError("audit() takes a torch.optim.Optimizer, or several, after the model")
 
-    held = list(tensors_under(Path(type(model).__name__), model))
+    held = list(tensors_under((Path(type(model).__name__), model)))
     names = {id(tensor): str(path) for path, tensor in reversed(held)}
     prefix = type(model).__name__
     weights = {f"{prefix}.{name}": t for name, t in model.named_parameters()}
@@ -113,7 +113,7 @@ def _misplaced_state(optimizer: Optimizer, names: dict[int, str]) -> Iterator[Fi
         options = {key: value for key, value in group.items() if key != "params"}
         strays = [
             _facts(tensor, str(path))
-            for path, tensor in tensors_under(Path(f"{owner}.param_groups[{index}]"), options)
+            for path, tensor in tensors_under((Path(f"{owner}.param_groups[{index}]"), options))
             if tensor.device.type != "cpu"
         ]
         if strays:

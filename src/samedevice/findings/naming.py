@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import gc
 import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -19,8 +19,9 @@ from torch import nn
 
 from samedevice.findings.frames import Owner, Stack, owner_of
 
-_MAX_DEPTH = 8
-_MAX_OBJECTS = 50_000
+_MAX_DEPTH = 12
+_MAX_OBJECTS = 20_000
+_MAX_VISITS = 3  # of one object: the shortest path to it is not always the most telling
 _MAX_ITEMS = 500  # of one container: a replay buffer must not use up the search
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
@@ -93,25 +94,25 @@ def _links(holder: Any) -> Iterator[tuple[Step, Any]]:
             yield Step(holder, key, f".{key}"), value
 
 
-def tensors_under(root: Path, value: Any) -> Iterator[tuple[Path, torch.Tensor]]:
-    """Every path from `value` to a tensor, shortest first."""
-    queue, seen = deque([(root.steps, value)]), set()
-    while queue and len(seen) < _MAX_OBJECTS:
-        steps, value = queue.popleft()
+def tensors_under(*roots: tuple[Path, Any]) -> Iterator[tuple[Path, torch.Tensor]]:
+    """Paths from the given variables to tensors, shortest first."""
+    queue = deque((root, root.steps, value) for root, value in roots)
+    visits: Counter[int] = Counter()
+    while queue:
+        root, steps, value = queue.popleft()
         if issubclass(type(value), torch.Tensor):
-            yield Path(root.variable, steps, root.in_user_code), value
-        elif id(value) not in seen and len(steps) < _MAX_DEPTH and gc.is_tracked(value):
-            seen.add(id(value))
-            queue.extend(((*steps, step), child) for step, child in _links(value))
+            yield replace(root, steps=steps), value
+        elif gc.is_tracked(value) and len(steps) < _MAX_DEPTH and len(visits) < _MAX_OBJECTS:
+            visits[id(value)] += 1
+            if visits[id(value)] <= _MAX_VISITS:
+                queue.extend((root, (*steps, step), child) for step, child in _links(value))
 
 
 class Namer:
     """Names tensors after the variables on a call stack."""
 
     def __init__(self, stack: Stack) -> None:
-        self._known = [
-            entry for root, value in _variables(stack) for entry in tensors_under(root, value)
-        ]
+        self._known = list(tensors_under(*_variables(stack)))
 
     def paths(self, matches: Callable[[torch.Tensor], bool]) -> list[Path]:
         """All paths to the tensors that match, most telling first."""
@@ -147,7 +148,7 @@ def parameter_names(parameters: Iterable[torch.Tensor]) -> dict[int, str]:
     """Name parameters, by `id`, after the largest live module that holds each."""
     wanted, names = set(map(id, parameters)), {}
     modules = [item for item in gc.get_objects() if issubclass(type(item), nn.Module)]
-    found = [list(tensors_under(Path(type(module).__name__), module)) for module in modules]
+    found = [list(tensors_under((Path(type(module).__name__), module))) for module in modules]
     for entries in sorted(found, key=len):
         names |= {id(tensor): str(path) for path, tensor in entries[::-1] if id(tensor) in wanted}
     return names

@@ -12,6 +12,10 @@ from samedevice.findings.frames import Stack
 from samedevice.findings.naming import Path, tensors_under
 
 _SYMPTOMS = {
+    Cause.NO_CUDA_KERNEL: (
+        r'(cuda\w*|_frame|"dot|dilated<>|masked_scale)" not implemented for',
+        r"Could not run 'aten::(_?histogram|\w+_for_cpu).*' with arguments from the 'CUDA'",
+    ),
     Cause.NOT_SIMULATED: (
         "samedevice cannot simulate",
         "Torch not compiled with CUDA enabled",
@@ -23,6 +27,8 @@ _SYMPTOMS = {
         r"Could not run 'aten::.*' with arguments from the '\w*CUDA' backend",
         r"lib(cuda|cudart|nvidia-ml)\.so",
         "NVML Shared Library Not Found",
+        "0 active drivers",
+        r"must be (a CUDA tensor|on (a )?CUDA)|is_cuda\(\) to be true",
     ),
     Cause.NUMPY_ON_GPU: ("device type tensor to numpy", "Unsupported device in DLTensor"),
     Cause.WRONG_GENERATOR: ("device type for generator but found",),
@@ -47,7 +53,6 @@ _SYMPTOMS = {
         "No CUDA GPUs are available",
         "Attempting to deserialize object on (a )?CUDA device",
     ),
-    Cause.NO_CUDA_KERNEL: (r'(cuda|CUDA|gpu)\w*" not implemented for',),
     Cause.NONDETERMINISTIC: ("does not have a deterministic implementation",),
     Cause.UNSAFE_AUTOCAST: ("are unsafe to autocast",),
     Cause.CUDNN_RNN: ("cudnn RNN backward can only", "derivative for '_cudnn_rnn_backward'"),
@@ -87,5 +92,5 @@ def tensors_behind(
             for key, value in group.items()
             if key != "params"
         ]
-        return [tensor for _, tensor in tensors_under(Path(""), options) if on_gpu(tensor)]
+        return [tensor for _, tensor in tensors_under((Path(""), options)) if on_gpu(tensor)]
     return variables if cause is Cause.DEVICE_MISMATCH else []

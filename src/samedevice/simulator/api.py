@@ -8,11 +8,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch._C import DispatchKey
+from torch._ops import OpOverload, OpOverloadPacket
 
 from samedevice.simulator import rules
+from samedevice.simulator.tags import tensors_in
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+
+_MAY_READ = {*rules.READS, *rules.NUMBERS, "where", "one_hot", "repeat_interleave"}
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,10 +30,15 @@ class Api:
     name: str
     """`add_`, `device.__get__`; an operator from outside ATen keeps its namespace."""
     rule: rules.Rule | None
+    """Set if the function checks devices itself, before it reaches any operator."""
     is_random: bool
     takes_device: bool
+    needs_host: bool
     is_ordinary: bool
     """Whether, with every operand on one GPU, it simply runs."""
+
+    def recurrent_state(self, args: Args) -> list[Tensor]:
+        return tensors_in(args[1:2]) if self.name.removesuffix("_cell") in _RECURRENT else []
 
 
 Handler = Callable[[Api, Args, Kwargs], Any]
@@ -44,9 +56,9 @@ def handles(*names: str) -> Callable[[Handler], Handler]:
 
 
 def name_of(func: Any) -> str:
-    if isinstance(func, torch._ops.OpOverload):
+    if isinstance(func, OpOverload):
         func = func.overloadpacket
-    if isinstance(func, torch._ops.OpOverloadPacket):
+    if isinstance(func, OpOverloadPacket):
         return func._qualified_op_name.removeprefix("aten::")
     name = getattr(func, "__name__", type(func).__name__)
     if name in ("__get__", "__set__", "__delete__"):
@@ -56,23 +68,36 @@ def name_of(func: Any) -> str:
 
 def describe(func: Callable[..., Any]) -> Api:
     name = name_of(func)
-    rule = rules.rule_for(name)
-    overloads = _overloads(name)
+    rule, overloads = rules.rule_for(name), overloads_of(name)
     is_random = any(torch.Tag.nondeterministic_seeded in op.tags for op in overloads)
     takes_device = any(
         argument.name == "device" and argument.kwarg_only
         for op in overloads
         for argument in op._schema.arguments
     )
-    is_special = is_random or name in rules.WATCHED or (rule is not None and rule.needs_host)
-    return Api(func, name, rule, is_random, takes_device, not is_special)
+    needs_host = rule is not None and rule.needs_host
+    is_special = is_random or needs_host or name in rules.MAY_LACK_KERNEL or name in _MAY_READ
+    if rule is not None and (rule.operator_only or not all(map(is_composite, overloads))):
+        rule = None  # it has a kernel, and is judged when that is reached
+    return Api(func, name, rule, is_random, takes_device, needs_host, not is_special)
 
 
 @functools.cache
-def _overloads(name: str) -> list[torch._ops.OpOverload]:
+def overloads_of(name: str) -> list[OpOverload]:
+    """The ATen operators of that name, without those that only TorchScript has."""
     if not name.isidentifier() or name.startswith("__"):
         return []
     packet = getattr(torch.ops.aten, name, None)
-    if not isinstance(packet, torch._ops.OpOverloadPacket):
+    if not isinstance(packet, OpOverloadPacket):
         return []
-    return [getattr(packet, overload) for overload in packet.overloads()]
+    overloads = (getattr(packet, overload) for overload in packet.overloads())
+    return [op for op in overloads if torch._C._dispatch_has_kernel(op.name())]
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether the operator has no kernel, and only calls others."""
+    return (
+        torch._C._dispatch_has_kernel(op.name())
+        and op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
+        and not op.has_kernel_for_dispatch_key(DispatchKey.CPU)
+    )

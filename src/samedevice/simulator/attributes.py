@@ -27,8 +27,8 @@ def _device(api: Api, args: Args, kwargs: Kwargs) -> Any:
     return api.func(*args) if index == CPU else GPUS[index]
 
 
-@handles("is_cuda.__get__", "is_shared")
-def _true_on_gpu(api: Api, args: Args, kwargs: Kwargs) -> Any:
+@handles("is_cuda.__get__")
+def _is_cuda(api: Api, args: Args, kwargs: Kwargs) -> Any:
     return device_of(args[0]) != CPU or api.func(*args)
 
 

@@ -7,6 +7,7 @@ of it: `.grad`, `autograd.grad`, hooks and custom functions. There it takes its 
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch._C import DisableTorchFunction
 from torch.autograd.function import BackwardCFunction, Function
 
 from samedevice.findings.frames import call_sites
+from samedevice.simulator import calls
 from samedevice.simulator.api import Api, Args, Kwargs, handles
 from samedevice.simulator.faults import note_missing_gradient, refuse
 from samedevice.simulator.interception import intercepting
@@ -142,7 +144,7 @@ def _tags(values: Sequence[Any]) -> list[Tag | None]:
 
 def _apply_function(cls: type, *args: Any, **kwargs: Any) -> Any:
     """Note the devices of a custom function's inputs and outputs, for its backward."""
-    result = _APPLY(cls, *args, **kwargs)
+    result = _APPLY.__get__(None, cls)(*args, **kwargs)
     outputs = result if isinstance(result, tuple) else (result,)
     if machine.active:
         with DisableTorchFunction():
@@ -154,7 +156,7 @@ def _apply_function(cls: type, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-_APPLY = vars(Function)["apply"].__func__
+_APPLY = inspect.getattr_static(Function, "apply")
 
 
 def _run_backward(backward: Callable[..., Any], node: Any, *grads: Any) -> Any:
@@ -169,10 +171,16 @@ def _run_backward(backward: Callable[..., Any], node: Any, *grads: Any) -> Any:
     return result
 
 
-def _describe_saved_tensor(tensor: Tensor) -> dict[str, Any]:
-    """Checkpointing describes a tensor once below the simulator and once above it."""
-    with DisableTorchFunction():
-        return {"shape": tensor.shape, "dtype": tensor.dtype, "device": tensor.device}
+def _push_saved_tensor_hooks(push: Callable[..., None], pack: Any, unpack: Any) -> None:
+    """A pack hook is called from inside an operator, below the simulator. Bring it back above."""
+
+    def placed_pack(tensor: Tensor) -> Any:
+        if TAG not in labels(tensor) and (tag := calls.running_tag()):
+            stamp(tensor, tag)
+        with intercepting():
+            return pack(tensor)
+
+    push(functools.wraps(pack)(placed_pack), unpack)
 
 
 def install(patches: Patches) -> None:
@@ -180,9 +188,4 @@ def install(patches: Patches) -> None:
     patches.set(Function, apply=classmethod(_apply_function))
     for name in ("apply", "apply_boxed"):
         patches.wrap(BackwardCFunction, name, _run_backward)
-    patches.when_imported(
-        "torch.utils.checkpoint",
-        lambda module: patches.set_item(
-            module._allowed_determinism_checks_to_fns, "default", _describe_saved_tensor
-        ),
-    )
+    patches.wrap(torch._C._autograd, "_push_saved_tensors_default_hooks", _push_saved_tensor_hooks)

@@ -6,20 +6,20 @@ tag. Only a call that mixes devices is followed down to its operators, in `mixin
 
 from __future__ import annotations
 
-import re
+import sys
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
+from torch._C import _get_deterministic_algorithms, _is_any_autocast_enabled
 
+from samedevice.findings.frames import callers
 from samedevice.simulator import autocast, generators, kernels, mixing, traffic
 from samedevice.simulator.api import Api, Args, Kwargs, handles
 from samedevice.simulator.faults import recorded
 from samedevice.simulator.state import CPU, machine
 from samedevice.simulator.tags import Tag, operands, shared_tag, stamp
-
-_MISSING_ON_CPU = re.compile("not implemented for '(Half|BFloat16)'|Unsupported dtype Half")
 
 
 def compute(api: Api, args: Args, kwargs: Kwargs) -> Any:
@@ -36,33 +36,48 @@ def run(api: Api, args: Args, kwargs: Kwargs, tag: Tag, mixed: bool = False) -> 
     """Run a call whose results belong to `tag`."""
     machine.journal.counts[tag.device + 1] += 1
     try:
-        if api.is_ordinary and not (mixed or machine.bad_fork or _is_any_autocast_enabled()):
+        if not (mixed or api.is_random) and (
+            tag.device == CPU or (api.is_ordinary and not (kwargs or _is_unusual()))
+        ):
             result = api.func(*args, **kwargs)
         else:
             result = _run_with_care(api, args, kwargs, tag, mixed)
     except RuntimeError as error:
-        if tag.device == CPU or not _MISSING_ON_CPU.search(str(error)):
+        if tag.device == CPU or not kernels.is_missing_on_cpu(error):
             raise
         result = kernels.run_widened(api, args, kwargs, error)
     stamp(result, tag)
     return result
 
 
-def _run_with_care(api: Api, args: Args, kwargs: Kwargs, tag: Tag, mixed: bool) -> Any:
+def running_tag() -> Tag | None:
+    """The tag of the innermost call in progress, looked up so that calls need not record it."""
+    frames = (frame for frame in callers(sys._getframe()) if frame.f_code is run.__code__)
+    return next((frame.f_locals["tag"] for frame in frames), None)
+
+
+def _is_unusual() -> bool:
+    return _is_any_autocast_enabled() or _get_deterministic_algorithms() or machine.bad_fork
+
+
+def _run_with_care(api: Api, args: Args, kwargs: Kwargs, tag: Tag, judged: bool) -> Any:
     on_gpu = tag.device != CPU
     if on_gpu:
         require_working_gpu()
         if torch.is_autocast_enabled("cpu"):
             with autocast.without_cpu_autocast():
-                return _run_with_care(api, args, kwargs, tag, mixed)
+                return _run_with_care(api, args, kwargs, tag, judged)
         if torch.is_autocast_enabled("cuda"):
             args, kwargs = autocast.cast_arguments(api.name, args, kwargs)
-        kernels.check(api.name, args, kwargs)
         traffic.count_hidden(api.name, args, kwargs)
-    with generators.drawing(tag.device, kwargs, api.is_random) as kwargs:
-        if mixed or (on_gpu and api.rule is not None and api.rule.needs_host):
-            return mixing.run_checked(api, args, kwargs, tag)
-        return api.func(*args, **kwargs)
+        judged = judged or kernels.may_lack_kernel(api.name, args, kwargs)
+        if api.needs_host:  # a foreach call is given only lists, as a rule
+            judged = judged or any(isinstance(value, Tensor) for value in (*args, *kwargs.values()))
+    with generators.drawing(tag.device, kwargs) if api.is_random else nullcontext(kwargs) as kwargs:
+        result = mixing.run_judged(api, args, kwargs, tag) if judged else api.func(*args, **kwargs)
+    if on_gpu and _get_deterministic_algorithms():
+        kernels.require_determinism(api.name, result)
+    return result
 
 
 def require_working_gpu() -> None:

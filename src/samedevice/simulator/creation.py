@@ -36,7 +36,7 @@ from samedevice.simulator.tags import (
 )
 
 
-@handles("new", "_make_wrapper_subclass")
+@handles("_make_wrapper_subclass")
 def create(api: Api, args: Args, kwargs: Kwargs) -> Any:
     """A factory: `zeros`, `randn_like`, `new_full`."""
     tensors = operands(args, kwargs)
@@ -48,7 +48,7 @@ def create(api: Api, args: Args, kwargs: Kwargs) -> Any:
     if wanted is None and (models := tensors_in([model])):
         device: int | None = device_of(models[0])
     else:
-        wanted = default_device() if wanted is None else wanted
+        wanted = default_device(api.func) if wanted is None else wanted
         device = CPU if wanted is None else resolve(wanted)
         history = {"missed_default_device": wanted is None and another_thread_defaults_to_gpu()}
         if device is not None and wanted is not None:
@@ -85,7 +85,7 @@ def _from_data(api: Api, args: Args, kwargs: Kwargs) -> Any:
     source = device_of(data) if isinstance(data, Tensor) else CPU
     wanted = kwargs.get("device")
     if wanted is None and not is_method:
-        wanted = default_device()
+        wanted = default_device(api.func, by_type=not isinstance(data, Tensor))
     if wanted is not None:
         device = resolve(wanted)
         kwargs["device"] = wanted if device is None else HOST
@@ -115,10 +115,12 @@ def _from_data(api: Api, args: Args, kwargs: Kwargs) -> Any:
 
 @handles(*(f"sparse_{kind}_tensor" for kind in ("coo", "csr", "csc", "bsr", "bsc", "compressed")))
 def _from_parts(api: Api, args: Args, kwargs: Kwargs) -> Any:
-    """A sparse tensor goes where its values are, and takes its indices along."""
+    """A sparse tensor shares the memory of its indices and values, so they are moved first."""
     parts = operands(args, kwargs)
-    wanted = default_device() if kwargs.get("device") is None else kwargs["device"]
-    device = resolve(wanted) if wanted is not None else device_of(parts[-1]) if parts else CPU
+    wanted = default_device(api.func) if kwargs.get("device") is None else kwargs["device"]
+    if wanted is None and parts:
+        return calls.compute(api, args, kwargs)
+    device = CPU if wanted is None else resolve(wanted)
     if device is None:
         return api.func(*args, **kwargs)
 

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 import torch
-from torch.utils._device import DeviceContext
+from torch.utils._device import DeviceContext, _device_constructors
 
 from samedevice.simulator.faults import recorded
 from samedevice.simulator.journal import MAX_GPUS
@@ -61,13 +61,13 @@ def resolve(value: Any) -> int | None:
     return CPU if device.type == "cpu" else None
 
 
-def default_device() -> torch.device | None:
-    """Where this thread puts new tensors, if it was told."""
+def default_device(factory: Any, by_type: bool = True) -> torch.device | None:
+    """Where a factory puts new tensors in this thread, if it was told."""
     for position in reversed(range(torch._C._len_torch_function_stack())):
         mode = torch._C._get_function_stack_at(position)
-        if isinstance(mode, DeviceContext):
+        if isinstance(mode, DeviceContext) and factory in _device_constructors():
             return mode.device
-    return torch.device("cuda") if machine.default_type_on_gpu else None
+    return torch.device("cuda") if by_type and machine.default_type_on_gpu else None
 
 
 def another_thread_defaults_to_gpu() -> bool:

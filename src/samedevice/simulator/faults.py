@@ -107,6 +107,8 @@ def _result_is_dropped(site: Site) -> bool:
 def recognise(error: BaseException) -> Finding | None:
     """Diagnose an exception that PyTorch or the program raised by itself, because of a device."""
     stack, cause = stack_of(error), cause_of(error)
+    if machine.real and cause is Cause.NOT_SIMULATED:
+        return None
     with DisableTorchFunction():
         if cause is not None:
             tensors = tensors_behind(cause, stack, lambda tensor: device_of(tensor) != CPU)

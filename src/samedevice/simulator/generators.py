@@ -123,16 +123,16 @@ def _require_host_state(state: Tensor) -> None:
 
 
 @contextmanager
-def drawing(device: int, kwargs: Kwargs, is_random: bool) -> Iterator[Kwargs]:
+def drawing(device: int, kwargs: Kwargs) -> Iterator[Kwargs]:
     """Make a call on `device` draw from that device's stream."""
-    given = kwargs.get("generator") if is_random else None
+    given = kwargs.get("generator")
     if given is not None and isinstance(given, CudaGenerator) != (device != CPU):
         wanted, found = ("cpu", "cuda") if device == CPU else ("cuda", "cpu")
         refuse(RuntimeError(f"Expected a '{wanted}' device type for generator but found '{found}'"))
     if isinstance(given, CudaGenerator):
         with given.lent_to(engine := NativeGenerator()):
             yield kwargs | {"generator": engine}
-    elif given is not None or not is_random:
+    elif given is not None:
         yield kwargs
     elif device == CPU:
         with _borrowing:

@@ -10,9 +10,11 @@ from samedevice.findings.causes import Cause
 from samedevice.simulator import (
     attributes,  # noqa: F401 (it has handlers, and nothing to install)
     autograd,
+    compilers,
     creation,
     cudnn,
     generators,
+    graphs,
     interception,
     legacy,
     parallel,
@@ -27,7 +29,18 @@ from samedevice.simulator.state import machine
 
 TESTED_VERSIONS = ("2.13", "2.14")
 _OBSERVING = (interception, creation, parameters)
-_SIMULATING = (runtime, streams, generators, storage, legacy, autograd, cudnn, parallel)
+_SIMULATING = (
+    runtime,
+    streams,
+    generators,
+    storage,
+    legacy,
+    autograd,
+    cudnn,
+    parallel,
+    graphs,
+    compilers,
+)
 
 
 def attach(patches: Patches) -> None:
@@ -59,6 +72,6 @@ def _restore_default_device(before: torch.device | None) -> None:
 
 
 def _forget_stand_ins() -> None:
-    """Dynamo keeps tables of PyTorch's functions, which may have been made during the simulation."""
+    """Dynamo's tables of PyTorch's functions may have been made during the simulation."""
     if trace_rules := sys.modules.get("torch._dynamo.trace_rules"):
         trace_rules.clear_lru_cache()

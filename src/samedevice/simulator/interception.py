@@ -9,6 +9,7 @@ from __future__ import annotations
 import _thread
 import functools
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import thread as thread_pool
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ import torch
 from torch._C import _pop_torch_function_stack, _push_on_torch_function_stack
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
+from samedevice.findings.frames import Owner, current_stack, owner_of
 from samedevice.simulator import calls, creation, real
 from samedevice.simulator.api import HANDLERS, Api, Args, Handler, Kwargs, describe
 from samedevice.simulator.patching import Patches
@@ -68,7 +70,7 @@ def _has_override(types: tuple[Any, ...]) -> bool:
 def _route(func: Any) -> tuple[Handler | None, Api]:
     api = describe(func)
     handler: Handler | None
-    if isinstance(func, FunctionType):
+    if isinstance(func, FunctionType) and not _shadows_native_method(func):
         handler = HANDLERS.get(func.__qualname__) if "." in func.__qualname__ else None
         handler = handler or _step_into
         if "<locals>" in func.__qualname__ and not func.__module__.startswith("torch."):
@@ -80,6 +82,11 @@ def _route(func: Any) -> tuple[Handler | None, Api]:
     else:
         handler = creation.create if api.takes_device else calls.compute
     return _routes.setdefault(func, (handler, api))
+
+
+def _shadows_native_method(func: FunctionType) -> bool:
+    """The native method announces itself as its Python override, so stepping in would not end."""
+    return func.__qualname__.startswith("Tensor") and func.__name__ in vars(torch._C.TensorBase)
 
 
 def _step_into(api: Api, args: Args, kwargs: Kwargs) -> Any:
@@ -103,10 +110,25 @@ def intercepting() -> Iterator[None]:
         yield
     finally:
         thread.joined = was_joined
-        modes = [_pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
-        for mode in reversed(modes):
-            if mode is not _MODE:
-                _push_on_torch_function_stack(mode)
+        _replace_modes([m for m in _get_current_function_mode_stack() if m is not _MODE])
+
+
+@contextmanager
+def stepping_aside() -> Iterator[None]:
+    """Let this thread see PyTorch as it is, for a while."""
+    modes = _get_current_function_mode_stack()
+    _replace_modes([mode for mode in modes if mode is not _MODE])
+    try:
+        yield
+    finally:
+        _replace_modes(modes)
+
+
+def _replace_modes(modes: list[TorchFunctionMode]) -> None:
+    while torch._C._len_torch_function_stack():
+        _pop_torch_function_stack()
+    for mode in modes:
+        _push_on_torch_function_stack(mode)
 
 
 def join_thread() -> None:
@@ -145,7 +167,10 @@ def install(patches: Patches) -> None:
             module.FunctionActorManager, "_make_actor_method_executor", _make_ray_executor
         ),
     )
+    patches.wrap(warnings, "_showwarnmsg", _show_warning)
     patches.wrap(torch.overrides, "has_torch_function", _has_torch_function)
+    builtins = torch.jit._builtins._get_builtin_table()  # TorchScript knows it by identity
+    patches.set_item(builtins, id(torch.overrides.has_torch_function), "aten::has_torch_function")
 
 
 def _make_ray_executor(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -155,10 +180,13 @@ def _make_ray_executor(make: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 
 def _has_torch_function(ask: Callable[[Any], bool], values: Any) -> bool:
     """Transformer layers leave their fast path, with its different padding, under any mode."""
-    if _get_current_function_mode_stack() != [_MODE]:
+    with stepping_aside():
         return ask(values)
-    _pop_torch_function_stack()
-    try:
-        return ask(values)
-    finally:
-        _push_on_torch_function_stack(_MODE)
+
+
+def _show_warning(show: Callable[[Any], None], warning: warnings.WarningMessage) -> None:
+    """Native code warns at its caller's line, and its caller is now the simulator."""
+    if owner_of(warning.filename) is Owner.CHECKER and (stack := current_stack()):
+        frame, warning.lineno = stack[-1]
+        warning.filename = frame.f_code.co_filename
+    show(warning)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ from samedevice.simulator.tags import TAG, begin_at, device_of, labels, type_nam
 
 _KINDS = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 _NATIVE = {f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in _KINDS}
+_C_TYPES = {torch.float32: "float", torch.float64: "double", torch.int64: "long int"}
 
 
 class TensorType(type):
@@ -32,21 +34,8 @@ class TensorType(type):
         if not machine.active or machine.real:
             tensor = cls.native(*args, **kwargs)
             return begin_at(tensor, CPU, cls.__name__) if machine.active else tensor
-        wanted = kwargs.pop("device", None)
-        ours = "cuda" if cls.is_cuda else "cpu"
-        if wanted is not None and (theirs := as_device(wanted).type) != ours:
-            message = f"legacy constructor expects device type: {ours} but device type: {theirs}"
-            refuse(RuntimeError(f"{message} was passed"))
-        if args and isinstance(args[0], Tensor):
-            if (device_of(args[0]) != CPU) != cls.is_cuda:
-                message = f"expected TensorOptions(dtype={cls.dtype}, device={ours})"
-                refuse(TypeError(f"{message} (got {type_name(args[0])})"), args[0])
-            return cls.native(*args, **kwargs)
-        tensor = cls.native(*args, **kwargs)
-        if TAG not in labels(tensor):
-            begin_at(tensor, CPU, cls.__name__)
-        device = resolve(ours if wanted is None else wanted)
-        return tensor if device in (CPU, None) else move(tensor, device, cls.__name__)
+        kind = "cuda" if cls.is_cuda else "cpu"
+        return _construct(cls.native, cls.__name__, kind, cls.dtype, args, kwargs)
 
     def __instancecheck__(cls, value: object) -> bool:
         if not isinstance(value, cls.native):
@@ -55,6 +44,42 @@ class TensorType(type):
 
     def __getattr__(cls, name: str) -> Any:
         return getattr(cls.native, name)
+
+
+def _construct(
+    make: Callable[..., Tensor],
+    name: str,
+    home: Any,
+    dtype: torch.dtype,
+    args: Args,
+    kwargs: Kwargs,
+) -> Tensor:
+    """Run a legacy constructor, which serves only the kind of device that `home` is."""
+    home, options = as_device(home), {k: v for k, v in kwargs.items() if k != "device"}
+    wanted = home if kwargs.get("device") is None else as_device(kwargs["device"])
+    if wanted.type != home.type:
+        message = f"legacy constructor expects device type: {home.type} but device type: "
+        refuse(RuntimeError(f"{message}{wanted.type} was passed"))
+    if args and isinstance(args[0], Tensor) and (device_of(args[0]) == CPU) != (home.type == "cpu"):
+        expected = f"TensorOptions(dtype={_C_TYPES.get(dtype, dtype)}, device={home.type}, "
+        message = f"expected {expected}layout=Strided, requires_grad=false (default))"
+        refuse(TypeError(f"{message} (got {type_name(args[0])})"), args[0])
+    with DisableTorchFunction():
+        tensor, device = make(*args, **options), resolve(wanted)
+        if TAG in labels(tensor) or device is None:
+            return tensor  # an alias of its argument
+        if device == CPU or all(isinstance(size, int | torch.Size) for size in args):
+            return begin_at(tensor, device, name)
+        return move(tensor, device, name)
+
+
+@handles("new")
+def _new(api: Api, args: Args, kwargs: Kwargs) -> Any:
+    tensor = args[0]
+    home = tensor.device if device_of(tensor) == CPU else device_of(tensor)
+    return _construct(
+        functools.partial(api.func, tensor), "new", home, tensor.dtype, args[1:], kwargs
+    )
 
 
 def _stand_in(module: Any, name: str) -> TensorType:

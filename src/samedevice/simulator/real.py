@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from samedevice.findings.symptoms import cause_of
-from samedevice.simulator import creation, rules, traffic
+from samedevice.simulator import creation, traffic
 from samedevice.simulator.api import Api, Args, Kwargs
 from samedevice.simulator.devices import another_thread_defaults_to_gpu, default_device
 from samedevice.simulator.faults import note_missing_gradient, recorded
@@ -25,7 +25,7 @@ def observe(api: Api, args: Args, kwargs: Kwargs) -> Any:
     except Exception as error:
         is_mixed = len(set(map(device_of, tensors))) > 1
         if cause_of(error) or (is_mixed and _speaks_of_devices(error)):
-            recorded(error, *tensors, state=rules.recurrent_state(api.name, args))
+            recorded(error, *tensors, state=api.recurrent_state(args))
         raise
     if api.name == "grad.__get__" and result is None:
         note_missing_gradient(args[0])
@@ -33,7 +33,7 @@ def observe(api: Api, args: Args, kwargs: Kwargs) -> Any:
     for tensor in results:
         if TAG not in labels(tensor):
             _trace(tensor, api, tensors, kwargs)
-    if "." not in api.name and api.name not in rules.NOT_OPERATORS and (results or tensors):
+    if "." not in api.name and (results or tensors):
         _count(api, args, kwargs, tensors, results)
     return result
 
@@ -48,7 +48,7 @@ def _trace(result: Tensor, api: Api, tensors: list[Tensor], kwargs: Kwargs) -> N
     if parents and not api.takes_device:
         labels(result)[TAG] = tag_of(max(parents, key=lambda parent: parent.dim() > 0))
         return
-    is_unplaced = not tensors and kwargs.get("device") is None and default_device() is None
+    is_unplaced = not tensors and kwargs.get("device") is None and default_device(api.func) is None
     missed = is_unplaced and another_thread_defaults_to_gpu()
     begin_at(result, device, api.name, missed_default_device=missed)
     if device != CPU and api.name in ("to", "cuda") and device_of(tensors[0]) == CPU:

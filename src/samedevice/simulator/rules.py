@@ -1,100 +1,97 @@
-"""What CUDA accepts, as data. tools/oracle records the verdicts that these are tested against.
-
-A function or operator that is not named here wants all its tensors on one device, except that a
-pointwise operator accepts one 0-dim CPU tensor among its inputs.
-"""
+"""Reading the data that says what CUDA accepts: rules.toml and kernels.toml."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import tomllib
+from dataclasses import dataclass, field, replace
 from enum import Enum
-from functools import cached_property
+from importlib import resources
+from typing import Any
+
+
+def _load(name: str) -> dict[str, Any]:
+    return tomllib.loads(resources.files(__package__).joinpath(name).read_text(encoding="utf-8"))
+
+
+def _by_name(table: dict[str, str]) -> dict[str, str]:
+    """Turn `{value: "name name"}` round."""
+    return {name: value for value, names in table.items() for name in names.split()}
+
+
+_PLACEMENT, _KERNELS = _load("rules.toml"), _load("kernels.toml")
+MESSAGES: dict[str, str] = _PLACEMENT["messages"]
 
 
 class Role(Enum):
-    """Where an argument may be, beside being on the device of the others."""
+    """Where an argument may be. rules.toml explains each."""
 
     SAME = ""
-    SCALAR = "scalar"  # on the CPU, if it is 0-dim
-    NUMBER = "number"  # anywhere, if it is 0-dim: the host reads it
-    INDEX = "index"  # on the CPU
-    ANY = "any"  # anywhere: it is copied, or only its shape counts
-    HOST = "host"  # only on the CPU
-
-
-TWO_DEVICES = (
-    "Expected all tensors to be on the same device, but found at least two devices, "
-    "{gpu} and {other}!"
-)
-NAMED_ARGUMENT = (
-    "Expected all tensors to be on the same device, but got {name} is on {device}, different from "
-    "other tensors on {home} (when checking argument in method wrapper_CUDA_{op})"
-)
+    SCALAR = "scalar"
+    CARRIED = "carried"
+    NUMBER = "number"
+    INDEX = "index"
+    ANY = "any"
+    HOST = "host"
 
 
 @dataclass(frozen=True)
 class Rule:
-    signature: str = ""
-    """The leading parameters, each `name` or `name:role`."""
-    message: str = NAMED_ARGUMENT
+    positional: tuple[str, ...] = ()
+    roles: dict[str, Role] = field(default_factory=dict)
     others: Role = Role.SAME
-    most_scalars: int = 99
-    error: type[Exception] = RuntimeError
-    host_message: str = ""
+    message: str = "argument"
+    messages: dict[str, str] = field(default_factory=dict)
+    scalar_message: str | None = None
+    """For a 0-dim CPU tensor in a place that takes none."""
     host_results: tuple[int, ...] = ()
-    """Which of its results stay on the CPU."""
+    """Which of the results stay on the CPU."""
+    operator_only: bool = False
+    """Whether the function of the same name is judged by the operators that it is made of."""
 
-    @cached_property
-    def parameters(self) -> list[tuple[str, Role]]:
-        parts = (parameter.partition(":") for parameter in self.signature.split())
-        return [(name, Role(role)) for name, _, role in parts]
+    @staticmethod
+    def parse(signature: str = "", others: str = "", **rest: Any) -> Rule:
+        parameters = [word.partition(":") for word in signature.replace("*", "").split()]
+        positional = tuple(word.partition(":")[0] for word in signature.partition("*")[0].split())
+        return Rule(
+            positional, {name: Role(role) for name, _, role in parameters}, Role(others), **rest
+        )
 
-    @cached_property
+    @property
+    def concerns_only_out(self) -> bool:
+        return self.messages.keys() == {"out"} and replace(self, messages={}) == Rule()
+
+    @property
     def needs_host(self) -> bool:
         """Whether the rule matters even when every tensor is on one GPU."""
-        return bool(self.host_results) or any(role is Role.HOST for _, role in self.parameters)
+        return Role.HOST in self.roles.values()
 
 
 STRICT = Rule()
-POINTWISE = Rule(message=TWO_DEVICES, others=Role.SCALAR, most_scalars=1)
+UNARY = Rule(message="iterator")
+POINTWISE = Rule(others=Role.SCALAR, message="iterator")
 FREE = Rule(others=Role.ANY)
+LIBRARY_CONVOLUTION = Rule(("Input", "weight", "bias"), message="library_convolution")
 
-_RECURRENT = "Input and {kind} tensors are not at the same device, found input tensor at {home} and {kind} tensor at {device}"
 _RULES = {
-    "copy is_same_size resize_as is_set_to _foreach_copy": FREE,
-    "index _unsafe_index": Rule(
-        "input indices:index",
-        "indices should be either on cpu or on the same device as the indexed tensor ({home})",
-    ),
-    "index_put _index_put_impl": Rule("input indices:any values:scalar"),
-    "fill": Rule("input value:number"),
-    "masked_fill": Rule(
-        "input mask value:number",
-        "expected self and mask to be on the same device, but got mask on {device} and self on {home}",
-    ),
-    "where": Rule(message=TWO_DEVICES, others=Role.SCALAR),
-    "convolution": Rule(
-        "input weight bias",
-        "Input type ({home_type}) and {name} type ({type}) should be the same",
-    ),
-    "lstm gru rnn_tanh rnn_relu": Rule("input hx params", _RECURRENT),
-    "_pack_padded_sequence": Rule(
-        "input lengths:host",
-        host_message="'lengths' argument should be a 1D CPU int64 tensor, but got 1D {device} Long tensor",
-        host_results=(1,),
-    ),
-    "_pad_packed_sequence": Rule("data batch_sizes:host", host_results=(1,)),
+    name: Rule.parse(**{key: value for key, value in entry.items() if key != "names"})
+    for entry in _PLACEMENT["rule"]
+    for name in entry["names"].split()
 }
-RULES = {name: rule for names, rule in _RULES.items() for name in names.split()}
 
 
 def rule_for(name: str) -> Rule | None:
-    return RULES.get(name) or RULES.get(name.removesuffix("_"))
+    return _RULES.get(name) or _RULES.get(name.removesuffix("_"))
 
 
-ALIASES = {"__matmul__": "matmul"}
-READS = dict.fromkeys(
-    ["item", "__bool__", "__int__", "__float__", "__index__", "__complex__", "nonzero"], 1
+ALIASES: dict[str, str] = _KERNELS["aliases"]
+AUTOCAST = _by_name(_KERNELS["autocast"])
+READS = {name: int(count) for name, count in _by_name(_KERNELS["reads"]).items()}
+NUMBERS: dict[str, list[int]] = _KERNELS["numbers"]
+NO_INTEGER_KERNEL = _by_name(_KERNELS["missing"]["integers"])
+NO_HALF_KERNEL = _by_name(_KERNELS["missing"]["halves"])
+NO_KERNEL = frozenset(_by_name(_KERNELS["missing"]["everything"]))
+MAY_LACK_KERNEL = frozenset(
+    name for table in _KERNELS["missing"].values() for name in _by_name(table)
 )
-NO_INTEGER_KERNEL = {"matmul": "addmm_cuda", "mm": "addmm_cuda"}
-WATCHED = READS.keys() | NO_INTEGER_KERNEL.keys()
+NONDETERMINISTIC = _by_name(_KERNELS["nondeterministic"]["forward"])
+NONDETERMINISTIC_BACKWARD = _by_name(_KERNELS["nondeterministic"]["backward"])

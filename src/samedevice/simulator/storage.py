@@ -55,6 +55,10 @@ def _device(storage: UntypedStorage) -> torch.device:
     return StorageBase.device.__get__(storage) if index == CPU else GPUS[index]
 
 
+def _is_shared(ask: Callable[[UntypedStorage], bool], storage: UntypedStorage) -> bool:
+    return storage.is_cuda or ask(storage)
+
+
 def _copy(copy: Callable[..., Any], target: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
     ends = _index_of(source), _index_of(target)
     if ends[0] != ends[1] and CPU in ends and source.nbytes():
@@ -139,6 +143,7 @@ def _rebuild_tensor(device: int, payload: bytes) -> Tensor:
 def install(patches: Patches) -> None:
     patches.set(UntypedStorage, __new__=staticmethod(_new), device=property(_device))
     patches.wrap(UntypedStorage, "copy_", _copy)
+    patches.wrap(UntypedStorage, "is_shared", _is_shared)
     patches.wrap(Tensor, "set_", _set)  # it passes through no mode
     for module in (torch, torch.utils.dlpack):
         patches.wrap(module, "from_dlpack", _from_dlpack)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from samedevice.findings.frames import call_sites
+from samedevice.simulator.api import Args, Kwargs
 from samedevice.simulator.faults import refuse
-from samedevice.simulator.rules import READS
+from samedevice.simulator.rules import NUMBERS, READS
 from samedevice.simulator.state import CPU, machine
 from samedevice.simulator.tags import device_of, tensors_in
 
@@ -56,6 +57,8 @@ def count_indexing(tensor: Tensor, index: Any, *value: Any) -> None:
                 arrays.append(part)
             if device_of(part) != CPU:  # the host reads a number, or the count of a mask's hits
                 reads += is_number or part.dtype in _MASK_TYPES or not on_gpu
+            elif on_gpu and part.dtype in _MASK_TYPES:
+                count(to_device=1)  # its hits are found on the host, and sent without waiting
             else:
                 uploads += on_gpu and not is_number
         elif not isinstance(part, _BASIC_INDICES) and getattr(part, "ndim", 1):
@@ -75,12 +78,26 @@ def _is_host_number(value: Any) -> bool:
     return not isinstance(value, Tensor) or (value.dim() == 0 and device_of(value) == CPU)
 
 
-def count_hidden(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def count_hidden(name: str, args: Args, kwargs: Kwargs) -> None:
     """Count the reads that a call on GPU tensors makes before it can return."""
-    if name in READS and not (name == "repeat_interleave" and _is_sized(args, kwargs)):
-        count_reads(READS[name])
+    numbers = [args[position] for position in NUMBERS.get(name, ()) if position < len(args)]
+    numbers += [kwargs[key] for key in ("alpha", "beta", "value") if key in kwargs]
+    reads = sum(number.dim() == 0 and device_of(number) != CPU for number in tensors_in(numbers))
+    given = len(args) + len(kwargs)
+    if name == "where":
+        reads += given == 1
+    elif name == "one_hot":  # it looks for the largest class, unless it is told
+        reads += given == 1 or (args[1] if len(args) > 1 else kwargs.get("num_classes")) == -1
+    elif name == "repeat_interleave" and kwargs.get("output_size") is None:
+        repeats = args[1] if len(args) > 1 else kwargs.get("repeats", args[0])
+        reads += 2 * isinstance(repeats, Tensor)
+    count_reads(reads + READS.get(name, 0))
 
 
-def _is_sized(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    repeats = args[1] if len(args) > 1 else kwargs.get("repeats", args[0])
-    return "output_size" in kwargs or not isinstance(repeats, Tensor)
+def count_operator(name: str, args: Args, kwargs: Kwargs) -> None:
+    """Count the copy that an operator makes when it is given tensors on two devices."""
+    if name in ("copy_", "copy"):
+        non_blocking = args[2] if len(args) > 2 else kwargs.get("non_blocking", False)
+        count_copy(args[0], device_of(args[1]), device_of(args[0]), non_blocking)
+    elif name == "fill_":
+        count_reads(device_of(args[1]) != CPU)

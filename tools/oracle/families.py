@@ -1,0 +1,63 @@
+"""The families of probes: for each, its subjects and how one subject is probed."""
+
+import functools
+import warnings
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+
+import samedevice as sd
+from samedevice.findings import naming
+from tools.oracle import verdicts
+from tools.oracle.verdicts import Probes, Score
+
+
+class Family(NamedTuple):
+    subjects: Collection[str]
+    probe: Callable[[str], Probes]
+
+
+@functools.cache
+def families() -> dict[str, Family]:
+    # PyTorch's test library asks about CUDA as it loads, after which no process could be forked.
+    with mock.patch("torch.cuda.is_available", lambda: False), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        from tools.oracle import components, operators, scenarios
+    return {
+        "operators": Family(operators.OPERATORS, operators.placement),
+        "held-out": Family(operators.OPERATORS, operators.held_out),
+        "foreach": Family(operators.FOREACH_OPERATORS, operators.foreach),
+        "modules": Family(components.MODULES, components.modules),
+        "optimizers": Family(components.OPTIMIZERS, components.optimizers),
+        "distributions": Family(components.DISTRIBUTIONS, components.distributions),
+        "dtypes": Family(operators.OPERATORS, operators.dtypes),
+        "autocast": Family(operators.OPERATORS, operators.autocast),
+        "determinism": Family(operators.OPERATORS, operators.determinism),
+        "transfers": Family(operators.OPERATORS, operators.transfers),
+        "behaviour": Family(scenarios.BEHAVIOUR, scenarios.behaviour),
+        "traffic": Family(scenarios.TRAFFIC, scenarios.traffic),
+    }
+
+
+def probe(family: str, subject: str) -> dict[str, str]:
+    # The stub cannot stand in for cuDNN, so the oracle judges without it, and so must we.
+    with torch.backends.cudnn.flags(enabled=False), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return dict(families()[family].probe(subject))
+
+
+def score(family: str, subjects: Iterable[str] | None = None) -> Score:
+    """Put the simulator through the probes that have a recorded verdict."""
+    result, record = Score(), verdicts.load(family)
+    known = families()[family].subjects
+    for subject in record if subjects is None else subjects:
+        if subject in known and subject in record:
+            # Nobody reads these findings, so the search for tensors' names is cut short.
+            with sd.simulate(gpus=2), mock.patch.object(naming, "_MAX_OBJECTS", 0):
+                simulated = probe(family, subject)
+            for name, oracle in record[subject].items():
+                if name in simulated:  # other versions of PyTorch have other samples
+                    result.add(f"{subject} {name}", oracle, simulated[name])
+    return result

@@ -1,0 +1,176 @@
+/* A CUDA runtime that runs no kernels.
+ *
+ * Preloaded under PyTorch's CUDA build, it lets all of PyTorch's host-side CUDA code execute: every
+ * device check, error message, copy and synchronisation is real. Device memory is zeroed host
+ * memory, so computed values mean nothing. Functions are declared with only the leading parameters
+ * that they use. stub.py appends the cuBLAS, cuSOLVER, cuSPARSE and cuFFT entry points.
+ */
+#include <malloc.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "driver_types.h"
+
+#define SUCCEEDS(name) int name() { return 0; }
+
+enum { GPUS = 2, ALIGNMENT = 512, MAX_PINNED = 4096 };
+
+/* Read by stub.py: copies to the device, copies to the host, and waits. */
+long stub_traffic[3];
+
+/* Devices */
+
+static __thread int current_device;
+
+int cudaGetDeviceCount(int *count) { *count = GPUS; return 0; }
+int cudaGetDevice(int *device) { *device = current_device; return 0; }
+int cudaDriverGetVersion(int *version) { *version = 13000; return 0; }
+int cudaDeviceCanAccessPeer(int *can) { *can = 0; return 0; }
+int cudaMemGetInfo(size_t *free, size_t *total) { *free = *total = 1ul << 34; return 0; }
+
+int cudaSetDevice(int device) {
+  if (device < 0 || device >= GPUS) return cudaErrorInvalidDevice;
+  current_device = device;
+  return 0;
+}
+
+int cudaDeviceGetAttribute(int *value, int attribute) {
+  switch (attribute) {
+    case cudaDevAttrComputeCapabilityMajor: *value = 8; break;
+    case cudaDevAttrComputeCapabilityMinor: *value = 0; break;
+    case cudaDevAttrWarpSize: *value = 32; break;
+    case cudaDevAttrMultiProcessorCount: *value = 8; break;
+    default: *value = 49152;
+  }
+  return 0;
+}
+
+int cudaGetDeviceProperties(struct cudaDeviceProp *p) {
+  *p = (struct cudaDeviceProp){
+      .name = "Stub", .major = 8, .warpSize = 32, .totalGlobalMem = 1ul << 34,
+      .multiProcessorCount = 8, .maxThreadsPerBlock = 1024, .maxThreadsPerMultiProcessor = 2048,
+      .maxBlocksPerMultiProcessor = 16, .regsPerBlock = 65536, .regsPerMultiprocessor = 65536,
+      .sharedMemPerBlock = 49152, .sharedMemPerBlockOptin = 49152,
+      .sharedMemPerMultiprocessor = 49152, .maxThreadsDim = {1024, 1024, 1024},
+      .maxGridSize = {2147483647, 65535, 65535}};
+  return 0;
+}
+
+/* Memory */
+
+static char *pinned[MAX_PINNED];
+static int pinned_count;
+
+int cudaMalloc(void **memory, size_t size) {
+  if (posix_memalign(memory, ALIGNMENT, size + ALIGNMENT)) return cudaErrorMemoryAllocation;
+  memset(*memory, 0, size + ALIGNMENT);
+  return 0;
+}
+
+int cudaFree(void *memory) { free(memory); return 0; }
+
+int cudaHostAlloc(void **memory, size_t size) {
+  int status = cudaMalloc(memory, size);
+  if (!status && pinned_count < MAX_PINNED) pinned[pinned_count++] = *memory;
+  return status;
+}
+
+int cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, char *pointer) {
+  memset(attributes, 0, sizeof *attributes);
+  for (int i = 0; i < pinned_count; i++)
+    if (pointer >= pinned[i] && pointer < pinned[i] + malloc_usable_size(pinned[i]))
+      attributes->type = cudaMemoryTypeHost;
+  return 0;
+}
+
+int cudaMemcpyAsync(void *to, void *from, size_t size, int kind) {
+  stub_traffic[0] += kind == cudaMemcpyHostToDevice;
+  stub_traffic[1] += kind == cudaMemcpyDeviceToHost;
+  memmove(to, from, size);
+  return 0;
+}
+
+int cudaMemcpy(void *to, void *from, size_t size, int kind) {
+  stub_traffic[2]++;
+  return cudaMemcpyAsync(to, from, size, kind);
+}
+
+int cudaMemcpyPeerAsync(void *to, int to_device, void *from, int from_device, size_t size) {
+  memmove(to, from, size);
+  return 0;
+}
+
+int cudaMemsetAsync(void *memory, int value, size_t size) { memset(memory, value, size); return 0; }
+SUCCEEDS(cudaFreeHost)
+
+/* Streams and events */
+
+int cudaStreamSynchronize() { stub_traffic[2]++; return 0; }
+int cudaDeviceSynchronize() { stub_traffic[2]++; return 0; }
+int cudaEventSynchronize() { stub_traffic[2]++; return 0; }
+int cudaStreamIsCapturing(void *stream, int *status) { *status = 0; return 0; }
+int cudaStreamGetCaptureInfo(void *stream, int *status) { *status = 0; return 0; }
+int cudaEventElapsedTime(float *milliseconds) { *milliseconds = 0; return 0; }
+int cudaDeviceGetStreamPriorityRange(int *least, int *most) { *least = 0; *most = -3; return 0; }
+SUCCEEDS(cudaStreamCreateWithPriority)
+SUCCEEDS(cudaStreamQuery)
+SUCCEEDS(cudaStreamWaitEvent)
+SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
+SUCCEEDS(cudaEventCreateWithFlags)
+SUCCEEDS(cudaEventDestroy)
+SUCCEEDS(cudaEventQuery)
+SUCCEEDS(cudaEventRecord)
+SUCCEEDS(cudaEventRecordWithFlags)
+
+/* Kernels */
+
+int __cudaPushCallConfiguration() { return 1; } /* a failure here skips the <<<...>>> launch */
+
+int cudaFuncGetAttributes(struct cudaFuncAttributes *attributes) {
+  *attributes = (struct cudaFuncAttributes){
+      .ptxVersion = 80, .binaryVersion = 80, .maxThreadsPerBlock = 1024};
+  return 0;
+}
+
+int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks) { *blocks = 1; return 0; }
+
+int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void *b, void *c, void *d,
+                                   void *preference, int wanted, void *results, int *found) {
+  *found = 1;
+  return 0;
+}
+
+SUCCEEDS(__cudaGetKernel)
+SUCCEEDS(__cudaLaunchKernel)
+SUCCEEDS(cudaFuncSetAttribute)
+SUCCEEDS(cudaGetLastError)
+SUCCEEDS(cudaLaunchKernel)
+SUCCEEDS(cudaLaunchKernelExC)
+SUCCEEDS(cudaPeekAtLastError)
+
+/* The driver and the run-time compiler, which PyTorch opens by their file names */
+
+int cuCtxGetCurrent(void **context) { *context = (void *)1; return 0; }
+int nvrtcGetCUBINSize(void *program, size_t *size) { *size = 1; return 0; }
+int nvrtcGetPTXSize(void *program, size_t *size) { *size = 1; return 0; }
+int nvrtcVersion(int *major, int *minor) { *major = 13; *minor = 0; return 0; }
+
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
+  *flags = 0;
+  *active = 1;
+  return 0;
+}
+
+SUCCEEDS(cuLaunchKernel)
+SUCCEEDS(cuModuleGetFunction)
+SUCCEEDS(cuModuleLoadData)
+SUCCEEDS(nvrtcAddNameExpression)
+SUCCEEDS(nvrtcCompileProgram)
+SUCCEEDS(nvrtcCreateProgram)
+SUCCEEDS(nvrtcDestroyProgram)
+SUCCEEDS(nvrtcGetCUBIN)
+SUCCEEDS(nvrtcGetErrorString)
+SUCCEEDS(nvrtcGetLoweredName)
+SUCCEEDS(nvrtcGetPTX)
+SUCCEEDS(nvrtcGetProgramLog)
+SUCCEEDS(nvrtcGetProgramLogSize)
