@@ -42,6 +42,8 @@ _STANDARD_LIBRARY = _folders(sysconfig.get_path("stdlib"))
 
 @functools.lru_cache(maxsize=4096)
 def owner_of(file: str) -> Owner:
+    if file == "<string>":  # generated code, or the line that starts a spawned process
+        return Owner.LIBRARY
     if file.startswith("<"):  # `<stdin>` and notebook cells are the user's
         return Owner.RUNTIME if file.startswith("<frozen") else Owner.USER
     path = os.path.normcase(file)

@@ -228,6 +228,6 @@ def install(patches: Patches) -> None:
     patches.set(torch.backends.cuda, is_built=_constant(True))
     patches.set(torch.version, cuda=torch.version.cuda or "13.0", hip=None)
     # On a Mac, programs that prefer MPS must take their CUDA branch.
-    patches.set(torch.backends.mps, is_available=_constant(False))
+    patches.wrap(torch.backends.mps, "is_available", _constant(False))
     patches.callback(torch.get_device_module.cache_clear)
     torch.get_device_module.cache_clear()
