@@ -36,11 +36,35 @@ def recipe(name):
     return read_options(EXAMPLES / "recipes" / name)[0]
 
 
+DIALS = example("envs/dials.py:DialsEnv")
+RECALL = example("envs/recall.py:RecallEnv")
+STREAMING = example("envs/streaming.py:StreamingEnv")
+
 TASKS = {
     "ppo-cartpole": Task("PPO", "CartPole-v1", 100_000, 475),
     "ppo-packing": Task("PPO", example("envs/packing.py:PackingEnv"), 50_000, 75),
-    "ppo-dials": Task("PPO", example("envs/dials.py:DialsEnv"), 50_000, 19),
+    "ppo-dials": Task("PPO", DIALS, 50_000, 19),
     "ppo-pendulum": Task("PPO", "Pendulum-v1", 200_000, -250),
+    "ppo-recall": Task("PPO", RECALL, 50_000, 1.45, {"memory": "lstm"}),
+    "ppo-blind-cartpole": Task(
+        "PPO",
+        example("envs/blind_cartpole.py:make"),
+        100_000,
+        475,
+        recipe("ppo-blind-cartpole.yaml"),
+    ),
+    "ppo-lunarlander": Task(
+        "PPO", "LunarLander-v3", 1_000_000, 200, recipe("ppo-lunarlander.yaml")
+    ),
+    "dqn-streaming": Task("DQN", STREAMING, 30_000, 84),
+    "dqn-streaming-encoder": Task(
+        "DQN", STREAMING, 30_000, 84, {"encoder": example("streaming_encoder.py:StreamingEncoder")}
+    ),
+    "dqn-dials": Task("DQN", DIALS, 50_000, 17),
+    "dqn-recall": Task("DQN", RECALL, 100_000, 1.3, {"memory": "lstm"}),
+    "dqn-cartpole": Task("DQN", "CartPole-v1", 50_000, 475),
+    "dqn-acrobot": Task("DQN", "Acrobot-v1", 100_000, -90),
+    "sac-pendulum": Task("SAC", "Pendulum-v1", 20_000, -180),
 }
 
 

@@ -70,7 +70,19 @@ def build(workload, seed=0, device="cpu"):
     if workload == "W3":  # the defaults are 256x256, batch 256, one gradient step per env step
         return SAC("MlpPolicy", "Pendulum-v1", learning_starts=256, buffer_size=100_000, **common)
 
-    from sb3_contrib import MaskablePPO
+    from sb3_contrib import MaskablePPO, RecurrentPPO
+
+    if workload == "W1-lstm":  # one LSTM of 64, shared by the policy and the value, as ours is
+        memory = {"lstm_hidden_size": 64, "shared_lstm": True, "enable_critic_lstm": False}
+        return RecurrentPPO(
+            "MlpLstmPolicy",
+            make_vec_env("CartPole-v1", 8),
+            n_steps=128,
+            n_epochs=4,
+            batch_size=256,
+            policy_kwargs=memory,
+            **common,
+        )
 
     return MaskablePPO(  # one Nature CNN with 512 features, shared by two linear heads
         "MultiInputPolicy",

@@ -34,10 +34,29 @@ PPO = {**PLAIN, "learning_rate": 3e-4, "gae_lambda": 0.95, "net_arch": [64, 64]}
 W1 = {**PPO, "n_envs": 8, "n_steps": 128, "n_epochs": 4, "batch_size": 256}
 W1B = {**PPO, "n_envs": 1, "n_steps": 2048, "n_epochs": 10, "batch_size": 64}
 W4 = {**PPO, "n_envs": 8, "n_steps": 64, "n_epochs": 2, "batch_size": 128}
+W2 = {
+    **PLAIN,
+    "net_arch": [64, 64],
+    "batch_size": 64,
+    "learning_rate": 1e-3,
+    "buffer_size": 100_000,
+    "train_freq": 4,
+    "learning_starts": 500,
+    "target_update_interval": 500,
+    "exploration_initial_eps": 0.05,
+    "double": False,
+    "dueling": False,
+    "n_steps": 1,
+}
+W3 = {**PLAIN, "learning_rate": 3e-4, "learning_starts": 256, "buffer_size": 100_000}
+LSTM = {**W1, "memory": "lstm", "memory_size": 64, "sequence_length": 128}
 
 WORKLOADS = {
     "W1": Workload("PPO", "CartPole-v1", W1, 8192, 2.5),
     "W1b": Workload("PPO", "CartPole-v1", W1B, 2048, 2.5),
+    "W1-lstm": Workload("PPO", "CartPole-v1", LSTM, 2048, 3.0),
+    "W2": Workload("DQN", "CartPole-v1", W2, 3000, 3.0),
+    "W3": Workload("SAC", "Pendulum-v1", W3, 400, 1.4),
     "W4": Workload("PPO", MaskedImageEnv, W4 | {"net_arch": [], "features_dim": 512}, 512, 1.0),
 }
 MEMORY_TARGET = 1.25

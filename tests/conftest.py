@@ -16,3 +16,24 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a real GPU")
+
+
+@pytest.fixture
+def simulated():
+    """Two simulated GPUs, on which the test must cause no finding."""
+    import samedevice as sd
+
+    with sd.simulate(gpus=2) as gpu:
+        yield gpu
+    assert not gpu.findings, gpu.findings
+
+
+@pytest.fixture(params=["cpu", "simulated", pytest.param("real", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test on the CPU, on a simulated GPU and, where there is one, on a real GPU."""
+    if request.param == "simulated":
+        gpu = request.getfixturevalue("simulated")
+        yield "cuda:0"
+        assert gpu.operators["cuda:0"], "nothing ran on the simulated GPU"
+    else:
+        yield "cpu" if request.param == "cpu" else "cuda:0"

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from samedevice.placement import to_device
     from samedevice.policy.agent import Agent
     from samedevice.simulator import simulate
-    from samedevice.trainers import PPO, load, resume
+    from samedevice.trainers import DQN, PPO, SAC, load, resume
     from samedevice.training.callbacks import Callback
     from samedevice.training.evaluation import evaluate
     from samedevice.training.trainer import Trainer
@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "DQN",
     "PPO",
+    "SAC",
     "Agent",
     "Callback",
     "SamedeviceError",
@@ -35,7 +37,9 @@ __all__ = [
 ]
 
 _HOMES = {
+    "DQN": "trainers",
     "PPO": "trainers",
+    "SAC": "trainers",
     "Agent": "policy.agent",
     "Callback": "training.callbacks",
     "SamedeviceError": "errors",

@@ -32,6 +32,12 @@ class NetworkError(SamedeviceError):
 class DivergedError(SamedeviceError):
     """Training produced numbers that are not finite."""
 
+    def __str__(self) -> str:
+        return (
+            f"training diverged: {self.args[0]}. No checkpoint is written from such a state. "
+            "Lower learning_rate, or set max_grad_norm, norm_obs and norm_reward."
+        )
+
 
 class RunError(SamedeviceError):
     """A run folder that cannot be read or written."""

@@ -38,7 +38,7 @@ class Clock:
 
 
 class Algorithm(ABC, Generic[OptionsT]):
-    """Orders batches and learns from them. `options` may be replaced between two updates."""
+    """Orders batches and learns from them."""
 
     name: ClassVar[str]
     options_type: ClassVar[type[Options]]
@@ -77,9 +77,11 @@ class Algorithm(ABC, Generic[OptionsT]):
 
     def prepare(self) -> None:
         """Called once the networks are on their device."""
-        self.optimizer = Adam(
-            [self.policy, self.networks], eps=self.adam_eps, fused=self.options.fused
-        )
+        self.optimizer = Adam([self.policy, self.networks], eps=self.adam_eps)
+
+    def set_options(self, options: OptionsT) -> None:
+        """Called between iterations. Raise, before changing anything, to refuse them."""
+        self.options = options
 
     @abstractmethod
     def sampling(self, clock: Clock) -> Sampling:
@@ -91,12 +93,12 @@ class Algorithm(ABC, Generic[OptionsT]):
 
     def descend(self, loss: Tensor, clock: Clock) -> None:
         """Take one gradient step."""
-        learning_rate = self._numbers["learning_rate"] = clock.read(self.options.learning_rate)
-        self.optimizer.fused = self.options.fused
-        self.optimizer.step(loss, learning_rate, self.options.max_grad_norm)
+        self.optimizer.backpropagate(loss)
+        self.apply_gradients(clock)
 
-    def scaled(self, rewards: np.ndarray) -> np.ndarray:
-        return rewards / self.reward_scale.deviation if self.options.norm_reward else rewards
+    def apply_gradients(self, clock: Clock) -> None:
+        learning_rate = self._numbers["learning_rate"] = clock.read(self.options.learning_rate)
+        self.optimizer.step(learning_rate, self.options.max_grad_norm)
 
     def log(self, **metrics: Tensor | float) -> None:
         """Report numbers, or tensors without dimensions, which are averaged over the iteration."""
@@ -106,8 +108,8 @@ class Algorithm(ABC, Generic[OptionsT]):
             else:
                 self._numbers[name] = value
 
-    def take_metrics(self) -> dict[str, float]:
-        """Return what was logged since the last call. The tensors cross in one copy."""
+    def end_iteration(self, batches: list[Batch]) -> dict[str, float]:
+        """Return what was logged in the iteration. The tensors cross in one copy."""
         means = {name: torch.stack(values).mean() for name, values in self._tensors.items()}
         metrics = {name: float(mean) for name, mean in download(means).items()} | self._numbers
         self._tensors.clear()

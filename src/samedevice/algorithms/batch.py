@@ -21,6 +21,10 @@ class Sampling:
     estimates: bool = False
     """Record the actor's log-probabilities and values."""
 
+    def __post_init__(self) -> None:
+        if self.random and self.estimates:
+            raise ValueError("random actions have no estimates")
+
 
 @dataclass
 class Batch:

@@ -1,13 +1,13 @@
 """Dealing a rollout into minibatches of fixed sizes, with or without memory."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
-import torch
 
+from samedevice.algorithms.base import Algorithm
 from samedevice.algorithms.batch import Batch
 from samedevice.envs.spaces import Arrays
-from samedevice.options import PPOOptions
 from samedevice.placement import upload
 from samedevice.policy.memory import STATE, plan_sequences
 from samedevice.policy.normaliser import Tensors
@@ -23,10 +23,13 @@ class Minibatches:
         self,
         batch: Batch,
         targets: Arrays,
-        options: PPOOptions,
-        device: torch.device,
-        rng: np.random.Generator,
+        algorithm: Algorithm,
+        *,
+        batch_size: int,
+        epochs: int = 1,
     ) -> None:
+        """A minibatch holds observations, masks, actions, and the [T, N] `targets` as float32."""
+        targets = {name: array.astype(np.float32) for name, array in targets.items()}
         observations = {name: array[:-1] for name, array in batch.observations.items()}
         columns = observations | batch.actions | targets
         self._columns = list(columns)
@@ -34,17 +37,25 @@ class Minibatches:
             columns[STATE] = batch.memory
         arrays = {name: array.reshape(-1, *array.shape[2:]) for name, array in columns.items()}
 
-        length = None if batch.memory is None else options.sequence_length
+        length = None if batch.memory is None else algorithm.options.sequence_length
         self._plans = [
-            deal(batch.starts[:-1], options.batch_size, length, rng)
-            for _ in range(options.n_epochs)
+            deal(batch.starts[:-1], batch_size, length, algorithm.rng) for _ in range(epochs)
         ]
         for epoch, plans in enumerate(self._plans):
             for index, plan in enumerate(plans):
                 arrays |= {f"{epoch}/{index}/{name}": array for name, array in plan.items()}
-        self._tensors = upload(arrays, device)
+        self._arrays, self._device = arrays, algorithm.policy.device
 
-    def epoch(self, epoch: int) -> Iterator[Tensors]:
+    @cached_property
+    def _tensors(self) -> Tensors:
+        return upload(self._arrays, self._device)
+
+    def epoch_on_host(self, epoch: int) -> Iterator[Arrays]:
+        """The same minibatches for a kernel, which takes no memory."""
+        for plan in self._plans[epoch]:
+            yield {name: self._arrays[name].take(plan[ROWS], 0) for name in self._columns}
+
+    def epoch(self, epoch: int = 0) -> Iterator[Tensors]:
         tensors = self._tensors
         for index, names in enumerate(self._plans[epoch]):
             minibatch = {name: tensors[f"{epoch}/{index}/{name}"] for name in names}

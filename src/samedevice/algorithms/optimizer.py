@@ -21,9 +21,8 @@ class Adam:
     The learning rate is an argument of each step, so no restored state can bring an old one back.
     """
 
-    def __init__(self, modules: Iterable[nn.Module], *, eps: float, fused: bool) -> None:
+    def __init__(self, modules: Iterable[nn.Module], *, eps: float) -> None:
         self.eps = eps
-        self.fused = fused
         network = nn.ModuleList(modules)
         # cuDNN wants a recurrent layer's weights in a buffer of its own.
         recurrent = [m for m in network.modules() if isinstance(m, nn.RNNBase)]
@@ -32,28 +31,25 @@ class Adam:
         flat = _flatten([p for p in network.parameters() if p.requires_grad and p not in known])
         for parameter in apart:
             parameter.grad = torch.zeros_like(parameter)
-        self.weights = [flat, *(parameter.data for parameter in apart)]
-        self.gradients = [t.grad for t in (flat, *apart) if t.grad is not None]
+        self.weights = [flat, *apart]
+        self.gradients = [t.grad for t in self.weights if t.grad is not None]
         self.means = [torch.zeros_like(weights) for weights in self.weights]
         self.squares = [torch.zeros_like(weights) for weights in self.weights]
         self.count = flat.new_zeros(())
 
-    def step(self, loss: Tensor, learning_rate: float, max_grad_norm: float | None) -> None:
+    def backpropagate(self, loss: Tensor) -> None:
         torch._foreach_zero_(self.gradients)
         # Handing a small graph to the GPU's autograd thread takes longer than running it.
         with torch.autograd.set_multithreading_enabled(False):
             loss.backward()
+
+    @torch.no_grad()
+    def step(self, learning_rate: float, max_grad_norm: float | None) -> None:
         if max_grad_norm is not None:
             norms = [torch.linalg.vector_norm(gradient) for gradient in self.gradients]
             norm = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
             torch._foreach_div_(self.gradients, norm.div_(max_grad_norm).clamp_(min=1.0))
         self.count += 1
-        if self.fused:
-            self._step_fused(learning_rate)
-        else:
-            self._step_plainly(learning_rate)
-
-    def _step_fused(self, learning_rate: float) -> None:
         counts = [self.count] * len(self.weights)
         torch._fused_adam_(
             *(self.weights, self.gradients, self.means, self.squares, [], counts),
@@ -65,18 +61,6 @@ class Adam:
             amsgrad=False,
             maximize=False,
         )
-
-    def _step_plainly(self, learning_rate: float) -> None:
-        step_size = learning_rate / (1 - BETAS[0] ** self.count)
-        square_bias = 1 - BETAS[1] ** self.count
-        for weights, gradient, mean, square in zip(
-            self.weights, self.gradients, self.means, self.squares, strict=True
-        ):
-            mean.lerp_(gradient, 1 - BETAS[0])
-            square.mul_(BETAS[1]).addcmul_(gradient, gradient, value=1 - BETAS[1])
-            weights.addcdiv_(
-                mean * step_size, (square / square_bias).sqrt_().add_(self.eps), value=-1
-            )
 
     def _moments(self) -> dict[str, Tensor]:
         means = {f"mean{index}": mean for index, mean in enumerate(self.means)}

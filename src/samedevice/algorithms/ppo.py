@@ -1,5 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,14 @@ from samedevice.algorithms.returns import generalised_advantages
 from samedevice.envs.masks import MASK
 from samedevice.envs.observations import ObservationCodec
 from samedevice.envs.spaces import Arrays
+from samedevice.kernels import ppo as kernel
+from samedevice.kernels.ppo import LossSettings
 from samedevice.options import PPOOptions
-from samedevice.placement import download
-from samedevice.policy.custom import refreshing, running_norms, training_mode
+from samedevice.placement import HOST, download, upload
+from samedevice.policy.custom import refreshing, running_norms
 from samedevice.policy.network import Policy
 from samedevice.policy.normaliser import Tensors
+from samedevice.policy.plain import plain_view
 
 REWARD_CLIP = 10.0
 KL_TOLERANCE = 1.5
@@ -40,6 +44,34 @@ def adapted_kl_weight(weight: float, kl: float, target: float) -> float:
     return weight / 2 if kl < target / KL_TOLERANCE else weight
 
 
+def ppo_loss(policy: Policy, rows: Tensors, settings: LossSettings) -> tuple[Tensor, Tensors]:
+    """Return the loss, and its parts with the log of each row's probability ratio."""
+    features = policy.features(rows)
+    log_probs, choices = policy.head.log_prob(policy.actor(features.policy), rows.get(MASK), rows)
+    log_ratio = log_probs - rows["old_log_probs"]
+
+    advantages = rows["advantages"]
+    if settings.normalize_advantage and len(advantages) > 1:
+        deviation, mean = torch.std_mean(advantages)
+        advantages = (advantages - mean).div_(deviation.add_(1e-8))
+    policy_loss = clipped_surrogate(log_ratio.exp(), advantages, settings.clip)
+
+    values = policy.critic(features.value).squeeze(1)
+    if (reach := settings.value_clip) is not None:
+        values = rows["old_values"] + (values - rows["old_values"]).clamp(-reach, reach)
+    value_loss = F.mse_loss(values, rows["returns"])
+
+    loss = policy_loss.add(value_loss, alpha=settings.vf_coef)
+    with torch.set_grad_enabled(settings.ent_coef > 0):
+        entropy = policy.head.mean_entropy(choices)
+    if settings.ent_coef:
+        loss = loss.sub(entropy, alpha=settings.ent_coef)
+    if settings.kl_coef:
+        loss = loss.add(approximate_kl(log_ratio), alpha=settings.kl_coef)
+    parts = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+    return loss, parts | {"log_ratio": log_ratio.detach()}
+
+
 class PPOAlgorithm(Algorithm[PPOOptions]):
     name = "ppo"
     options_type = PPOOptions
@@ -58,32 +90,70 @@ class PPOAlgorithm(Algorithm[PPOOptions]):
     @classmethod
     def default_widths(cls, observations: ObservationCodec, options: PPOOptions) -> list[int]:
         # An image's encoder ends in a hidden layer already.
-        return [] if len(observations.images) == len(observations.fields) else [64, 64]
+        return [] if observations.only_images else [64, 64]
+
+    def prepare(self) -> None:
+        super().prepare()
+        self._plain = plain_view(self.policy)
 
     def sampling(self, clock: Clock) -> Sampling:
         return Sampling(self.options.n_steps, estimates=True)
 
     def update(self, batch: Batch, clock: Clock) -> None:
-        options, policy = self.options, self.policy
-        minibatches = Minibatches(batch, self._targets(batch), options, policy.device, self.rng)
-        log_ratios: list[Tensor] = []
-        with training_mode(policy, repeatable=True):
+        options, policy, settings = self.options, self.policy, self._settings(clock)
+        minibatches = Minibatches(
+            batch,
+            self._targets(batch),
+            self,
+            batch_size=options.batch_size,
+            epochs=options.n_epochs,
+        )
+        with policy.learning(repeatable=True):
             for epoch in range(options.n_epochs):
-                log_ratios = [self._learn(each, clock) for each in minibatches.epoch(epoch)]
+                log_ratios = []
+                for parts in self._gradients(minibatches, epoch, settings):
+                    self.apply_gradients(clock)
+                    log_ratios.append(parts.pop("log_ratio"))
+                    self.log(**parts)
                 limit = options.target_kl
                 if limit is not None and _kl_on_host(log_ratios) > KL_TOLERANCE * limit:
                     break
-        if norms := running_norms(policy):
+        if policy.spec.custom_encoder and (norms := running_norms(policy)):
             with refreshing(norms):
-                for minibatch in minibatches.epoch(0):
+                for minibatch in minibatches.epoch():
                     policy.features(minibatch)
 
-        log_ratio, clip = torch.cat(log_ratios), clock.read(options.clip_range)
-        clipped = (log_ratio.expm1().abs() > clip).float().mean()
-        self.log(approx_kl=approximate_kl(log_ratio), clip_fraction=clipped, clip_range=clip)
+        log_ratio = torch.cat(log_ratios)
+        clipped = (log_ratio.expm1().abs() > settings.clip).float().mean()
+        self.log(approx_kl=approximate_kl(log_ratio), clip_fraction=clipped)
+        self.log(clip_range=settings.clip, epochs=epoch + 1)
 
-    def take_metrics(self) -> dict[str, float]:
-        metrics = super().take_metrics()
+    def _gradients(
+        self, minibatches: Minibatches, epoch: int, settings: LossSettings
+    ) -> Iterator[Tensors]:
+        """Give the optimizer each minibatch's gradient in turn, and yield the loss's parts."""
+        if self.options.fused and self._plain:
+            for arrays in minibatches.epoch_on_host(epoch):
+                yield upload(kernel.backpropagate(self._plain, arrays, settings), HOST)
+        else:
+            for rows in minibatches.epoch(epoch):
+                loss, parts = ppo_loss(self.policy, rows, settings)
+                self.optimizer.backpropagate(loss)
+                yield parts
+
+    def _settings(self, clock: Clock) -> LossSettings:
+        options = self.options
+        return LossSettings(
+            clip=clock.read(options.clip_range),
+            value_clip=None if options.clip_range_vf is None else clock.read(options.clip_range_vf),
+            normalize_advantage=options.normalize_advantage,
+            vf_coef=options.vf_coef,
+            ent_coef=clock.read(options.ent_coef),
+            kl_coef=options.kl_coef * self.kl_multiple,
+        )
+
+    def end_iteration(self, batches: list[Batch]) -> dict[str, float]:
+        metrics = super().end_iteration(batches)
         if self.options.kl_coef:  # adapted here, where the divergence has crossed anyway
             metrics["kl_coef"] = self.options.kl_coef * self.kl_multiple
             multiple = adapted_kl_weight(
@@ -97,7 +167,7 @@ class PPOAlgorithm(Algorithm[PPOOptions]):
         rewards = batch.rewards
         if options.norm_reward:
             self.reward_scale.update(rewards, batch.ended, options.gamma)
-            rewards = self.scaled(rewards).clip(-REWARD_CLIP, REWARD_CLIP)
+            rewards = (rewards / self.reward_scale.deviation).clip(-REWARD_CLIP, REWARD_CLIP)
         next_values = batch.estimates["next_values"]
         advantages = generalised_advantages(
             rewards, values, next_values, batch.ended, options.gamma, options.gae_lambda
@@ -108,40 +178,7 @@ class PPOAlgorithm(Algorithm[PPOOptions]):
         targets["old_log_probs"] = batch.estimates["log_probs"]
         if options.clip_range_vf is not None:
             targets["old_values"] = values
-        return {name: array.astype(np.float32) for name, array in targets.items()}
-
-    def _learn(self, minibatch: Tensors, clock: Clock) -> Tensor:
-        """Take a gradient step, and return the log of the probability ratios before it."""
-        options, policy = self.options, self.policy
-        features = policy.features(minibatch)
-        outputs = policy.actor(features.policy)
-        log_probs, choices = policy.head.log_prob(outputs, minibatch.get(MASK), minibatch)
-        log_ratio = log_probs - minibatch["old_log_probs"]
-
-        advantages = minibatch["advantages"]
-        if options.normalize_advantage and len(advantages) > 1:
-            deviation, mean = torch.std_mean(advantages)
-            advantages = (advantages - mean).div_(deviation.add_(1e-8))
-        policy_loss = clipped_surrogate(log_ratio.exp(), advantages, clock.read(options.clip_range))
-
-        values = policy.critic(features.value).squeeze(1)
-        if options.clip_range_vf is not None:
-            old, reach = minibatch["old_values"], clock.read(options.clip_range_vf)
-            values = old + (values - old).clamp(-reach, reach)
-        value_loss = F.mse_loss(values, minibatch["returns"])
-
-        loss = policy_loss.add(value_loss, alpha=options.vf_coef)
-        ent_coef = clock.read(options.ent_coef)
-        with torch.set_grad_enabled(ent_coef > 0):
-            entropy = policy.head.mean_entropy(choices)
-        if ent_coef > 0:
-            loss = loss.sub(entropy, alpha=ent_coef)
-        if options.kl_coef:
-            loss = loss.add(approximate_kl(log_ratio), alpha=options.kl_coef * self.kl_multiple)
-
-        self.descend(loss, clock)
-        self.log(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy)
-        return log_ratio.detach()
+        return targets
 
     def state(self) -> dict[str, Any]:
         return {**super().state(), "kl_multiple": self.kl_multiple}

@@ -116,7 +116,7 @@ def naming_lines(where: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except OptionError as error:
-        if error.option in where:
+        if error.option and error.option in where:
             raise OptionError(f"{where[error.option]}: {error}") from None
         raise
 

@@ -11,6 +11,7 @@ COMMANDS = {
     "train": ("train", "train an agent"),
     "resume": ("resume", "continue a run from its last checkpoint"),
     "eval": ("evaluate", "measure a trained agent"),
+    "export": ("export", "write an agent as ONNX"),
     "check": ("check", "run any PyTorch program on a simulated GPU"),
 }
 

@@ -35,7 +35,7 @@ def main(argv: list[str]) -> int:
             f"`samedevice train ALGO ENV`, where ALGO is one of {', '.join(BY_ALGORITHM)}."
         )
     flags = parser.read(argv)
-    if flags.pop("algorithm").lower() != algorithm:
+    if algorithm is None or flags.pop("algorithm").lower() != algorithm:
         parser.error("the algorithm comes first, and then the environment")
     env, simulate = flags.pop("env"), flags.pop("simulate", False)
 

@@ -12,10 +12,15 @@ from gymnasium import spaces
 
 from samedevice.envs.observations import Field
 from samedevice.envs.spaces import Arrays, assemble, choices, leaves
-from samedevice.errors import EnvError
+from samedevice.errors import DivergedError, EnvError
 
 CHOICES = "choices"
 CONTROLS = "controls"
+GUMBEL = "gumbel"
+NORMAL = "normal"
+
+# Noise of this size drowns any action value.
+OVERWHELMING = np.float32(1e20)
 
 # Bounds further out than this stand for "no bound", as with float32's largest value.
 WIDEST_BOUND = 1e9
@@ -46,17 +51,23 @@ class ActionCodec:
         if not self.branches and not low:
             raise EnvError(f"the action space {space} holds nothing to choose.")
 
+        self._is_plain = isinstance(space, spaces.Discrete) and space.start == 0
         self.real_width = len(low)
         self.mask_width = sum(self.branches)
-        self.offsets = np.cumsum([0, *self.branches])[:-1]
+        self.offsets = np.cumsum([0, *self.branches], dtype=np.int64)[:-1]
         self.starts = np.array(starts, np.int64)
         self.low, self.high = np.array(low, np.float64), np.array(high, np.float64)
         self.bounded = (np.abs(self.low) < WIDEST_BOUND) & (np.abs(self.high) < WIDEST_BOUND)
         lower, upper = np.where(self.bounded, self.low, -1), np.where(self.bounded, self.high, 1)
         self.centre, self.radius = (upper + lower) / 2, (upper - lower) / 2
 
-    def decode(self, actions: Arrays) -> list[Any]:
+    def decode(self, actions: Arrays, masks: np.ndarray | None = None) -> list[Any]:
         """Return one action for each row, clipped to the space and sharing no memory with it."""
+        # The last guard. Only scores that have overflowed can lose to a masked one.
+        if not self.allows(actions, masks):
+            raise DivergedError("the policy's outputs are not finite")
+        if self._is_plain:
+            return actions[CHOICES].ravel().tolist()
         columns = {field.path: self._decode(field, actions[field.array]) for field in self.fields}
         if () in columns:
             return columns[()]
@@ -77,9 +88,29 @@ class ActionCodec:
         values = values.astype(space.dtype).reshape(len(chosen), *space.shape)
         return [values[row, ...] for row in range(len(values))]
 
-    def allows(self, mask: np.ndarray, chosen: np.ndarray) -> bool:
-        """Whether one row's mask allows its choice on every branch."""
-        return bool(mask[chosen + self.offsets].all())
+    def allows(self, actions: Arrays, masks: np.ndarray | None) -> bool:
+        """Whether every row's choices are legal and its controls are finite."""
+        if masks is not None:
+            rows = np.arange(len(masks))[:, None]
+            if not masks[rows, actions[CHOICES] + self.offsets].all():
+                return False
+        return not self.real_width or bool(np.isfinite(actions[CONTROLS]).all())
+
+    def draw_noise(self, rng: np.random.Generator, *shape: int) -> Arrays:
+        """Noise with which a policy samples: Gumbel for scores, and normal for controls."""
+        noise = {}
+        if self.mask_width:
+            # The floor keeps the logarithm finite.
+            waits = rng.standard_exponential((*shape, self.mask_width), np.float32)
+            noise[GUMBEL] = -np.log(np.maximum(waits, np.float32(1e-30)))
+        if self.real_width:
+            noise[NORMAL] = rng.standard_normal((*shape, self.real_width), np.float32)
+        return noise
+
+    def draw_epsilon_noise(self, rng: np.random.Generator, epsilon: float, *shape: int) -> Arrays:
+        """Noise with which a policy takes a uniformly random legal action in `epsilon` of rows."""
+        draws = rng.random((*shape, 1 + self.mask_width), np.float32)
+        return {GUMBEL: draws[..., 1:] * (OVERWHELMING * (draws[..., :1] < epsilon))}
 
     def sample(self, rows: int, mask: np.ndarray | None, rng: np.random.Generator) -> Arrays:
         """Draw legal actions uniformly."""

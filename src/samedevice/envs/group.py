@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from samedevice.envs.actions import CHOICES, ActionCodec
+from samedevice.envs.actions import ActionCodec
 from samedevice.envs.checked import CheckedEnv
 from samedevice.envs.episodes import Episode
 from samedevice.envs.frames import FrameStack
@@ -55,9 +55,10 @@ class EnvGroup:
                 "the factory returns the same environment every time. Make a new one on each "
                 "call, or set n_envs=1."
             )
-        names = [f"{recipe.name} (copy {row})" for row in range(count)]
+        self.name = recipe.name_for(envs[0])
+        names = [f"{self.name} (copy {row})" for row in range(count)]
         self._envs = [
-            CheckedEnv(env, name if count > 1 else recipe.name, use_masking=options.use_masking)
+            CheckedEnv(env, name if count > 1 else self.name, use_masking=options.use_masking)
             for env, name in zip(envs, names, strict=True)
         ]
         self._tapes = [self._reset(env, reseed=True) for env in self._envs]
@@ -82,7 +83,7 @@ class EnvGroup:
     def step(self, actions: Arrays, rewards: np.ndarray) -> list[Ending]:
         """Step every copy, writing into `rewards`. `actions` must not change afterwards."""
         endings = []
-        for row, action in enumerate(self.action_codec.decode(actions)):
+        for row, action in enumerate(self.action_codec.decode(actions, self._latest.get(MASK))):
             env = self._envs[row]
             rewards[row], terminated, truncated = env.step(action)
             if terminated or truncated:
@@ -195,9 +196,7 @@ class EnvGroup:
         self._observe(row, first=True)
         for actions in tape.actions():
             # An episode that has gone another way may forbid what was legal the first time.
-            if self.masked and not self.action_codec.allows(
-                self._latest[MASK][row], actions[CHOICES][0]
-            ):
+            if self.masked and not self.action_codec.allows(actions, self._latest[MASK][row, None]):
                 return False
             _, terminated, truncated = env.step(self.action_codec.decode(actions)[0])
             if terminated or truncated:

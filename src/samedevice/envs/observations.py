@@ -82,6 +82,9 @@ class ObservationCodec:
         if not self.images and not any(self.widths.values()):
             raise EnvError(f"the observation space {space} holds nothing to act on.")
 
+        # The commonest observation, one vector as declared, needs no taking apart.
+        self._plain = (space.shape, space.dtype) if space.shape == (self.widths[REAL],) else None
+        self.only_images = len(self.images) == len(self.fields)
         discrete = [choices(field.space) for field in self.fields if field.array == DISCRETE]
         self.category_counts = [int(count) for _, counts in discrete for count in counts]
         self._counts = np.array(self.category_counts, np.uint64)
@@ -122,6 +125,12 @@ class ObservationCodec:
 
     def write(self, observation: Any, arrays: Arrays, row: int) -> None:
         """Fill one row. Its values are judged by `check`, which is cheaper for many at once."""
+        if (
+            type(observation) is np.ndarray
+            and (observation.shape, observation.dtype) == self._plain
+        ):
+            arrays[REAL][row] = observation
+            return
         for field in self.fields:
             value = observation
             try:
@@ -142,12 +151,15 @@ class ObservationCodec:
     def fits(self, arrays: Arrays) -> bool:
         """Whether every value of every row is within its space."""
         real = arrays.get(REAL)
-        if real is not None and not ((real >= self._low) & (real <= self._high)).all():
+        if (
+            real is not None
+            and np.count_nonzero((real >= self._low) & (real <= self._high)) < real.size
+        ):
             return False
         # Seen as unsigned, a negative index is too large.
         if DISCRETE in arrays and not (arrays[DISCRETE].view(np.uint64) < self._counts).all():
             return False
-        return all(
+        return not self.images or all(
             image.space.dtype == np.uint8 or np.isfinite(arrays[image.array]).all()
             for image in self.images
         )

@@ -33,7 +33,11 @@ class EnvRecipe:
         if self.is_instance:
             core = self.source.unwrapped
             return core.spec.id if core.spec else type(core).__name__
-        return getattr(self.source, "__name__", "the environment")
+        return getattr(getattr(self.source, "func", self.source), "__name__", "<factory>")
+
+    def name_for(self, env: gym.Env) -> str:
+        """The name for messages: that of `env` itself, if a nameless function made it."""
+        return EnvRecipe(env).name if self.name.startswith("<") else self.name
 
     def amended(
         self,

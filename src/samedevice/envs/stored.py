@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import gymnasium as gym
@@ -26,6 +27,8 @@ class StoredEnv(BaseModel):
     @classmethod
     def of(cls, recipe: EnvRecipe) -> Self:
         source, kwargs = recipe.source, dict(recipe.kwargs)
+        if isinstance(source, partial) and not source.args:
+            source, kwargs = source.func, source.keywords | kwargs
         spec = source.spec if recipe.is_instance else None
         if spec and spec.id in gym.registry and not spec.additional_wrappers:
             limit = {"max_episode_steps": spec.max_episode_steps} if spec.max_episode_steps else {}

@@ -83,7 +83,7 @@ class Options(BaseModel):
     actor_device: DeviceName | None = None
     """Where to choose actions while sampling. By default, on the learning device."""
     fused: bool = True
-    """Use fused kernels where they apply, in place of plain PyTorch operators."""
+    """Use NumPy kernels for built-in MLPs on the CPU, in place of autograd."""
 
     n_envs: Annotated[Annotated[Count, Field(le=MAX_ENVS)] | None, Fixed] = None
     """Copies of the environment. By default 8 for PPO, and otherwise 1, as for an instance."""

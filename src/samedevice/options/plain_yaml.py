@@ -12,7 +12,7 @@ from samedevice.errors import OptionError
 MAX_DEPTH = 16
 MAX_VALUES = 20_000
 
-YAML_WORDS = {"null": None, "none": None, "~": None, "": None}
+YAML_WORDS: dict[str, bool | None] = {"null": None, "none": None, "~": None, "": None}
 YAML_WORDS |= {"true": True, "yes": True, "false": False, "no": False}
 INTEGER = re.compile(r"[-+]?\d+(_\d+)*")
 DECIMAL = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
@@ -102,6 +102,7 @@ class _Reader:
     def _mapping(self, depth: int) -> dict[Any, Any]:
         mapping: dict[Any, Any] = {}
         for key in self._items():
+            line = key.start_mark.line + 1
             if not isinstance(key, yaml.ScalarEvent):
                 raise self._error(key, "a key must be a name")
             name = int(key.value) if not key.style and INTEGER.fullmatch(key.value) else key.value
@@ -109,7 +110,7 @@ class _Reader:
                 raise self._error(key, f"{name} is set twice")
             mapping[name] = self._node(next(self._events), depth + 1)
             if depth == 0:
-                self._lines[name] = key.start_mark.line + 1
+                self._lines[name] = line
         return mapping
 
     def _items(self) -> Iterator[Any]:

@@ -15,13 +15,13 @@ from samedevice.options.values import (
 
 
 class PPOOptions(Options):
-    n_steps: Count = 64
+    n_steps: Count = 256
     """Steps of each environment in a rollout."""
     batch_size: Count = 128
     """Steps in a minibatch."""
-    n_epochs: Count = 8
+    n_epochs: Count = 10
     """Passes over each rollout."""
-    gae_lambda: Fraction = 0.9
+    gae_lambda: Fraction = 0.8
     """Trade between bias (0) and variance (1) in the advantages."""
     clip_range: Scheduled = 0.2
     """How far from 1 the probability ratio can still earn a gain. Takes lin_X."""

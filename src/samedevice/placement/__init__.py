@@ -1,16 +1,19 @@
 """Choosing a device, and crossing to and from it. No other training code moves data."""
 
 from samedevice.placement.choice import HOST, Placement, choose, resolve
+from samedevice.placement.columns import Columns, free_bytes
 from samedevice.placement.crossing import download, load_weights, move, upload
 from samedevice.placement.nested import to_device
 from samedevice.placement.scopes import building_on_host, seeded_torch, threads_for
 
 __all__ = [
     "HOST",
+    "Columns",
     "Placement",
     "building_on_host",
     "choose",
     "download",
+    "free_bytes",
     "load_weights",
     "move",
     "resolve",

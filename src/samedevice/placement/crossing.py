@@ -10,10 +10,11 @@ from torch import Tensor, nn
 # Every array starts at a multiple of this many bytes, so that any dtype can view it.
 ALIGNMENT = 16
 
+Key = TypeVar("Key")
 Network = TypeVar("Network", bound=nn.Module)
 
 
-def upload(arrays: Mapping[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
+def upload(arrays: Mapping[Key, np.ndarray], device: torch.device) -> dict[Key, Tensor]:
     """Return the arrays as tensors on `device`. On the CPU they share the arrays' memory."""
     tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
     if device.type == "cpu" or not tensors:

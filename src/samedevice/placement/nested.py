@@ -36,7 +36,7 @@ def _move(value: Any, device: torch.device, non_blocking: bool) -> Any:
             value = value.float()
         return value.to(device, non_blocking=non_blocking)
     if isinstance(value, torch.nn.utils.rnn.PackedSequence):
-        return value.to(device)  # its batch sizes have to stay on the CPU
+        return value.to(device=device)  # its batch sizes have to stay on the CPU
     if isinstance(value, MutableMapping):
         moved = copy.copy(value)
         for key, item in value.items():

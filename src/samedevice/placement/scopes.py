@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import nn
 
 from samedevice.placement.choice import HOST, is_small
@@ -36,11 +38,18 @@ def building_on_host(seed: int) -> Iterator[None]:
 @contextmanager
 def threads_for(network: nn.Module) -> Iterator[None]:
     """Use one thread for a small network, where waking others costs more than they save."""
-    before = torch.get_num_threads()
-    if before > 1 and is_small(network):
-        torch.set_num_threads(1)
-    try:
+    if not is_small(network):
         yield
+        return
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with _numpy_threads().limit(limits=1):
+            yield
     finally:
-        if torch.get_num_threads() != before:
-            torch.set_num_threads(before)
+        torch.set_num_threads(before)
+
+
+@cache
+def _numpy_threads() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")

@@ -69,7 +69,7 @@ class Agent:
         self._is_first = False
         arrays |= self._frames.arrays
         if not deterministic and policy.head.kind != "values":
-            arrays |= policy.head.draw_noise(self._rng, 1)
+            arrays |= policy.spec.actions.draw_noise(self._rng, 1)
 
         with torch.no_grad():
             inputs = upload(arrays, self.device)
@@ -78,7 +78,7 @@ class Agent:
             features = policy.features(inputs)
             self._state = features.state
             actions = policy.head.choose(policy.actor(features.policy), inputs.get(MASK), inputs)
-        return policy.spec.actions.decode(download(actions))[0]
+        return policy.spec.actions.decode(download(actions), arrays.get(MASK))[0]
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return a copy of the weights and the normaliser's statistics, on the agent's device."""

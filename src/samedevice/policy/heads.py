@@ -7,18 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from samedevice.envs.actions import CHOICES, CONTROLS, ActionCodec
-from samedevice.envs.spaces import Arrays
+from samedevice.envs.actions import CHOICES, CONTROLS, GUMBEL, NORMAL, ActionCodec
 from samedevice.policy.normaliser import Tensors
 from samedevice.policy.spec import HeadKind
 
 # Finite, because minus infinity makes the entropy's gradient NaN.
 FORBIDDEN = -1e30
-# Noise of this size drowns any action value, and is still drowned by FORBIDDEN.
-OVERWHELMING = 1e20
-
-GUMBEL = "gumbel"
-NORMAL = "normal"
 
 LOG_SQRT_TAU = 0.5 * math.log(math.tau)
 LOG_STD_RANGE = (-10.0, 2.0)
@@ -34,6 +28,7 @@ class ActionHead(nn.Module):
     Sampling takes its noise as an argument, so a seed means the same on every device.
     """
 
+    offsets: Tensor
     layout: Tensor
     padding: Tensor
 
@@ -47,6 +42,7 @@ class ActionHead(nn.Module):
         self.is_ragged = math.prod(self.grid) != self.scores
         if kind == "gaussian" and self.reals:
             self.log_std = nn.Parameter(torch.zeros(self.reals))
+        self.register_buffer("offsets", torch.tensor(actions.offsets), persistent=False)
         if self.is_ragged:
             padding = np.arange(self.grid[1]) >= np.array(actions.branches)[:, None]
             layout = np.where(padding, 0, actions.offsets[:, None] + np.arange(self.grid[1]))
@@ -62,21 +58,11 @@ class ActionHead(nn.Module):
             scores = scores.index_select(1, self.layout).masked_fill(self.padding, fill)
         return scores.reshape(-1, *self.grid)
 
-    def draw_noise(self, rng: np.random.Generator, *shape: int) -> Arrays:
-        """Noise with which `choose` samples from the policy."""
-        noise = {}
-        if self.scores:
-            # The floor keeps the logarithm finite.
-            waits = rng.standard_exponential((*shape, self.scores), np.float32)
-            noise[GUMBEL] = -np.log(np.maximum(waits, np.float32(1e-30)))
-        if self.reals:
-            noise[NORMAL] = rng.standard_normal((*shape, self.reals), np.float32)
-        return noise
-
-    def draw_epsilon_noise(self, rng: np.random.Generator, epsilon: float, *shape: int) -> Arrays:
-        """Noise with which `choose` takes a uniformly random legal action in `epsilon` of rows."""
-        draws = rng.random((*shape, 1 + self.scores), np.float32)
-        return {GUMBEL: draws[..., 1:] * (np.float32(OVERWHELMING) * (draws[..., :1] < epsilon))}
+    def chosen(self, scores: Tensor, choices: Tensor) -> Tensor:
+        """Return the sum [B] of the scores of `choices` [B, branches]."""
+        if self.grid[0] == 1:
+            return scores.gather(1, choices).squeeze(1)
+        return scores.gather(1, choices + self.offsets).sum(1)
 
     def choose(self, outputs: Tensor, mask: Tensor | None, noise: Tensors) -> Tensors:
         """Return an action for each row: the likeliest if `noise` holds none."""

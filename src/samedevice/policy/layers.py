@@ -17,34 +17,46 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "leakyrelu": F.leaky_relu,
 }
 
+HIDDEN_GAIN = math.sqrt(2)
+
 
 class MLP(nn.Module):
-    """Linear layers of the given widths, input first, with an activation between them."""
+    """Layers of the given widths, input first, with an activation between them.
+
+    At these sizes a call costs as much as its sums. So the layers are no modules of their own, and
+    a weight is [inputs, outputs], which spares autograd a transpose in each direction.
+    """
 
     def __init__(self, widths: Sequence[int], activation: str) -> None:
         super().__init__()
-        layers = [nn.Linear(inputs, outputs) for inputs, outputs in pairwise(widths)]
-        self.layers = nn.ModuleList(layers)
         self.activation = activation
-        # At these sizes, calling a module and looking up its parameters costs as much as its sums.
-        self._weights = [(layer.weight, layer.bias) for layer in layers]
+        self.layers: list[tuple[Tensor, Tensor]] = []
+        for index, (inputs, outputs) in enumerate(pairwise(widths)):
+            bound = 1 / math.sqrt(inputs)  # as nn.Linear starts
+            weight = nn.Parameter(torch.empty(inputs, outputs).uniform_(-bound, bound))
+            bias = nn.Parameter(torch.empty(outputs).uniform_(-bound, bound))
+            self.register_parameter(f"weight{index}", weight)
+            self.register_parameter(f"bias{index}", bias)
+            self.layers.append((weight, bias))
 
     def forward(self, x: Tensor, *, frozen: bool = False) -> Tensor:
         """With `frozen`, gradients reach `x` but not the weights."""
-        weights = [(w.detach(), b.detach()) for w, b in self._weights] if frozen else self._weights
+        layers = [(w.detach(), b.detach()) for w, b in self.layers] if frozen else self.layers
         activate = ACTIVATIONS[self.activation]
-        for weight, bias in weights[:-1]:
-            x = activate(F.linear(x, weight, bias))
-        return F.linear(x, *weights[-1])
+        for weight, bias in layers[:-1]:
+            x = activate(torch.addmm(bias, x, weight))
+        weight, bias = layers[-1]
+        return torch.addmm(bias, x, weight)
 
 
-def initialise_orthogonally(network: nn.Module, last_gain: float = math.sqrt(2)) -> None:
+@torch.no_grad()
+def initialise_orthogonally(network: nn.Module, last_gain: float = HIDDEN_GAIN) -> None:
     """The usual start for policy gradients. A small `last_gain` makes actions equally likely."""
-    layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
-    with torch.no_grad():
-        for layer in layers:
-            gain = last_gain if layer is layers[-1] else math.sqrt(2)
+    weights = [parameter for parameter in network.parameters() if parameter.dim() > 1]
+    for parameter in network.parameters():
+        if parameter.dim() == 1:
+            parameter.zero_()
+        else:
+            gain = last_gain if parameter is weights[-1] else HIDDEN_GAIN
             # Through a copy, because a channels-last weight cannot be viewed as a matrix.
-            layer.weight.copy_(nn.init.orthogonal_(layer.weight.contiguous(), gain))
-            if layer.bias is not None:
-                layer.bias.zero_()
+            parameter.copy_(nn.init.orthogonal_(parameter.contiguous(), gain))

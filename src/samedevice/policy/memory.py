@@ -37,6 +37,7 @@ class Memory(nn.Module):
         super().__init__()
         self.parts = 2 if kind == "lstm" else 1
         self.rnn = (nn.LSTM if kind == "lstm" else nn.GRU)(inputs, size)
+        self._weights = list(self.rnn.parameters())
 
     def train(self, mode: bool = True) -> Self:
         """Stay in training mode, the only one in which cuDNN can take the gradient."""
@@ -44,8 +45,7 @@ class Memory(nn.Module):
 
     def step(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """Advance each row by one step. A cell costs a fraction of a call to the whole layer."""
-        rnn = self.rnn
-        weights = rnn.weight_ih_l0, rnn.weight_hh_l0, rnn.bias_ih_l0, rnn.bias_hh_l0
+        weights = self._weights
         if self.parts == 1:
             hidden = torch.gru_cell(features, state[:, 0], *weights)
             return hidden, hidden[:, None]

@@ -1,12 +1,13 @@
 """The one policy: observations → normaliser → encoder → memory → actor and critic."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from samedevice.policy.custom import CustomEncoder
+from samedevice.policy.custom import CustomEncoder, training_mode
 from samedevice.policy.encoders import DefaultEncoder
 from samedevice.policy.heads import ActionHead
 from samedevice.policy.layers import MLP, initialise_orthogonally
@@ -75,6 +76,12 @@ class Policy(nn.Module):
 
     def features(self, observations: Tensors) -> Features:
         return self.trunk(self.normaliser(observations))
+
+    def learning(self, *, repeatable: bool) -> AbstractContextManager[None]:
+        """The mode for an update: see `training_mode`. Only a user's layers have two modes."""
+        if self.spec.custom_encoder:
+            return training_mode(self.trunk.encoder, repeatable=repeatable)
+        return nullcontext()
 
     def initialise_for_policy_gradients(self, log_std: float) -> None:
         """Start near the uniform policy. A user's encoder keeps the weights that it came with."""

@@ -1,6 +1,6 @@
 """The trainers that users construct, and the ways to open what they saved."""
 
-from samedevice.trainers.builtin import PPO
+from samedevice.trainers.builtin import DQN, PPO, SAC
 from samedevice.trainers.opening import load, resume
 
-__all__ = ["PPO", "load", "resume"]
+__all__ = ["DQN", "PPO", "SAC", "load", "resume"]

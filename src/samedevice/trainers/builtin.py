@@ -1,6 +1,8 @@
 """Each trainer is the one loop with an algorithm."""
 
+from samedevice.algorithms.dqn import DQNAlgorithm
 from samedevice.algorithms.ppo import PPOAlgorithm
+from samedevice.algorithms.sac import SACAlgorithm
 from samedevice.training.trainer import Trainer
 
 
@@ -11,3 +13,15 @@ class PPO(Trainer):
     """
 
     algorithm = PPOAlgorithm
+
+
+class DQN(Trainer):
+    """Deep Q-learning, for discrete actions: double, dueling and n-step by default."""
+
+    algorithm = DQNAlgorithm
+
+
+class SAC(Trainer):
+    """Soft actor-critic, for bounded continuous actions, discrete ones, or a mix."""
+
+    algorithm = SACAlgorithm

@@ -47,7 +47,7 @@ class Engine:
         self.envs = EnvGroup(recipe, options.n_envs, options, acting)
         kind.check_actions(self.envs.action_codec)
         if spec is not None:
-            _check_still_fits(spec, self.envs, recipe.name)
+            _check_still_fits(spec, self.envs)
 
         encoder = references.resolved(options.encoder)
         with building_on_host(int(building.integers(2**63))):
@@ -69,7 +69,8 @@ class Engine:
         self._was_broken_off = False
 
     def set_options(self, options: Options) -> None:
-        self.algorithm.options = self.envs.options = options
+        self.algorithm.set_options(options)
+        self.envs.options = options
 
     def iterate(self, steps: int, total: int | None) -> tuple[int, list[Episode], dict[str, float]]:
         """Collect and learn, from step `steps`. Return the steps taken, episodes and metrics."""
@@ -85,13 +86,13 @@ class Engine:
                 batches.append(self.collector.collect(self.algorithm.sampling(clock)))
                 self.algorithm.update(batches[-1], clock)
                 taken += batches[-1].rewards.size
-            metrics = self.algorithm.take_metrics()
+            metrics = self.algorithm.end_iteration(batches)
             # Only now, so that a batch is learned from exactly as it was acted on.
             if self.policy.spec.norm_obs:
                 self.statistics.update(_observations(batches), self.policy.normaliser)
         self._was_broken_off = False
         if broken := [name for name, value in metrics.items() if not np.isfinite(value)]:
-            raise _diverged(f"{broken[0]} is {metrics[broken[0]]} at step {steps + taken:,}")
+            raise DivergedError(f"{broken[0]} is {metrics[broken[0]]} at step {steps + taken:,}")
         return taken, [episode for batch in batches for episode in batch.episodes], metrics
 
     def _users_randomness(self) -> AbstractContextManager[None]:
@@ -107,7 +108,7 @@ class Engine:
     def weights(self) -> Arrays:
         weights = download(self.policy.state_dict())
         if any(np.isnan(array).any() for array in weights.values()):
-            raise _diverged("the weights hold NaN")
+            raise DivergedError("the weights hold NaN")
         return weights
 
     def state(self) -> dict[str, Any]:
@@ -121,13 +122,6 @@ class Engine:
         load_weights(self.policy, weights, self.placement.device)
         self.algorithm.restore(state["algorithm"])
         self.statistics.restore(state["statistics"])
-
-
-def _diverged(symptom: str) -> DivergedError:
-    return DivergedError(
-        f"training diverged: {symptom}. No checkpoint was written from this state. Lower "
-        "learning_rate, or set max_grad_norm, norm_obs and norm_reward."
-    )
 
 
 def _observations(batches: list[Batch]) -> Arrays:
@@ -157,10 +151,10 @@ def _specify(kind: type[Algorithm], envs: EnvGroup, options: Options) -> PolicyS
     )
 
 
-def _check_still_fits(spec: PolicySpec, envs: EnvGroup, name: str) -> None:
-    spec.check_spaces(name, envs.observation_codec.space, envs.action_codec.space)
+def _check_still_fits(spec: PolicySpec, envs: EnvGroup) -> None:
+    spec.check_spaces(envs.name, envs.observation_codec.space, envs.action_codec.space)
     paths = [[field.path for field in codec.fields] for codec in (spec.actions, envs.action_codec)]
     if spec.masked != envs.masked or paths[0] != paths[1]:
         raise EnvError(
-            f"{name} does not suit this run: its masks or the order of its actions have changed."
+            f"{envs.name} does not suit this run: its masks or its actions' order have changed."
         )

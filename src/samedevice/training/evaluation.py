@@ -126,8 +126,9 @@ class Player:
         self._policy = agent.policy
         self._recipe = recipe
         env, spec = recipe.make(), agent.policy.spec
-        spec.check_spaces(recipe.name, env.observation_space, env.action_space)
-        self._env = CheckedEnv(env, f"{recipe.name} (evaluation)", use_masking=spec.use_masking)
+        name = recipe.name_for(env)
+        spec.check_spaces(name, env.observation_space, env.action_space)
+        self._env = CheckedEnv(env, f"{name} (evaluation)", use_masking=spec.use_masking)
 
     def play(
         self, episodes: int, seed: int, max_steps: int, *, deterministic: bool = True

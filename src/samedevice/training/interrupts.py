@@ -4,7 +4,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 NAMES = ("SIGINT", "SIGTERM", "SIGBREAK")
@@ -26,7 +26,9 @@ def deferred_interrupts() -> Iterator[list[int]]:
     def receive(number: int, frame: Any) -> None:
         received.append(number)
         put_back()
-        print("\nStopping after this iteration. Interrupt again to stop now.", file=sys.stderr)
+        # The terminal may be gone, or in the middle of a write. The save must happen anyway.
+        with suppress(OSError, RuntimeError):
+            print("\nStopping after this iteration. Interrupt again to stop now.", file=sys.stderr)
 
     if threading.current_thread() is threading.main_thread():
         for number in (getattr(signal, name) for name in NAMES if hasattr(signal, name)):

@@ -1,7 +1,7 @@
 """Keeping a run in its folder as it goes: logs, checkpoints and the best agent."""
 
-import time
 from collections.abc import Mapping, Sequence
+from time import monotonic
 from typing import Any
 
 from samedevice.envs.spaces import Arrays
@@ -15,6 +15,7 @@ from samedevice.storage.manifest import Manifest
 SECONDS_BETWEEN_CHECKPOINTS = 120.0
 # A checkpoint that is slow to write stretches the interval, to keep its share of the time below 2%.
 LEAST_INTERVAL_IN_SAVES = 50
+DEVICES = ("device", "actor_device")
 
 
 class Recorder:
@@ -24,7 +25,7 @@ class Recorder:
         self._log_rows: Mapping[str, int] = {}
         self._logs: Logs | None = None
         self._best = RunFolder(folder.path / "best")
-        self._next_save = time.monotonic() + SECONDS_BETWEEN_CHECKPOINTS
+        self._next_save = monotonic() + SECONDS_BETWEEN_CHECKPOINTS
 
     def continue_from(self, steps: int, log_rows: Mapping[str, int]) -> None:
         self.saved_steps, self._log_rows = steps, log_rows
@@ -35,12 +36,12 @@ class Recorder:
         self._logs.append(metrics, episodes)
 
     def is_due(self, before: int, steps: int, every: int | None) -> bool:
-        return steps // every > before // every if every else time.monotonic() >= self._next_save
+        return steps // every > before // every if every else monotonic() >= self._next_save
 
     def checkpoint(
         self, manifest: Manifest, weights: Arrays, state: dict[str, Any], keep: int
     ) -> None:
-        began = time.monotonic()
+        began = monotonic()
         rows = self._logs.rows if self._logs else self._log_rows
         self.folder.add(manifest, weights, state | {"log_rows": rows}, keep)
         self.saved_steps = manifest.steps
@@ -48,7 +49,7 @@ class Recorder:
             replace_text(self.folder.path / "options.yaml", _reusable_options(manifest))
         except OSError as error:
             raise RunError(f"cannot write in {self.folder.path}: {error.strerror}.") from None
-        took = time.monotonic() - began
+        took = monotonic() - began
         self._next_save = began + max(SECONDS_BETWEEN_CHECKPOINTS, LEAST_INTERVAL_IN_SAVES * took)
 
     def keep_if_best(self, manifest: Manifest, weights: Arrays) -> None:
@@ -67,4 +68,4 @@ def _reusable_options(manifest: Manifest) -> str:
     env = manifest.env
     options = manifest.options | {"env_kwargs": env.kwargs, "wrappers": env.wrappers}
     options["encoder"] = manifest.encoder
-    return write_yaml({k: v for k, v in options.items() if not k.endswith("device")})
+    return write_yaml({k: v for k, v in options.items() if k not in DEVICES})

@@ -30,7 +30,7 @@ from samedevice.training.recorder import Recorder
 
 # Stored apart from the other options, or not at all.
 NOT_PLAIN = {"env_kwargs", "wrappers", "encoder", "out"}
-SET_ONLY_AT_THE_START = {"device", "actor_device", *NOT_PLAIN}
+SET_ONLY_AT_THE_START = {"device", "actor_device", "buffer_device", *NOT_PLAIN}
 
 
 class Trainer:
@@ -103,7 +103,7 @@ class Trainer:
         actor = self._engine.collector.policy.device
         acting = f", acting on {actor}" if actor != self.device else ""
         return (
-            f"{type(self).__name__} on {self._recipe.name}, seed {self.options.seed}, "
+            f"{type(self).__name__} on {self._engine.envs.name}, seed {self.options.seed}, "
             f"device {self._engine.placement}{acting}"
         )
 

@@ -1,0 +1,122 @@
+"""Deep Q-learning (Mnih et al., 2015): double, dueling, n-step, and with branching actions."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from samedevice.algorithms.base import Clock
+from samedevice.algorithms.batch import Batch, Sampling
+from samedevice.algorithms.off_policy import Follower, OffPolicyAlgorithm, frozen_copy
+from samedevice.algorithms.replay import Draw
+from samedevice.envs.actions import CHOICES, ActionCodec
+from samedevice.envs.masks import MASK
+from samedevice.envs.observations import ObservationCodec
+from samedevice.errors import EnvError
+from samedevice.kernels import dqn as kernel
+from samedevice.kernels.policy import PlainPolicy
+from samedevice.options import DQNOptions
+from samedevice.policy.network import Policy
+from samedevice.policy.normaliser import Tensors
+from samedevice.policy.plain import plain_view
+
+# What exploration_fraction is a part of when the run has no stated length.
+ASSUMED_STEPS = 100_000
+
+
+def action_values(network: Policy, inputs: Tensors, choices: Tensor | None = None) -> Tensor:
+    """Q(s, a) [B] for `choices` [B, branches], or for the best legal action if there are none.
+
+    Q is a sum over the branches, so the best joint action is the best choice on each. With a
+    critic, Q(s, a) = V(s) + Σ_k (A_k(s, a_k) − mean A(s, ·)).
+    """
+    features, head = network.trunk(inputs), network.head
+    scores = network.actor(features.policy)
+    if choices is None:
+        values = head.by_branch(scores, inputs.get(MASK)).amax(2).sum(1)
+    else:
+        values = head.chosen(scores, choices)
+    if network.spec.critic_widths is None:
+        return values
+    centre = scores.mean(1) * head.grid[0]
+    return values - centre + network.critic(features.value).squeeze(1)
+
+
+class DQNAlgorithm(OffPolicyAlgorithm[DQNOptions]):
+    name = "dqn"
+    options_type = DQNOptions
+    head = "values"
+
+    def __init__(
+        self, policy: Policy, options: DQNOptions, n_envs: int, rng: np.random.Generator
+    ) -> None:
+        super().__init__(policy, options, n_envs, rng)
+        self.target = self.networks["target"] = frozen_copy(policy)
+
+    @classmethod
+    def default_widths(cls, observations: ObservationCodec, options: DQNOptions) -> list[int]:
+        return [] if observations.only_images else [128, 128]
+
+    @classmethod
+    def has_critic(cls, options: DQNOptions) -> bool:
+        return options.dueling
+
+    @classmethod
+    def check_actions(cls, actions: ActionCodec) -> None:
+        if actions.real_width:
+            raise EnvError(
+                f"DQN compares the values of a finite set of actions, and {actions.space} has "
+                "continuous ones. Use SAC or PPO."
+            )
+
+    def prepare(self) -> None:
+        super().prepare()
+        self._follower = Follower(self.policy, self.target)
+        self._plain, self._plain_target = plain_view(self.policy), plain_view(self.target)
+
+    def sampling(self, clock: Clock) -> Sampling:
+        options = self.options
+        span = options.exploration_fraction * (clock.total or ASSUMED_STEPS)
+        left = max(1 - clock.steps / span, 0.0) if span else 0.0
+        epsilon = (
+            left * options.exploration_initial_eps + (1 - left) * options.exploration_final_eps
+        )
+        self.log(exploration_rate=epsilon)
+        return Sampling(options.train_freq, random=self.is_warming_up(clock), epsilon=epsilon)
+
+    def update(self, batch: Batch, clock: Clock) -> None:
+        interval = self.options.target_update_interval
+        if (clock.steps + batch.rewards.size) // interval > clock.steps // interval:
+            self._follower.follow(self.options.tau)
+        super().update(batch, clock)
+
+    def learn(self, draw: Draw, clock: Clock) -> Tensor:
+        if self.options.fused and self._plain and self._plain_target:
+            return self._learn_in_numpy(self._plain, self._plain_target, draw, clock)
+        policy, steps = self.policy, self.replay.on_device(draw, {})
+        with torch.no_grad():
+            after, best = policy.normaliser(steps.next), None
+            if self.options.double:
+                scores = policy.actor(policy.trunk(after).policy)
+                best = policy.head.choose(scores, after.get(MASK), {})[CHOICES]
+            targets = steps.rewards.addcmul(
+                steps.discounts, action_values(self.target, after, best)
+            )
+
+        with policy.learning(repeatable=False):
+            values = action_values(policy, policy.normaliser(steps.now), steps.now[CHOICES])
+            loss = steps.mean(F.smooth_l1_loss(values, targets, reduction="none"))
+            self.descend(loss, clock)
+        self.log(value_loss=loss)
+        return values.detach() - targets
+
+    def _learn_in_numpy(
+        self, online: PlainPolicy, target: PlainPolicy, draw: Draw, clock: Clock
+    ) -> Tensor:
+        now, after = map(self.replay.columns.gather, (draw.now, draw.next))
+        future = kernel.next_values(online, target, after, self.options.double)
+        targets = draw.targets["rewards"] + draw.targets["discounts"] * future
+        loss, errors = kernel.backpropagate(online, now, targets, draw.targets.get("weights"))
+        self.apply_gradients(clock)
+        self.log(value_loss=torch.from_numpy(loss))
+        return torch.from_numpy(errors)

@@ -1,0 +1,90 @@
+"""What DQN and SAC share: a warm-up, a replay buffer and target networks."""
+
+import copy
+from abc import abstractmethod
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from samedevice.algorithms.base import Algorithm, Clock
+from samedevice.algorithms.batch import Batch, Sampling
+from samedevice.algorithms.replay import Draw, Replay
+from samedevice.options import OffPolicyOptions
+from samedevice.placement import download
+
+OptionsT = TypeVar("OptionsT", bound=OffPolicyOptions)
+Network = TypeVar("Network", bound=nn.Module)
+
+
+def frozen_copy(network: Network) -> Network:
+    return copy.deepcopy(network).requires_grad_(False).eval()
+
+
+class Follower:
+    """Moves a target network towards its source."""
+
+    def __init__(self, source: nn.Module, target: nn.Module) -> None:
+        self._source, self._target = source, target
+        self._weights = list(target.parameters()), list(source.parameters())
+        self._has_buffers = any(True for _ in source.buffers())
+
+    @torch.no_grad()
+    def follow(self, tau: float) -> None:
+        torch._foreach_lerp_(*self._weights, tau)
+        if self._has_buffers:  # running statistics are averages already, and are copied whole
+            for ours, theirs in zip(self._target.buffers(), self._source.buffers(), strict=True):
+                ours.copy_(theirs)
+
+
+class OffPolicyAlgorithm(Algorithm[OptionsT]):
+    iteration_steps = 200
+
+    def prepare(self) -> None:
+        super().prepare()
+        self.replay = Replay(self.policy, self.options, self.n_envs)
+        self.replay.check(self.options)
+
+    def set_options(self, options: OptionsT) -> None:
+        self.replay.check(options)
+        super().set_options(options)
+
+    def sampling(self, clock: Clock) -> Sampling:
+        return Sampling(self.options.train_freq, random=self.is_warming_up(clock))
+
+    def is_warming_up(self, clock: Clock) -> bool:
+        return clock.steps < self.options.learning_starts
+
+    def update(self, batch: Batch, clock: Clock) -> None:
+        options = self.options
+        self.replay.add(batch)
+        if clock.steps + batch.rewards.size <= options.learning_starts:
+            return
+        scale = self.reward_scale.deviation if options.norm_reward else 1.0
+        for _ in range(
+            batch.rewards.size if options.gradient_steps < 0 else options.gradient_steps
+        ):
+            draw = self.replay.draw(options, clock.progress, scale, self.rng)
+            errors = self.learn(draw, clock)
+            if options.prioritized_replay:
+                on_host = download({"errors": errors})["errors"]
+                self.replay.reprioritise(draw, on_host, options.prioritized_replay_alpha)
+
+    @abstractmethod
+    def learn(self, draw: Draw, clock: Clock) -> Tensor:
+        """Take a gradient step, and return each step's temporal-difference error."""
+
+    def end_iteration(self, batches: list[Batch]) -> dict[str, float]:
+        if self.options.norm_reward:
+            rewards = np.concatenate([batch.rewards for batch in batches])
+            ended = np.concatenate([batch.ended for batch in batches])
+            self.reward_scale.update(rewards, ended, self.options.gamma)
+        return super().end_iteration(batches)
+
+    def state(self) -> dict[str, Any]:
+        return {**super().state(), "replay": self.replay.state()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        self.replay.restore(state["replay"])

@@ -1,0 +1,240 @@
+"""The one replay buffer, for every space, with or without masks, memory and priorities."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samedevice.algorithms.batch import Batch
+from samedevice.algorithms.priorities import SumTree
+from samedevice.algorithms.ring import FLAGS, Ring
+from samedevice.envs.actions import CHOICES, CONTROLS
+from samedevice.envs.frames import FrameStack
+from samedevice.envs.masks import MASK
+from samedevice.envs.spaces import Arrays
+from samedevice.errors import OptionError
+from samedevice.options import OffPolicyOptions
+from samedevice.placement import HOST, Columns, free_bytes
+from samedevice.policy.memory import STATE, plan_sequences
+from samedevice.policy.network import Policy
+from samedevice.policy.normaliser import Tensors
+
+DEFAULT_SIZE = 1_000_000
+DEFAULT_BYTES = 2 * 2**30
+CHUNK_BYTES = 16 * 2**20
+# A reward, three flags and a priority.
+BOOKKEEPING_BYTES = 16
+MIN_PRIORITY = 1e-6
+
+
+class Draw(NamedTuple):
+    """A minibatch that has been chosen on the host, and not yet fetched."""
+
+    rows: np.ndarray
+    """One for each step, or with memory one for each sequence."""
+    now: Arrays
+    """The rows to take from each column, and likewise `next`."""
+    next: Arrays
+    now_plan: Arrays
+    next_plan: Arrays
+    targets: Arrays
+    """The rewards, discounts and weights of `Transitions`."""
+
+
+class Transitions(NamedTuple):
+    """B steps on the device. With memory they lie in sequences, which the policy unrolls."""
+
+    now: Tensors
+    """Observations and masks, and the actions taken."""
+    next: Tensors
+    """Observations and masks up to `n_steps` later."""
+    rewards: Tensor
+    discounts: Tensor
+    weights: Tensor | None
+    """Of each step in a mean over all B, if they differ. Padding weighs nothing."""
+
+    def mean(self, values: Tensor) -> Tensor:
+        return (values if self.weights is None else values * self.weights).mean()
+
+
+class Replay:
+    def __init__(self, policy: Policy, options: OffPolicyOptions, n_envs: int) -> None:
+        self.device = policy.device
+        self._has_memory = policy.trunk.state_shape is not None
+        example = _example_row(policy)
+        self._per_step = [name for name in (CHOICES, CONTROLS, MASK) if name in example]
+        self._observed = [name for name in example if name not in (*self._per_step, STATE)]
+        self._row_bytes = sum(array.nbytes for array in example.values()) + BOOKKEEPING_BYTES
+        self.size = options.buffer_size or min(DEFAULT_SIZE, DEFAULT_BYTES // self._row_bytes)
+        home = self.device if options.buffer_device == "device" else HOST
+        self._require_room(home)
+        self.ring = Ring(self.size // n_envs + 1, n_envs)
+        self.columns = Columns(example, self.ring.size, home)
+        self._tree = SumTree(self.ring.size) if options.prioritized_replay else None
+        self._top_priority = 1.0
+
+    def _require_room(self, home: torch.device) -> None:
+        needed, free = self.size * self._row_bytes, free_bytes(home)
+        if needed > free:
+            raise OptionError(
+                f"buffer_size {self.size:,} needs {needed / 2**30:,.1f} GiB at {self._row_bytes:,} "
+                f"bytes a step, but {home} has {free / 2**30:,.1f} GiB free. At most "
+                f"{free // self._row_bytes:,} steps fit.",
+                "buffer_size",
+            )
+
+    def check(self, options: OffPolicyOptions) -> None:
+        """A batch must not wrap round onto itself, even if every step of it is truncated."""
+        least = (2 * options.train_freq + 1) * self.ring.n_envs
+        if self.size < least:
+            raise OptionError(
+                f"buffer_size {self.size:,} is too small for train_freq {options.train_freq} with "
+                f"{self.ring.n_envs} environments. It must be at least {least:,}.",
+                "buffer_size",
+            )
+
+    def add(self, batch: Batch) -> None:
+        rows, last_rows = self.ring.add(batch)
+        memory = {} if batch.memory is None else {STATE: batch.memory}
+        self.columns.write(rows, batch.observations)
+        self.columns.write(rows[:-1], batch.actions | memory)
+        if len(last_rows):
+            self.columns.write(last_rows, batch.last_observations)
+        if self._tree is not None:
+            changed = np.concatenate([rows.ravel(), last_rows])
+            self._tree.set(changed, self._top_priority * self.ring.is_step[changed])
+
+    def draw(
+        self,
+        options: OffPolicyOptions,
+        progress: float,
+        reward_scale: float,
+        rng: np.random.Generator,
+    ) -> Draw:
+        count, length = self.minibatch_shape(options)
+        drawn, weights = self._first_rows(count, options, progress, rng)
+        if self._has_memory:
+            rows, is_real = self._sequences(drawn, length)
+            share = is_real / is_real.mean()
+            weights = share if weights is None else share * np.repeat(weights, length)
+        else:
+            rows = drawn
+        rewards, discounts, lengths = self.ring.returns(rows, options.n_steps, options.gamma)
+        targets = {"rewards": rewards / np.float32(reward_scale), "discounts": discounts}
+        if weights is not None:
+            targets["weights"] = weights.astype(np.float32)
+
+        next_rows = self.ring.ahead(rows, lengths)
+        if self._has_memory:
+            steps = np.tile(np.arange(length), count)
+            now, now_plan = self._window(drawn, steps, length, options.burn_in)
+            after, next_plan = self._window(
+                drawn, steps + lengths, length + options.n_steps, options.burn_in
+            )
+        else:
+            now, after = (dict.fromkeys(self._observed, r) for r in (rows, next_rows))
+            now_plan, next_plan = {}, {}
+        now |= dict.fromkeys(self._per_step, rows)
+        if MASK in now:
+            after[MASK] = next_rows
+        return Draw(drawn, now, after, now_plan, next_plan, targets)
+
+    def on_device(self, draw: Draw, along: Arrays) -> Transitions:
+        """`along` crosses with the minibatch, and arrives in `now`."""
+        requests = (
+            (draw.now, draw.now_plan | along),
+            (draw.next, draw.next_plan),
+            ({}, draw.targets),
+        )
+        now, after, sent = self.columns.read(requests, self.device)
+        return Transitions(now, after, sent["rewards"], sent["discounts"], sent.get("weights"))
+
+    def minibatch_shape(self, options: OffPolicyOptions) -> tuple[int, int]:
+        """Sequences, and the steps in each. Without memory a sequence is one step."""
+        length = min(options.sequence_length, options.batch_size) if self._has_memory else 1
+        return options.batch_size // length, length
+
+    def _first_rows(
+        self, count: int, options: OffPolicyOptions, progress: float, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        if self._tree is None:
+            return self.ring.draw(count, rng), None
+        rows = self._tree.draw(count, rng)
+        beta = options.prioritized_replay_beta + (1 - options.prioritized_replay_beta) * progress
+        priorities = self._tree.leaves[rows]
+        return rows, (priorities.min() / priorities) ** beta
+
+    def _sequences(self, firsts: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of each sequence end to end, and which of them are steps rather than padding."""
+        _, room = self.ring.room(firsts)
+        rows = self.ring.ahead(
+            firsts[:, None], np.minimum(np.arange(length), room[:, None])
+        ).ravel()
+        return rows, self.ring.is_step[rows]
+
+    def _window(
+        self, firsts: np.ndarray, wanted: np.ndarray, length: int, burn_in: int
+    ) -> tuple[Arrays, Arrays]:
+        """The rows that unroll to the `wanted` steps of each sequence, and the plan to do it.
+
+        A window starts from the state that the actor had, and starts afresh with each episode.
+        """
+        before, after = self.ring.room(firsts)
+        offsets = np.arange(-burn_in, length).clip(-before[:, None], after[:, None])
+        rows = self.ring.ahead(firsts[:, None], offsets)
+        # The newest row has no stored state yet, so it always continues from the row before.
+        starts = self.ring.is_first[rows] & self.ring.is_step[rows] | (offsets == -before[:, None])
+        starts[:, 0] = True
+        windows = np.repeat(np.arange(len(firsts)), len(wanted) // len(firsts))
+        plan = plan_sequences(starts.ravel(), windows * rows.shape[1] + burn_in + wanted)
+        return dict.fromkeys(self._observed, rows.ravel()) | {STATE: rows[starts]}, plan
+
+    def reprioritise(self, draw: Draw, errors: np.ndarray, alpha: float) -> None:
+        """A sequence's priority is the mean error of its steps."""
+        assert self._tree is not None
+        # Divergence is reported with the metrics. Until then the tree has to stay usable.
+        sizes = np.nan_to_num(np.abs(errors, dtype=np.float64), posinf=0.0)
+        sizes, weights = (a.reshape(len(draw.rows), -1) for a in (sizes, draw.targets["weights"]))
+        priorities = (np.average(sizes, axis=1, weights=weights) + MIN_PRIORITY) ** alpha
+        self._tree.set(draw.rows, priorities)
+        self._top_priority = max(self._top_priority, float(priorities.max()))
+
+    def state(self) -> dict[str, Any]:
+        """In chunks, which are views, so that saving takes no second copy of the buffer."""
+        ring, stride = self.ring, max(CHUNK_BYTES // self._row_bytes, 1)
+        chunks = []
+        for start in range(0, ring.rows_in_use, stride):
+            rows = slice(start, min(start + stride, ring.rows_in_use))
+            chunk = {name: getattr(ring, name)[rows] for name in ("rewards", *FLAGS)}
+            if self._tree is not None:
+                chunk["priorities"] = self._tree.leaves[rows]
+            chunks.append(chunk | self.columns.on_host(rows))
+        return {"chunks": chunks, "newest": ring.newest, "top_priority": self._top_priority}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.ring.newest, self._top_priority = state["newest"], state["top_priority"]
+        start = 0
+        for stored in state["chunks"]:
+            chunk = {name: np.asarray(array) for name, array in stored.items()}
+            rows = np.arange(start, start + len(chunk["rewards"]))
+            start += len(rows)
+            for name in ("rewards", *FLAGS):
+                getattr(self.ring, name)[rows] = chunk.pop(name)
+            if self._tree is not None:
+                self._tree.set(rows, chunk.pop("priorities"))
+            self.columns.write(rows, chunk)
+
+
+def _example_row(policy: Policy) -> Arrays:
+    spec, actions = policy.spec, policy.spec.actions
+    row = FrameStack(spec.observations.allocate(1), spec.frame_stack).arrays
+    if spec.masked:
+        row[MASK] = np.zeros((1, actions.mask_width), bool)
+    if actions.branches:
+        row[CHOICES] = np.zeros((1, len(actions.branches)), np.int64)
+    if actions.real_width:
+        row[CONTROLS] = np.zeros((1, actions.real_width), np.float32)
+    if policy.trunk.state_shape is not None:
+        row[STATE] = np.zeros((1, *policy.trunk.state_shape), np.float32)
+    return row

@@ -1,0 +1,94 @@
+"""The order of steps in a replay buffer: which row follows which, and what each step earned.
+
+A row is an observation, and the step taken from it if there was one. Each environment fills its own
+ring, in which the next row is always what the step led to, so no observation is stored twice. Two
+kinds of row have no step: the last observation of a truncated episode, and the newest of all.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from samedevice.algorithms.batch import Batch
+
+FLAGS = ("is_step", "is_first", "is_terminal")
+
+
+class Returns(NamedTuple):
+    rewards: np.ndarray
+    """The discounted sum over up to n steps."""
+    discounts: np.ndarray
+    """The weight of the estimate that follows: 0 after a terminal step."""
+    lengths: np.ndarray
+    """How many steps were summed."""
+
+
+class Ring:
+    """Row p·N + n is position p of environment n, so the rows in use are always the first."""
+
+    def __init__(self, length: int, n_envs: int) -> None:
+        self.length, self.n_envs, self.size = length, n_envs, length * n_envs
+        self.rewards = np.zeros(self.size, np.float32)
+        self.is_step, self.is_first, self.is_terminal = np.zeros((3, self.size), bool)
+        self.newest = np.zeros(n_envs, np.int64)
+        """The position of each newest row, counted without wrapping round."""
+        self._envs = np.arange(n_envs)
+
+    @property
+    def rows_in_use(self) -> int:
+        return min(int(self.newest.max()) + 1, self.length) * self.n_envs
+
+    def add(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """Return the rows [T + 1, N] of the batch's observations, and those of its last ones."""
+        # An episode that was abandoned, as at a resume, keeps its newest row as its last.
+        if batch.starts[0].any():
+            abandoned = batch.starts[0] & ~self.is_first[self._rows(self.newest)]
+            self.newest += abandoned & (self.newest > 0)
+        strides = np.empty(batch.starts.shape, np.int64)
+        strides[0], strides[1:] = self.newest, batch.truncated + 1
+        positions = strides.cumsum(axis=0)
+        self.newest = positions[-1]
+        rows = self._rows(positions)
+        steps = rows[:-1]
+        last_rows = self.ahead(steps[batch.truncated], 1)
+
+        self.rewards[steps] = batch.rewards
+        self.is_terminal[steps] = batch.terminated
+        self.is_first[rows] = batch.starts
+        self.is_step[steps], self.is_step[rows[-1]] = True, False
+        if len(last_rows):
+            self.is_step[last_rows] = self.is_first[last_rows] = False
+        return rows, last_rows
+
+    def _rows(self, positions: np.ndarray) -> np.ndarray:
+        return positions % self.length * self.n_envs + self._envs
+
+    def ahead(self, rows: np.ndarray, steps: np.ndarray | int) -> np.ndarray:
+        return (rows + steps * self.n_envs) % self.size
+
+    def room(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How many rows each one's ring holds before it, and after it."""
+        newest = self.newest[rows % self.n_envs]
+        after = (newest - rows // self.n_envs) % self.length
+        return np.minimum(newest, self.length - 1) - after, after
+
+    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Draw rows that have a step, uniformly."""
+        in_use = self.rows_in_use
+        rows = (rng.random(count) * in_use).astype(np.int64)
+        while not (has_step := self.is_step[rows]).all():
+            rows[~has_step] = rng.integers(in_use, size=count - np.count_nonzero(has_step))
+        return rows
+
+    def returns(self, rows: np.ndarray, n_steps: int, gamma: float) -> Returns:
+        """Sum up to `n_steps` rewards from each row, stopping at an episode's or the ring's end."""
+        rewards, lengths = self.rewards[rows], np.ones(len(rows), np.int64)
+        is_over = self.is_terminal[rows]
+        goes_on = ~is_over
+        for k in range(1, n_steps):
+            later = self.ahead(rows, k)
+            goes_on &= self.is_step[later] & ~is_over
+            rewards += np.float32(gamma**k) * self.rewards[later] * goes_on
+            is_over |= goes_on & self.is_terminal[later]
+            lengths += goes_on
+        return Returns(rewards, np.where(is_over, 0.0, gamma**lengths).astype(np.float32), lengths)

@@ -1,0 +1,43 @@
+"""Trainers small enough to run many of."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+import samedevice as sd
+
+ROOT = Path(__file__).parents[2]
+STRICT = f"{ROOT}/tests/support/envs.py:Strict"
+ALGORITHMS = ["PPO", "DQN", "SAC"]
+
+COMMON = {"seed": 0, "progress": False, "device": "cpu", "net_arch": [8], "features_dim": 8}
+COMMON |= {"n_envs": 2, "batch_size": 16, "memory_size": 4, "sequence_length": 4}
+OFF_POLICY = {"learning_starts": 40, "train_freq": 25, "buffer_size": 300, "burn_in": 2}
+SMALL = {"PPO": {"n_steps": 16, "n_epochs": 2}, "DQN": OFF_POLICY, "SAC": OFF_POLICY}
+
+
+def small(algorithm, env, **options):
+    return getattr(sd, algorithm)(env, **COMMON | SMALL[algorithm] | options)
+
+
+def weights(agent):
+    return {name: tensor.cpu() for name, tensor in agent.state_dict().items()}
+
+
+def assert_same_weights(one, other, tolerance=0.0):
+    torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=tolerance)
+
+
+def next_batch(trainer):
+    """Collect as the trainer would, without learning."""
+    from samedevice.algorithms.base import Clock
+
+    engine = trainer._engine
+    return engine.collector.collect(engine.algorithm.sampling(Clock(trainer.steps, None)))
+
+
+def command(*arguments, **options):
+    words = [sys.executable, "-m", "samedevice", *map(str, arguments)]
+    return subprocess.run(words, capture_output=True, text=True, timeout=300, **options)

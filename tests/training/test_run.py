@@ -1,0 +1,173 @@
+"""Logs, callbacks, evaluation and progress."""
+
+import csv
+import signal
+from functools import partial
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import samedevice as sd
+from samedevice.storage.logs import CsvLog
+from samedevice.training import evaluation
+from tests.support.envs import Counter, Faulty, Strict
+from tests.support.training import assert_same_weights, small, weights
+
+
+def table(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def test_logs_hold_iterations_episodes_and_the_numbers_in_info(tmp_path, device):
+    small("PPO", partial(Counter, 4), out=tmp_path, device=device).learn(64)
+    iterations, episodes = table(tmp_path / "progress.csv"), table(tmp_path / "episodes.csv")
+    assert [(row["steps"], row["episodes"], row["mean_return"]) for row in iterations] == [
+        ("32", "8", "4"),
+        ("64", "16", "4"),
+    ]
+    assert len(episodes) == 16
+    assert episodes[8] == {
+        "episode": "9",
+        "steps": "64",
+        "return": "4",
+        "length": "4",
+        "info/t": "4",
+        "info/deep/=half": "0.5",
+        "info_mean/t": "2.5",
+        "info_mean/deep/=half": "0.5",
+    }
+    board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [(event.step, event.value) for event in board.Scalars("info/t")] == [(32, 4), (64, 4)]
+    assert board.Scalars("value_loss")[1].value == pytest.approx(float(iterations[1]["value_loss"]))
+
+
+def test_a_table_gains_columns_and_waits_while_a_spreadsheet_locks_it(tmp_path, monkeypatch):
+    def locked(*args, **kwargs):
+        raise PermissionError
+
+    log = CsvLog(tmp_path / "log.csv", rows=0)
+    log.append([{"a": 1}])
+    with monkeypatch.context() as patch:
+        patch.setattr(type(tmp_path), "open", locked)
+        log.append([{"a": 2}])
+    log.append([{"b, c": 0.5}])
+    assert log.path.read_text() == 'a,"b, c"\n1,\n2,\n,0.5\n'
+
+
+def test_callbacks_are_called_in_order_and_can_stop_the_run():
+    events = []
+
+    class Notes(sd.Callback):
+        def on_start(self, trainer):
+            events.append("start")
+
+        def on_episode(self, trainer, episode):
+            events.append(episode.info["t"])
+
+        def on_iteration(self, trainer, metrics):
+            events.append(f"at {metrics['steps']}")
+
+        def on_end(self, trainer):
+            events.append("end")
+
+    trainer = small("PPO", partial(Counter, 20))
+    trainer.learn(1000, [lambda trainer, _: trainer.steps < 64, Notes()])
+    assert events == ["start", "at 32", 20, 20, "at 64", "end"]
+
+
+def test_learn_counts_the_whole_run():
+    trainer = small("PPO", Counter)
+    assert [trainer.learn(steps).steps for steps in (64, "0.1k", 50)] == [64, 128, 128]
+
+
+def test_the_best_agent_is_kept_and_evaluating_does_not_change_the_run(
+    tmp_path, monkeypatch, device
+):
+    trainer, snapshots = small("PPO", Strict, out=tmp_path, eval_every=64, device=device), {}
+    trainer.learn(
+        200, lambda t, metrics: snapshots.update({metrics.get("eval_return"): weights(t.agent)})
+    )
+    assert [row["steps"] for row in table(tmp_path / "progress.csv") if row["eval_return"]] == [
+        *("64", "128", "192", "224")
+    ]
+    best = sd.load(tmp_path / "best", device)
+    assert sd.evaluate(best, Strict, episodes=5, seed=0).mean_return == max(filter(None, snapshots))
+    assert_same_weights(trainer.agent, small("PPO", Strict, device=device).learn(200).agent, 1e-6)
+
+
+def test_a_worse_agent_does_not_replace_the_best(tmp_path, monkeypatch):
+    returns = iter([1.0, 3.0, 2.0])
+    monkeypatch.setattr(evaluation.Evaluation, "mean_return", property(lambda _: next(returns)))
+    small("PPO", Strict, out=tmp_path, eval_every=32).learn(96)
+    assert_same_weights(sd.load(tmp_path / "best"), small("PPO", Strict).learn(64).agent)
+
+
+def test_evaluation_is_seeded_by_episode_and_reports_info():
+    agent = small("PPO", Strict).agent
+    assert (
+        sd.evaluate(agent, episodes=3, seed=5).returns[1:]
+        == sd.evaluate(agent, Strict, 2, 6).returns
+    )
+    result = sd.evaluate(small("PPO", Counter).agent, episodes=2)
+    assert (result.mean_return, result.std_return, result.info["t"]) == (3, 0, 3)
+
+
+def test_an_endless_episode_is_cut_with_a_warning():
+    with pytest.warns(sd.SamedeviceWarning, match="cut at max_steps"):
+        result = sd.evaluate(small("PPO", partial(Counter, -1)).agent, episodes=1, max_steps=9)
+    assert result.mean_length == 9
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda t: sd.evaluate(t.agent, "CartPole-v1"), r"observation is a Box of shape \(4,\)"),
+        (lambda t: sd.evaluate(t.agent, Strict(action="box")), "its action space is Box"),
+        (lambda t: sd.evaluate(t.agent, episodes=0), "episodes cannot be 0"),
+        (lambda t: t.agent.act([0.0, 0.0, 0.0]), r"mask=env.action_masks\(\)"),
+        (lambda t: t.agent.act([0.0, 0.0], mask=[1] * 4), r"has shape \(2,\)"),
+        (lambda t: t.agent.act([0.0] * 3, mask=[0] * 4), "allows no action"),
+        (lambda t: t.set(net_arch=[9]), r"net_arch cannot change from \[8\] to \[9\]"),
+        (lambda t: t.set(device="cuda"), "sd.resume"),
+        (lambda t: t.learn(), "how long"),
+        (lambda t: t.learn(10, callback=sd.Callback), "an instance of sd.Callback"),
+        (lambda t: t.save(), "no folder"),
+    ],
+)
+def test_misuse_is_explained(use, message):
+    with pytest.raises(sd.SamedeviceError, match=message):
+        use(small("PPO", lambda: Strict(mask="method")))
+
+
+def test_progress_is_plain_lines_outside_a_terminal_and_a_bar_inside(capsys, monkeypatch):
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    small("PPO", Counter, progress=True).learn(64)
+    out, err = capsys.readouterr()
+    first, *_, last = err.splitlines()
+    assert first == "PPO on Counter, seed 0, device cpu (as asked)" and not out
+    assert last.startswith("64/64  return 3  ") and last.endswith("steps/s  0:00:00 left")
+
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    small("PPO", Counter, progress=True).learn(64)
+    err = capsys.readouterr().err
+    assert "\x1b[" in err and "64/64  return 3" in err
+
+
+@pytest.mark.parametrize(("presses", "saved"), [(1, 64), (2, 0)])
+def test_ctrl_c_saves_after_the_iteration_and_a_second_stops_at_once(tmp_path, presses, saved):
+    def press(*result):
+        for _ in range(presses):
+            signal.raise_signal(signal.SIGINT)
+        return result
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            small("PPO", Faulty(Counter(), press, at=40), n_envs=1, n_steps=32, out=tmp_path).learn(
+                999
+            )
+    finally:
+        assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
+    assert sd.resume(tmp_path, Counter()).steps == saved
