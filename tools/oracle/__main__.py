@@ -29,7 +29,7 @@ def _probe_briefly(family: str, subject: str) -> dict[str, str]:
 
 
 def record(family: str) -> None:
-    """Probe in a forked worker, because meaningless values crash or hang some of CUDA's host code."""
+    """Probe in a forked worker: meaningless values crash or hang some of CUDA's host code."""
     found, unjudged, pending = {}, [], list(families()[family].subjects)
     while pending:
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as worker:

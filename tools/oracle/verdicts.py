@@ -18,7 +18,8 @@ Probes = Iterator[tuple[str, str]]
 """Each probe's name and its verdict, from whichever `cuda` this process has."""
 
 _ABOUT_DEVICES = re.compile(
-    r"device|cuda|cpu|gpu|not implemented for|determinis|autocast|meta tensor|RNG state|hook|enable_timing|Input type",
+    r"device|cuda|cpu|gpu|not implemented for|determinis|autocast|meta tensor|RNG state|hook|"
+    r"enable_timing|Input type",
     re.I,
 )
 _STUB_FAILURE = re.compile(

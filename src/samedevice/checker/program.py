@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -92,10 +92,8 @@ class _Run:
         forwarded = False
         while True:
             descendants.look()
-            try:
+            with suppress(subprocess.TimeoutExpired):
                 program.wait(_POLL_SECONDS)
-            except subprocess.TimeoutExpired:
-                pass
             deadline = self._settings.deadline
             if self.stopped_at is None and deadline is not None and time.time() >= deadline:
                 self.stopped_at = deadline  # the program interrupts itself

@@ -88,11 +88,13 @@ def diagnose(
 
 
 def _paths_to(suspect: Suspect, namer: Namer) -> list[Path]:
+    """Its own names, and those of the tensor that it came from. The best name is first."""
     own = namer.paths(lambda tensor: tensor is suspect.tensor)
-    if any(path.in_user_code for path in own):
-        return own
-    # A temporary, or a library's variable: the user knows it by the tensor that it came from.
-    return [path for path in namer.paths(suspect.related) if path.in_user_code] or own
+    inherited = namer.paths(lambda t: t is not suspect.tensor and suspect.related(t))
+    # A library's variable says little, unless it is an entry of something: `batch['actions']`.
+    return sorted(
+        own + inherited, key=lambda p: (not p.in_user_code, not (p.in_user_code or p.steps))
+    )
 
 
 def _named(suspect: Suspect, paths: list[Path]) -> TensorFacts:

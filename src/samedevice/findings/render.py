@@ -31,8 +31,8 @@ def render_report(report: Report, *, transfers: bool = False, colour: bool = Fal
 
 def render_finding(finding: Finding, level: str = "error", colour: bool = False) -> str:
     first, *rest = finding.message.splitlines()[:_MESSAGE_LINES] or [""]
-    headline = ": ".join(filter(None, [finding.exception, first]))
-    lines = [f"    {line}" for line in rest]
+    headline = ": ".join(dict.fromkeys(filter(None, [finding.exception, first])))
+    lines = [f"      > {line}".rstrip() for line in rest]
     if finding.at:
         repeats = f" ({finding.count:,} times)" if finding.count > 1 else ""
         lines += [f"  --> {finding.at}{_function(finding.at)}{repeats}", *_excerpt(finding.at)]

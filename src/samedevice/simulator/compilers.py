@@ -61,15 +61,33 @@ def _compile_as_usual(patches: Patches) -> None:
 def _run_script(call: Callable[..., Any], script: Any, *args: Any, **kwargs: Any) -> Any:
     """TorchScript runs below the simulator, so only its operators can be judged."""
     tensors = operands(args, kwargs) + _weights_of(getattr(script, "owner", None))
-    with DisableTorchFunction():
+    with DisableTorchFunction(), torch.jit.optimized_execution(False):
         home = home_tag(tensors) if tensors else Tag(CPU)
-        # Asked for a tensor's device, it hears "cpu": whatever it then does cannot be held against it.
-        judge = None if _ASKS_ABOUT_DEVICES.search(str(script.inlined_graph)) else Judge(tensors)
         machine.journal.counts[home.device + 1] += 1
-        with torch.jit.optimized_execution(False):
-            result = OperatorMode(judge, home).run(call, (script, *args), kwargs)
+        # A script that asks for a tensor's device hears "cpu", so it cannot be held to its answer.
+        asks = _ASKS_ABOUT_DEVICES.search(str(script.inlined_graph))
+        mode = _ScriptMode(None if asks else Judge(tensors), home)
+        try:
+            result = mode.run(call, (script, *args), kwargs)
+        except RuntimeError as error:
+            if mode.error is None:
+                raise
+            raise RuntimeError(f"{error}{mode.error}") from mode.error
         stamp(tree_leaves(result), home)
         return result
+
+
+class _ScriptMode(OperatorMode):
+    """Keeps the exception, of which the TorchScript interpreter passes on nothing."""
+
+    error: Exception | None = None
+
+    def __torch_dispatch__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().__torch_dispatch__(*args, **kwargs)
+        except Exception as error:
+            self.error = error
+            raise
 
 
 def _weights_of(module: Any) -> list[Tensor]:

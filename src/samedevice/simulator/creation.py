@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -36,7 +37,6 @@ from samedevice.simulator.tags import (
 )
 
 
-@handles("_make_wrapper_subclass")
 def create(api: Api, args: Args, kwargs: Kwargs) -> Any:
     """A factory: `zeros`, `randn_like`, `new_full`."""
     tensors = operands(args, kwargs)
@@ -246,7 +246,25 @@ def _wrapping_host_memory(make: Callable[..., Tensor], *args: Any, **kwargs: Any
     return begin_at(make(*args, **kwargs), CPU, make.__name__)
 
 
+_WRAPPER_PARAMETERS = """strides storage_offset memory_format dtype layout device pin_memory
+    requires_grad dispatch_sizes_strides_policy dispatch_device dispatch_layout
+    _extra_dispatch_keys storage_size""".split()  # noqa: SIM905
+
+
+def _make_wrapper(make: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    if machine.real or not torch._C._is_torch_function_mode_enabled():
+        return make(*args, **kwargs)  # below the simulator, which tags it when the call returns
+    kwargs = dict(zip(_WRAPPER_PARAMETERS, args[2:], strict=False)) | kwargs
+    device = resolve(kwargs.get("device") or HOST)
+    with torch._C.DisableTorchFunction():
+        if device is None:
+            return make(*args[:2], **kwargs)
+        return begin_at(make(*args[:2], **kwargs | {"device": HOST}), device, args[0].__name__)
+
+
 def install(patches: Patches) -> None:
     """These make tensors without passing through a mode."""
     for name in ("from_numpy", "frombuffer"):
         patches.wrap(torch, name, _wrapping_host_memory)
+    make = functools.partial(_make_wrapper, Tensor._make_wrapper_subclass)
+    patches.set(Tensor, _make_wrapper_subclass=staticmethod(make))

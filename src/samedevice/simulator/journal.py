@@ -23,7 +23,8 @@ from samedevice.findings.frames import Site, locate
 
 MAX_GPUS = 16
 _SLOTS = 1 << 15
-_OPERATOR_SLOTS = MAX_GPUS + 1  # the CPU's, then each GPU's
+_DEVICES = ("cpu", *(f"cuda:{index}" for index in range(MAX_GPUS)))
+"""The first slots count the operators that ran on these."""
 
 Level = Literal["finding", "warning", "raised"]
 """A raised fault is a finding if something dies of it, and otherwise a warning."""
@@ -38,7 +39,7 @@ class Journal:
             self.counts = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
         self._path.touch()
         self._lock = threading.RLock()
-        self._next_slot = _OPERATOR_SLOTS
+        self._next_slot = len(_DEVICES)
         self._finding_slots: dict[tuple[str, Level], int] = {}
         self._line_slots: dict[tuple[int, int], tuple[int, Site]] = {}
 
@@ -63,6 +64,10 @@ class Journal:
         `text` is its traceback, which may quote a fault that another process raised.
         """
         self._declare(0, death=finding and finding.to_json(), faults=faults, text=text)
+
+    def add_operators(self, operators: Counter[str]) -> None:
+        for slot, device in enumerate(_DEVICES):
+            self.counts[slot] += operators[device]
 
     def add_transfers(self, site: Site, to_device: int, to_host: int, syncs: int) -> None:
         key = id(site[0]), site[1]  # hashing a code object is slow; the value keeps it alive
@@ -99,8 +104,7 @@ def read_report(folder: Path, until: float | None = None) -> Report:
     entries: list[dict[str, Any]] = []
     for path in folder.glob("*.jsonl"):
         counts = memoryview(path.with_suffix(".counts").read_bytes()).cast("q")
-        for index, count in enumerate(counts[:_OPERATOR_SLOTS]):
-            operators[f"cuda:{index - 1}" if index else "cpu"] += count
+        operators.update(dict(zip(_DEVICES, counts, strict=False)))
         for entry in _entries(path):
             slot = entry["slot"]
             if "line" in entry:

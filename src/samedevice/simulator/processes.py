@@ -53,7 +53,7 @@ def _start_thread(start: Callable[..., None], thread: Any) -> None:
     # Not `threading.excepthook`, which test runners and frameworks replace.
     def report(dying: threading.Thread, report_as_usual: Any = thread._invoke_excepthook) -> None:
         if isinstance(error := sys.exception(), Exception):
-            record_death(error)
+            record_death(without_own_frames(error))
         report_as_usual(dying)
 
     thread._invoke_excepthook = report

@@ -135,7 +135,8 @@ def _distinct(function: Callable[..., Any]) -> Callable[..., Any]:
 _IGNORED = """_cuda_emptyCache _cuda_ipc_collect _cuda_sleep _cuda_resetPeakMemoryStats
     _cuda_resetAccumulatedMemoryStats _cuda_resetPeakHostMemoryStats _cuda_setMemoryFraction
     _cuda_resetAccumulatedHostMemoryStats _cuda_record_memory_history _cuda_clearCublasWorkspaces
-    _cuda_record_memory_history_legacy _host_emptyCache _cuda_set_cudnn_benchmark_limit _accelerator_emptyCache
+    _cuda_record_memory_history_legacy _host_emptyCache _accelerator_emptyCache
+    _cuda_set_cudnn_benchmark_limit
     _accelerator_emptyHostCache _accelerator_resetPeakStats _accelerator_resetAccumulatedStats"""
 _NATIVE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_IGNORED.split(), _constant()),

@@ -11,10 +11,12 @@ from types import TracebackType
 
 from samedevice.findings import Finding, Report, Transfers
 from samedevice.findings.render import render_finding, render_report
+from samedevice.simulator.deaths import record_death
 from samedevice.simulator.journal import read_report
 from samedevice.simulator.patching import Patches
 from samedevice.simulator.processes import begin
 from samedevice.simulator.settings import Settings, validate_gpus
+from samedevice.simulator.state import machine
 
 
 def simulate(gpus: int = 1, *, keep_going: bool = False) -> Simulation:
@@ -43,6 +45,8 @@ class Simulation:
         """Begin without a `with` block, as across the cells of a notebook."""
         if self._patches is not None:
             raise RuntimeError("this simulation is already running")
+        if machine.real:
+            raise RuntimeError("a simulation cannot run inside `samedevice check --real`")
         from samedevice.simulator import install
 
         self._folder = Path(tempfile.mkdtemp(prefix="samedevice-"))
@@ -68,6 +72,8 @@ class Simulation:
 
     def _conclude(self) -> None:
         self._final_report = read_report(self._folder)
+        if hasattr(machine, "journal"):  # an enclosing simulation has now seen GPU work too
+            machine.journal.add_operators(self._final_report.operators)
 
     def __enter__(self) -> Simulation:
         return self.start()
@@ -86,8 +92,6 @@ class Simulation:
 
     def record(self, error: BaseException) -> None:
         """Count `error` as uncaught, and add the explanation of its fault to it as a note."""
-        from samedevice.simulator.deaths import record_death
-
         known = self.findings
         record_death(error)
         for finding in self.findings:

@@ -36,6 +36,8 @@ from samedevice.simulator.tags import (
 
 
 def _index_of(storage: Any) -> int:
+    if thread.sharing:
+        return CPU
     return vars(getattr(storage, "_untyped_storage", storage)).get(TAG, UNSEEN).device
 
 
@@ -51,7 +53,7 @@ def _new(cls: type[UntypedStorage], *args: Any, **kwargs: Any) -> UntypedStorage
 
 
 def _device(storage: UntypedStorage) -> torch.device:
-    index = CPU if thread.sharing else _index_of(storage)
+    index = _index_of(storage)
     return StorageBase.device.__get__(storage) if index == CPU else GPUS[index]
 
 

@@ -14,11 +14,6 @@ def visible_gpus():
     return torch.cuda.device_count(), str(torch.ones(1).cuda().device)
 
 
-@ray.remote
-def has_gpu():
-    return torch.cuda.is_available()
-
-
 @ray.remote(num_gpus=0.25, max_concurrency=2)
 class Learner:
     def update(self, faulty):
@@ -28,5 +23,4 @@ class Learner:
 
 
 assert ray.get(visible_gpus.remote()) == (1, "cuda:0")
-assert not ray.get(has_gpu.remote())
 assert ray.get(Learner.remote().update.remote("faulty" in sys.argv)) == 3

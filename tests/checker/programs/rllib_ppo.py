@@ -6,24 +6,28 @@ import ray
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
+from ray.rllib.connectors.common import NumpyToTensor
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 
 class MovesItsOwnCopy(DefaultPPOTorchRLModule):
     """Moves the batch for itself, which leaves the loss with the original."""
 
-    def _forward_train(self, batch, **kwargs):
+    def _moved(self, batch):
         device = next(self.parameters()).device
-        batch = {key: value.to(device) for key, value in batch.items() if hasattr(value, "to")}
-        return super()._forward_train(batch, **kwargs)
+        return {key: value.to(device) for key, value in batch.items() if hasattr(value, "to")}
+
+    def _forward_train(self, batch, **kwargs):
+        return super()._forward_train(self._moved(batch), **kwargs)
+
+    def compute_values(self, batch, embeddings=None):
+        return super().compute_values(self._moved(batch), embeddings)
 
 
 class KeepsBatchOnCpu(PPOTorchLearner):
-    def _update(self, batch):
-        for columns in batch.values():
-            for key in ("obs", "actions", "action_logp"):
-                columns[key] = columns[key].cpu()  # ORIGIN
-        return super()._update(batch)
+    def build(self):
+        super().build()
+        self._learner_connector[NumpyToTensor][0]._device = "cpu"
 
 
 mode = sys.argv[1]

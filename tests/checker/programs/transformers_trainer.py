@@ -1,7 +1,10 @@
 """transformers_trainer.py fp32|fp16|bf16: train a tiny GPT-2, resume, reload and generate."""
 
+import os
 import sys
 import tempfile
+
+os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0")  # else it downloads CUDA extensions
 
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments

@@ -1,0 +1,151 @@
+"""The programs in tests/cases: `fails/` stop on CUDA, `fixed/` and `legal/` run."""
+
+import contextlib
+import csv
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+import samedevice as sd
+from tools.oracle import stub
+
+CASES = Path(__file__).parents[1] / "cases"
+with open(CASES / "index.tsv", encoding="utf-8") as index:
+    ROWS = list(csv.DictReader(index, delimiter="\t", quoting=csv.QUOTE_NONE))
+FAULTY = {row["name"]: row for row in ROWS if row["folder"] == "fails"}
+CORRECT = sorted(f"{path.parent.name}/{path.name}" for path in CASES.glob("[fl][ie]*/*.py"))
+
+# The cause and the stray tensor's name. Any other case gets the facts, and no guess.
+DIAGNOSES = {
+    "bce_under_autocast": ("unsafe-autocast", None),
+    "conv_layers_in_plain_list": ("module-in-plain-container", "PixelEncoder.convs[0].weight"),
+    "core_batch_copy_moved": ("only-copy-moved", "batch['old_logp']"),
+    "core_layer_in_forward": ("layer-built-in-forward", "Extractor.project.weight"),
+    "core_tensor_betas": (
+        "optimizer-option-on-wrong-device",
+        "optimizer.param_groups[0]['betas'][0]",
+    ),
+    "core_thread_default_device": ("default-device-in-other-thread", "obs"),
+    "cpu_generator_cuda_sample": ("wrong-generator", None),
+    "cuda_in_forked_worker": ("cuda-after-fork", None),
+    "cudnn_rnn_backward_in_eval": ("cudnn-rnn-limit", None),
+    "cudnn_rnn_double_backward": ("cudnn-rnn-limit", None),
+    "custom_backward_cpu_grad": ("gradient-on-wrong-device", None),
+    "grad_missing_after_move": ("moved-after-requires-grad", "obs"),
+    "gru_hidden_reset_on_cpu": ("memory-made-on-cpu", "hidden"),
+    "integer_matmul": ("no-cuda-kernel", "states"),
+    "legacy_constructor_device": ("legacy-constructor", None),
+    "non_leaf_log_alpha": ("moved-after-requires-grad", "log_alpha"),
+    "numpy_of_cuda_probs": ("numpy-on-gpu-tensor", "probs"),
+    "optimizer_loaded_before_move": (
+        "optimizer-state-on-wrong-device",
+        "optimizer.state[0]['exp_avg']",
+    ),
+    "packed_lengths_on_cuda": ("must-be-on-cpu", "lengths"),
+    "pin_memory_cuda_dataset": ("pinning-gpu-tensor", None),
+    "sb3_callback_numpy": ("numpy-on-gpu-tensor", "ValueRecorder.locals['values']"),
+    "sb3_extractor_plain_dict": (
+        "module-in-plain-container",
+        "PerKeyExtractor.encoders['cart'].weight",
+    ),
+    "sb3_predict_cuda_obs": ("numpy-on-gpu-tensor", "state"),
+    "sb3_recurrent_cpu_state": ("memory-made-on-cpu", "state[0]"),
+    "target_net_left_on_cpu": ("module-not-moved", "target.weight"),
+    "to_result_discarded": ("to-result-discarded", "obs"),
+    "two_gpus_bare_cuda_name": ("two-gpus", "obs"),
+    "two_gpus_data_parallel_home": ("two-gpus", "critic.module.weight"),
+    "unregistered_action_scale": ("unregistered-tensor", "Actor.action_scale"),
+}
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def simulated_report(path):
+    if "fork" in path.name and sys.platform != "linux":
+        pytest.skip("needs fork")
+    with contextlib.suppress(Exception), sd.simulate(gpus=2) as gpu:
+        runpy.run_path(str(path), run_name="__main__")
+    return gpu.report.to_json()
+
+
+@pytest.fixture
+def expect_fault(marked_line):
+    def expect(name, report):
+        path, row = CASES / "fails" / f"{name}.py", FAULTY[name]
+        (finding,) = report["findings"]
+        assert (finding["at"]["file"], finding["at"]["line"]) == (
+            str(path),
+            marked_line(path, "FAILS"),
+        )
+        assert finding["exception"] == row["exception"]
+        assert row["phrase"] in finding["message"]
+        kind, tensor = DIAGNOSES.get(name, ("device-mismatch", None))
+        assert finding["kind"] == kind
+        assert tensor is None or finding["tensors"][0]["name"] == tensor
+        if origin := marked_line(path, "ORIGIN"):
+            assert finding["tensors"][0]["origin"]["line"] == origin
+
+    return expect
+
+
+def test_no_case_is_left_out():
+    assert sorted(FAULTY) == sorted(path.stem for path in CASES.glob("fails/*.py"))
+    assert len(CORRECT) == len(ROWS) >= 64
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_a_faulty_program_stops_where_cuda_stops_it(name, expect_fault):
+    expect_fault(name, simulated_report(CASES / "fails" / f"{name}.py"))
+
+
+@pytest.mark.parametrize("name", CORRECT)
+def test_a_correct_program_passes(name):
+    report = simulated_report(CASES / name)
+    assert (report["findings"], report["warnings"]) == ([], [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAULTY)
+def test_a_faulty_program_under_the_command(name, check, expect_fault):
+    result = check("--gpus", "2", CASES / "fails" / f"{name}.py")
+    assert result.status == 1
+    expect_fault(name, result.report)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CORRECT)
+def test_a_correct_program_under_the_command(name, check):
+    result = check("--gpus", "2", CASES / name)
+    assert (result.status, result.kinds()) == (0, [])
+
+
+@pytest.fixture(scope="module")
+def on_stub(tmp_path_factory):
+    """The variables that run a program on PyTorch's real CUDA code, with kernels that do nothing."""
+    if not stub.can_build():
+        pytest.skip("needs Linux, a C compiler and PyTorch's CUDA build")
+    folder = tmp_path_factory.mktemp("stub")
+    return stub.build(folder) | {"PYTHONPATH": str(stub.HERE / "stub_site")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in FAULTY if not name.startswith("cudnn")])
+def test_real_gives_the_same_report(name, check, expect_fault, on_stub):
+    expect_fault(name, check("--real", CASES / "fails" / f"{name}.py", env=on_stub).report)
+
+
+@pytest.mark.slow
+@pytest.mark.sample
+def test_real_counts_the_same_transfers(check, on_stub):
+    path = CASES / "legal" / "copy_across_devices.py"
+    real, simulated = check("--real", path, env=on_stub), check(path)
+    assert (real.status, real.kinds("warnings")) == (0, [])
+    assert real.report["transfers_by_line"] == simulated.report["transfers_by_line"] != []
+
+
+@pytest.mark.gpu
+def test_real_on_a_real_gpu(check, expect_fault):
+    name = "core_batch_copy_moved"
+    expect_fault(name, check("--real", CASES / "fails" / f"{name}.py").report)

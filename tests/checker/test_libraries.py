@@ -1,0 +1,93 @@
+"""Other people's training code, unmodified, on the simulated GPU."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+PROGRAMS = Path(__file__).with_name("programs")
+
+pytestmark = pytest.mark.slow
+
+
+def needs(package):
+    return pytest.mark.skipif(not find_spec(package), reason=f"needs {package}, in `compat`")
+
+
+@pytest.fixture
+def loopback(tmp_path):
+    """Variables that keep Ray and gloo on this machine.
+
+    Ray asks cloud metadata services where it is unless it finds a cluster's configuration.
+    """
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    return {
+        "HOME": str(tmp_path),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_worker_niceness": "0",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+
+
+def assert_trained_on_gpu(result, warnings=()):
+    assert (result.status, result.kinds()) == (0, []), result.stderr
+    assert result.kinds("warnings") == list(warnings), result.stderr
+    assert result.report["operators"]["cuda:0"] > 10
+
+
+@pytest.mark.sample
+@pytest.mark.parametrize("algorithm", ["PPO", "DQN", "SAC", "MaskablePPO", "RecurrentPPO"])
+def test_stable_baselines3(check, algorithm):
+    assert_trained_on_gpu(check(PROGRAMS / "sb3.py", algorithm))
+
+
+@needs("lightning")
+@pytest.mark.parametrize(
+    "precision", ["32", pytest.param("16-mixed", marks=pytest.mark.sample), "bf16-mixed"]
+)
+def test_lightning(check, precision):
+    assert_trained_on_gpu(check(PROGRAMS / "lightning_trainer.py", precision))
+
+
+@needs("transformers")
+@pytest.mark.parametrize(
+    "precision", ["fp32", pytest.param("fp16", marks=pytest.mark.sample), "bf16"]
+)
+def test_transformers(check, precision):
+    assert_trained_on_gpu(check(PROGRAMS / "transformers_trainer.py", precision))
+
+
+@pytest.mark.sample
+def test_distributed_data_parallel(check, loopback):
+    result = check("--gpus", "2", PROGRAMS / "distributed.py", env=loopback)
+    assert_trained_on_gpu(result, warnings=["not-simulated"])
+
+
+@needs("ray")
+def test_rllib_with_a_local_learner(check, loopback):
+    assert_trained_on_gpu(check(PROGRAMS / "rllib_ppo.py", "local", env=loopback))
+
+
+@needs("ray")
+def test_rllib_with_a_remote_learner_on_half_a_gpu_and_remote_runners(check, loopback):
+    result = check(PROGRAMS / "rllib_ppo.py", "remote", env=loopback)
+    assert_trained_on_gpu(result, warnings=["not-simulated"])  # its learners ask for NCCL
+
+
+@needs("ray")
+@pytest.mark.sample
+def test_rllib_whose_model_moves_only_a_copy_is_traced_to_the_batch(check, loopback):
+    result = check(PROGRAMS / "rllib_ppo.py", "copy-moved", env=loopback)
+    assert result.kinds() == ["only-copy-moved"], result.stderr
+    stray = result.report["findings"][0]["tensors"][0]
+    assert (stray["device"], stray["name"]) == ("cpu", "batch['actions']")
+
+
+@needs("ray")
+def test_ray_workers_on_quarter_gpus(check, loopback, marked_line):
+    program = PROGRAMS / "ray_fractions.py"
+    assert check("--gpus", "2", program, env=loopback).status == 0
+    (finding,) = check("--gpus", "2", program, "faulty", env=loopback).report["findings"]
+    assert finding["at"]["line"] == marked_line(program, "FAILS")
+    assert finding["tensors"][0]["origin"]["line"] == marked_line(program, "ORIGIN")

@@ -1,0 +1,242 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+
+import psutil
+import pytest
+
+from samedevice.cli.check import main
+
+FAULTS = """
+import torch
+weights = torch.ones(2, device="cuda")
+for _ in range(3):
+    weights + torch.ones(2)
+    weights.sum().item()
+weights.numpy()
+"""
+posix_only = pytest.mark.skipif(os.name != "posix", reason="sends signals")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    path = tmp_path / "my project é"
+    path.mkdir()
+    monkeypatch.chdir(path)
+    monkeypatch.delenv("GITHUB_ACTIONS", raising=False)
+    return path
+
+
+def write(source, name="my script.py"):
+    with open(name, "w", encoding="utf-8") as file:
+        file.write(textwrap.dedent(source))
+    return name
+
+
+def report():
+    with open("report.json", encoding="utf-8") as file:
+        return json.load(file)
+
+
+def check(source, *options):
+    status = main(["--json", "report.json", *options, write(source)])
+    return status, [finding["kind"] for finding in report()["findings"]]
+
+
+def start(source):
+    command = [sys.executable, "-m", "samedevice", "check", "--json", "report.json", write(source)]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen(command, text=True, start_new_session=True, **pipes)
+
+
+def test_a_fault_is_reported_in_text_json_and_annotations(capfd, folder, monkeypatch):
+    monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    monkeypatch.setenv("GITHUB_WORKSPACE", str(folder))
+    assert check(FAULTS) == (1, ["device-mismatch"])
+    (finding,) = report()["findings"]
+    assert (finding["at"]["file"], finding["at"]["line"]) == (str(folder / "my script.py"), 5)
+    assert [(t["device"], t["shape"]) for t in finding["tensors"]] == [
+        ("cpu", [2]),
+        ("cuda:0", [2]),
+    ]
+    assert (report()["version"], report()["operators"]) == (1, {"cpu": 1, "cuda:0": 2})
+    printed = capfd.readouterr()
+    assert printed.out == ""
+    assert "--> my script.py:5\n    5 | weights + torch.ones(2)" in printed.err
+    assert "\n::error file=my script.py,line=5," in printed.err
+    assert "interception.py" not in printed.err
+
+
+def test_keep_going_lists_every_fault_and_transfers_ranks_the_lines(capfd):
+    assert check(FAULTS, "--keep-going", "--transfers") == (
+        1,
+        ["device-mismatch", "numpy-on-gpu-tensor"],
+    )
+    assert [finding["count"] for finding in report()["findings"]] == [3, 1]
+    assert report()["transfers"] == {"to_device": 0, "to_host": 4, "syncs": 4}
+    assert [row["at"]["line"] for row in report()["transfers_by_line"]] == [6, 7]
+    assert "3          3  my script.py:6  weights.sum().item()" in capfd.readouterr().err
+
+
+def test_a_fault_in_a_child_is_a_finding_and_one_that_is_caught_is_a_warning():
+    write(FAULTS, "child.py")
+    program = """
+        import subprocess, sys, torch
+        subprocess.run([sys.executable, "child.py"])
+        subprocess.run([sys.executable, "-c", "import no_such_module"])
+        try:
+            torch.ones(1).cuda().numpy()
+        except TypeError:
+            pass
+    """
+    assert check(program) == (1, ["device-mismatch"])
+    assert [warning["kind"] for warning in report()["warnings"]] == ["numpy-on-gpu-tensor"]
+
+
+def test_a_fault_that_is_caught_only_to_exit_with_an_error_is_a_finding():
+    program = """
+        import sys, torch
+        try:
+            torch.ones(1).cuda().numpy()
+        except TypeError:
+            sys.exit(4)
+    """
+    assert check(program) == (1, ["numpy-on-gpu-tensor"])
+
+
+def test_the_program_sees_what_it_would_under_python(capfd, folder, monkeypatch):
+    write("import builtins; builtins.customised = True", "sitecustomize.py")
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+    script = write("import sys; print(sys.argv, sys.path, __name__, __file__, customised)")
+    arguments = [script, "--gpus", "two words", "-m", "--help", "--", ""]
+    expected = subprocess.run([sys.executable, *arguments], capture_output=True).stdout
+    assert main(arguments) == 0
+    printed = capfd.readouterr()
+    assert printed.out.splitlines() == expected.decode().splitlines() != []
+    assert "warning[gpu-unused]" in printed.err
+
+
+def test_runs_a_module_with_its_arguments(capfd):
+    write("import sys; print(__name__, sys.argv[1:])", "tool.py")
+    assert main(["--gpus", "2", "-m", "tool", "--json", "-m", "x"]) == 0
+    assert capfd.readouterr().out.strip() == "__main__ ['--json', '-m', 'x']"
+
+
+def test_standard_input_reaches_the_program():
+    assert start("print(input()[::-1])").communicate("abc\n")[0] == "cba\n"
+
+
+@pytest.mark.parametrize(("argument", "status"), [("", 0), ("0", 0), ("3", 3), ("'message'", 1)])
+def test_sys_exit_keeps_its_status(argument, status):
+    assert check(f"import sys; sys.exit({argument})") == (status, [])
+
+
+@pytest.mark.parametrize(
+    ("source", "exception"),
+    [
+        ("x = 1\ndef broken(:\n", "SyntaxError"),
+        ("x = 1\nraise KeyError('k')", "KeyError"),
+        ("import sys; sys.excepthook = print\n1 / 0", "ZeroDivisionError"),
+    ],
+)
+def test_any_uncaught_exception_is_a_finding(source, exception):
+    assert check(source) == (1, ["uncaught-exception"])
+    (finding,) = report()["findings"]
+    assert (finding["exception"], finding["at"]["line"], finding["count"]) == (exception, 2, 1)
+
+
+@posix_only
+def test_the_report_survives_a_killed_program():
+    program = "import os, torch; torch.ones(1, device='cuda'); os.kill(os.getpid(), 9)"
+    assert check(program) == (1, ["crash"])
+    assert report()["operators"] == {"cuda:0": 1}
+
+
+def test_max_seconds_ends_an_endless_program_cleanly(capfd):
+    program = """
+        import time
+        try:
+            time.sleep(600)
+        finally:
+            print("cleaned up")
+    """
+    assert check(program, "--max-seconds", "1.5") == (0, [])
+    printed = capfd.readouterr()
+    assert printed.out.strip() == "cleaned up"
+    assert "Traceback" not in printed.err
+
+
+def test_max_seconds_also_ends_a_program_that_will_not_listen(monkeypatch):
+    monkeypatch.setattr("samedevice.checker.program._GRACE_SECONDS", 0.2)
+    program = "import signal, time; signal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(600)"
+    assert check(program, "--max-seconds", "1") == (0, [])
+
+
+LEAVES_A_GRANDCHILD = """
+    import subprocess, sys
+    sleep = "import os, time; print(os.getpid(), flush=True); time.sleep(600)"
+    leave = f"import subprocess, sys, time; subprocess.Popen([sys.executable, '-c', {sleep!r}])"
+    subprocess.run([sys.executable, "-c", leave + "; time.sleep(1)"], start_new_session=True)
+    print("ready", flush=True)
+    input()
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        (None, 0),
+        pytest.param("SIGINT", 130, marks=posix_only),
+        pytest.param("SIGTERM", 143, marks=posix_only),
+    ],
+)
+def test_however_it_ends_the_report_is_written_and_no_process_is_left(ending, status):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # CI may be ignoring it
+    running = start(LEAVES_A_GRANDCHILD)
+    signal.signal(signal.SIGINT, before)
+    lines = sorted(running.stdout.readline() for _ in range(2))
+    grandchild = psutil.Process(int(lines[0]))
+    if ending:
+        running.send_signal(getattr(signal, ending))
+        running.wait(60)
+    running.communicate(None if ending else "\n", timeout=60)
+    assert (running.returncode, report()["findings"]) == (status, [])
+    assert not grandchild.is_running()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ([], "name a script"),
+        (["-m"], "name a script"),
+        (["missing.py"], "can't open file 'missing.py'"),
+        (["-m", "missing.module"], "no module named 'missing.module'"),
+        (["--gpus", "0", "ran.py"], "--gpus must be a whole number from 1 to 16"),
+        (["--max-seconds", "nan", "ran.py"], "must be a positive number"),
+        (["--real", "--keep-going", "ran.py"], "do not go with --real"),
+        (["--json", "missing/report.json", "ran.py"], "cannot write"),
+        (["--json", "ran.py", "ran.py"], "would overwrite"),
+        (["--keep", "ran.py"], "unrecognized arguments: --keep"),
+    ],
+)
+def test_wrong_usage_exits_with_2_before_anything_runs(capfd, arguments, complaint):
+    write("print('ran')", "ran.py")
+    assert main(arguments) == 2
+    printed = capfd.readouterr()
+    assert complaint in printed.err
+    assert printed.out == ""
+
+
+def test_help_has_an_example_and_the_command_itself_never_loads_torch():
+    program = f"""
+        import sys
+        from samedevice.cli.check import main
+        assert main(["--help"]) == main([{write("", "empty.py")!r}]) == 0
+        assert not {{"torch", "ray", "gymnasium"}} & set(sys.modules)
+    """
+    done = subprocess.run([sys.executable, write(program)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "samedevice check train.py" in done.stdout
