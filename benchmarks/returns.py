@@ -62,8 +62,8 @@ TASKS = {
     ),
     "dqn-dials": Task("DQN", DIALS, 50_000, 17),
     "dqn-recall": Task("DQN", RECALL, 100_000, 1.3, {"memory": "lstm"}),
-    "dqn-cartpole": Task("DQN", "CartPole-v1", 50_000, 475),
-    "dqn-acrobot": Task("DQN", "Acrobot-v1", 100_000, -90),
+    "dqn-cartpole": Task("DQN", "CartPole-v1", 50_000, 475, recipe("dqn-cartpole.yaml")),
+    "dqn-acrobot": Task("DQN", "Acrobot-v1", 100_000, -90, recipe("dqn-acrobot.yaml")),
     "sac-pendulum": Task("SAC", "Pendulum-v1", 20_000, -180),
 }
 

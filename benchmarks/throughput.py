@@ -16,7 +16,7 @@ import tempfile
 import time
 from typing import NamedTuple
 
-import psutil
+from memory_use import peak_mib
 from sb3_workloads import MaskedImageEnv, build
 
 
@@ -88,15 +88,6 @@ def theirs(name, device, folder):
         return model.num_timesteps - before
 
     return train
-
-
-def peak_mib():
-    if os.name == "nt":
-        return psutil.Process().memory_info().peak_wset / 2**20
-    import resource
-
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def serve(contender, name, args, pipe):

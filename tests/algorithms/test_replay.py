@@ -139,7 +139,10 @@ def test_a_buffer_on_the_device_learns_the_same(algorithm, device):
 
 @pytest.mark.parametrize(
     ("size", "message"),
-    [(10**12, r"needs [\d,.]+ GiB at 384 bytes a step, but cpu has .* free"), (50, "at least 102")],
+    [
+        (10**12, r"at 384 bytes a step, needs [\d,.]+ GiB, but cpu has .* free"),
+        (50, "at least 102"),
+    ],
 )
 def test_a_size_that_cannot_work_is_refused_at_the_start(size, message):
     with pytest.raises(sd.SamedeviceError, match=message):

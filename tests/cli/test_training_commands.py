@@ -94,6 +94,8 @@ def test_simulate_reports_a_fault_in_the_users_environment(tmp_path, capsys):
         ("train ppo CartPole-v1 --config bad.yaml", "bad.yaml, line 2: gamma cannot be 2"),
         ("train ppo CartPole-v1 --out bad.py", "is a file"),
         ("train ppo bad.py:nan", "at step 2 of episode 1: observation contains NaN"),
+        ("train ppo CartPole-v1 --n-steps 1e12", "GiB free"),
+        ("train sac Pendulum-v1 --net-arch 1e7 1e7", "GiB free"),
         ("train dqn Pendulum-v1", "Use SAC or PPO"),
         ("eval nowhere", "does not exist"),
         ("resume .", "holds no run"),
@@ -110,6 +112,11 @@ def test_bad_input_gets_one_line(tmp_path, capsys, arguments, message):
     assert main(arguments.split()) == 2
     last = capsys.readouterr().err.splitlines()[-1]
     assert last.startswith("error: ") and message in last
+
+
+def test_a_run_that_fails_at_once_leaves_its_folder_free():
+    assert main(["train", "ppo", "bad.py:nan", "--out", "run"]) == 2
+    assert main(["train", "ppo", "CartPole-v1", "--out", "run", *SHORT]) == 0
 
 
 def test_an_environments_exception_keeps_its_traceback():

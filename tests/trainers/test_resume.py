@@ -126,6 +126,13 @@ def test_what_would_change_the_network_is_refused(tmp_path, options, message):
         sd.resume(tmp_path, Strict, **options)
 
 
+def test_options_given_at_resume_survive_a_kill_before_the_next_checkpoint(tmp_path):
+    small("PPO", Strict, out=tmp_path).learn(32)
+    sd.resume(tmp_path, Strict, steps=999, gamma=0.5).step()
+    again = sd.resume(tmp_path, Strict)
+    assert (again.steps, again.options.steps, again.options.gamma) == (32, 999, 0.5)
+
+
 def test_resuming_into_another_folder_leaves_the_first_alone(tmp_path):
     small("PPO", Strict, out=tmp_path / "first").learn(32)
     sd.resume(tmp_path / "first", Strict, out=tmp_path / "second").learn(64)

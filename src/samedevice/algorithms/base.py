@@ -12,12 +12,10 @@ from torch import Tensor, nn
 from samedevice.algorithms.batch import Batch, Sampling
 from samedevice.algorithms.optimizer import Adam
 from samedevice.envs.actions import ActionCodec
-from samedevice.envs.observations import ObservationCodec
 from samedevice.options import Options, scheduled_value
 from samedevice.placement import download, load_weights
 from samedevice.policy.network import Policy
 from samedevice.policy.spec import HeadKind
-from samedevice.policy.statistics import RewardScale
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 
@@ -57,14 +55,8 @@ class Algorithm(ABC, Generic[OptionsT]):
         self.n_envs = n_envs
         self.rng = rng
         self.networks = nn.ModuleDict()
-        self.reward_scale = RewardScale(n_envs)
         self._tensors: dict[str, list[Tensor]] = defaultdict(list)
         self._numbers: dict[str, float] = {}
-
-    @classmethod
-    def default_widths(cls, observations: ObservationCodec, options: OptionsT) -> list[int]:
-        """The hidden layers after the encoder, where `net_arch` is not given."""
-        return [64, 64]
 
     @classmethod
     def has_critic(cls, options: OptionsT) -> bool:
@@ -121,12 +113,10 @@ class Algorithm(ABC, Generic[OptionsT]):
         return {
             "networks": download(self.networks.state_dict()),
             "optimizer": self.optimizer.state(),
-            "reward_scale": self.reward_scale.state(),
             "rng": self.rng.bit_generator.state,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         load_weights(self.networks, state["networks"], self.policy.device)
         self.optimizer.restore(state["optimizer"])
-        self.reward_scale.restore(state["reward_scale"])
         self.rng.bit_generator.state = state["rng"]

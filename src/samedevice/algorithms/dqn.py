@@ -11,7 +11,6 @@ from samedevice.algorithms.off_policy import Follower, OffPolicyAlgorithm, froze
 from samedevice.algorithms.replay import Draw
 from samedevice.envs.actions import CHOICES, ActionCodec
 from samedevice.envs.masks import MASK
-from samedevice.envs.observations import ObservationCodec
 from samedevice.errors import EnvError
 from samedevice.kernels import dqn as kernel
 from samedevice.kernels.policy import PlainPolicy
@@ -52,10 +51,6 @@ class DQNAlgorithm(OffPolicyAlgorithm[DQNOptions]):
     ) -> None:
         super().__init__(policy, options, n_envs, rng)
         self.target = self.networks["target"] = frozen_copy(policy)
-
-    @classmethod
-    def default_widths(cls, observations: ObservationCodec, options: DQNOptions) -> list[int]:
-        return [] if observations.only_images else [128, 128]
 
     @classmethod
     def has_critic(cls, options: DQNOptions) -> bool:

@@ -13,6 +13,7 @@ from samedevice.algorithms.batch import Batch, Sampling
 from samedevice.algorithms.replay import Draw, Replay
 from samedevice.options import OffPolicyOptions
 from samedevice.placement import download
+from samedevice.policy.statistics import Moments
 
 OptionsT = TypeVar("OptionsT", bound=OffPolicyOptions)
 Network = TypeVar("Network", bound=nn.Module)
@@ -27,6 +28,7 @@ class Follower:
 
     def __init__(self, source: nn.Module, target: nn.Module) -> None:
         self._source, self._target = source, target
+        self._weights: tuple[list[Tensor], list[Tensor]]
         self._weights = list(target.parameters()), list(source.parameters())
         self._has_buffers = any(True for _ in source.buffers())
 
@@ -45,6 +47,9 @@ class OffPolicyAlgorithm(Algorithm[OptionsT]):
         super().prepare()
         self.replay = Replay(self.policy, self.options, self.n_envs)
         self.replay.check(self.options)
+        # Not PPO's deviation of the return: a random warm-up inflates that for good, and the
+        # differences between actions then sink below the noise of the gradient steps.
+        self.reward_sizes = Moments()
 
     def set_options(self, options: OptionsT) -> None:
         self.replay.check(options)
@@ -61,7 +66,8 @@ class OffPolicyAlgorithm(Algorithm[OptionsT]):
         self.replay.add(batch)
         if clock.steps + batch.rewards.size <= options.learning_starts:
             return
-        scale = self.reward_scale.deviation if options.norm_reward else 1.0
+        sizes = self.reward_sizes
+        scale = float(sizes.mean) if options.norm_reward and sizes.count else 1.0
         for _ in range(
             batch.rewards.size if options.gradient_steps < 0 else options.gradient_steps
         ):
@@ -76,15 +82,19 @@ class OffPolicyAlgorithm(Algorithm[OptionsT]):
         """Take a gradient step, and return each step's temporal-difference error."""
 
     def end_iteration(self, batches: list[Batch]) -> dict[str, float]:
-        if self.options.norm_reward:
-            rewards = np.concatenate([batch.rewards for batch in batches])
-            ended = np.concatenate([batch.ended for batch in batches])
-            self.reward_scale.update(rewards, ended, self.options.gamma)
+        rewards = np.concatenate([batch.rewards for batch in batches])
+        if rewards.any():
+            self.reward_sizes.update(np.abs(rewards[rewards != 0]))
         return super().end_iteration(batches)
 
     def state(self) -> dict[str, Any]:
-        return {**super().state(), "replay": self.replay.state()}
+        return {
+            **super().state(),
+            "replay": self.replay.state(),
+            "reward_sizes": self.reward_sizes.state(),
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
         self.replay.restore(state["replay"])
+        self.reward_sizes.restore(state["reward_sizes"])

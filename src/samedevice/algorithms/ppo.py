@@ -13,7 +13,6 @@ from samedevice.algorithms.batch import Batch, Sampling
 from samedevice.algorithms.minibatches import Minibatches
 from samedevice.algorithms.returns import generalised_advantages
 from samedevice.envs.masks import MASK
-from samedevice.envs.observations import ObservationCodec
 from samedevice.envs.spaces import Arrays
 from samedevice.kernels import ppo as kernel
 from samedevice.kernels.ppo import LossSettings
@@ -23,6 +22,7 @@ from samedevice.policy.custom import refreshing, running_norms
 from samedevice.policy.network import Policy
 from samedevice.policy.normaliser import Tensors
 from samedevice.policy.plain import plain_view
+from samedevice.policy.statistics import RewardScale
 
 REWARD_CLIP = 10.0
 KL_TOLERANCE = 1.5
@@ -84,13 +84,9 @@ class PPOAlgorithm(Algorithm[PPOOptions]):
     ) -> None:
         super().__init__(policy, options, n_envs, rng)
         policy.initialise_for_policy_gradients(options.log_std_init)
+        self.reward_scale = RewardScale(n_envs)
         # A multiple of `kl_coef`, so that a change to that option takes effect.
         self.kl_multiple = 1.0
-
-    @classmethod
-    def default_widths(cls, observations: ObservationCodec, options: PPOOptions) -> list[int]:
-        # An image's encoder ends in a hidden layer already.
-        return [] if observations.only_images else [64, 64]
 
     def prepare(self) -> None:
         super().prepare()
@@ -181,11 +177,16 @@ class PPOAlgorithm(Algorithm[PPOOptions]):
         return targets
 
     def state(self) -> dict[str, Any]:
-        return {**super().state(), "kl_multiple": self.kl_multiple}
+        return {
+            **super().state(),
+            "kl_multiple": self.kl_multiple,
+            "reward_scale": self.reward_scale.state(),
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
         self.kl_multiple = state["kl_multiple"]
+        self.reward_scale.restore(state["reward_scale"])
 
 
 def _kl_on_host(log_ratios: list[Tensor]) -> float:

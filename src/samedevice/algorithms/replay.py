@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from samedevice.algorithms.batch import Batch
@@ -15,7 +14,7 @@ from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
 from samedevice.errors import OptionError
 from samedevice.options import OffPolicyOptions
-from samedevice.placement import HOST, Columns, free_bytes
+from samedevice.placement import HOST, Columns, require_room
 from samedevice.policy.memory import STATE, plan_sequences
 from samedevice.policy.network import Policy
 from samedevice.policy.normaliser import Tensors
@@ -68,21 +67,12 @@ class Replay:
         self._row_bytes = sum(array.nbytes for array in example.values()) + BOOKKEEPING_BYTES
         self.size = options.buffer_size or min(DEFAULT_SIZE, DEFAULT_BYTES // self._row_bytes)
         home = self.device if options.buffer_device == "device" else HOST
-        self._require_room(home)
+        what = f"buffer_size {self.size:,}, at {self._row_bytes:,} bytes a step,"
+        require_room(what, self.size * self._row_bytes, home)
         self.ring = Ring(self.size // n_envs + 1, n_envs)
         self.columns = Columns(example, self.ring.size, home)
         self._tree = SumTree(self.ring.size) if options.prioritized_replay else None
         self._top_priority = 1.0
-
-    def _require_room(self, home: torch.device) -> None:
-        needed, free = self.size * self._row_bytes, free_bytes(home)
-        if needed > free:
-            raise OptionError(
-                f"buffer_size {self.size:,} needs {needed / 2**30:,.1f} GiB at {self._row_bytes:,} "
-                f"bytes a step, but {home} has {free / 2**30:,.1f} GiB free. At most "
-                f"{free // self._row_bytes:,} steps fit.",
-                "buffer_size",
-            )
 
     def check(self, options: OffPolicyOptions) -> None:
         """A batch must not wrap round onto itself, even if every step of it is truncated."""
@@ -112,7 +102,8 @@ class Replay:
         reward_scale: float,
         rng: np.random.Generator,
     ) -> Draw:
-        count, length = self.minibatch_shape(options)
+        length = min(options.sequence_length, options.batch_size) if self._has_memory else 1
+        count = options.batch_size // length
         drawn, weights = self._first_rows(count, options, progress, rng)
         if self._has_memory:
             rows, is_real = self._sequences(drawn, length)
@@ -142,18 +133,9 @@ class Replay:
 
     def on_device(self, draw: Draw, along: Arrays) -> Transitions:
         """`along` crosses with the minibatch, and arrives in `now`."""
-        requests = (
-            (draw.now, draw.now_plan | along),
-            (draw.next, draw.next_plan),
-            ({}, draw.targets),
-        )
-        now, after, sent = self.columns.read(requests, self.device)
+        requests = (draw.now, draw.now_plan | along), (draw.next, draw.next_plan)
+        now, after, sent = self.columns.read([*requests, ({}, draw.targets)], self.device)
         return Transitions(now, after, sent["rewards"], sent["discounts"], sent.get("weights"))
-
-    def minibatch_shape(self, options: OffPolicyOptions) -> tuple[int, int]:
-        """Sequences, and the steps in each. Without memory a sequence is one step."""
-        length = min(options.sequence_length, options.batch_size) if self._has_memory else 1
-        return options.batch_size // length, length
 
     def _first_rows(
         self, count: int, options: OffPolicyOptions, progress: float, rng: np.random.Generator

@@ -12,7 +12,6 @@ from samedevice.algorithms.off_policy import Follower, OffPolicyAlgorithm, froze
 from samedevice.algorithms.replay import Draw
 from samedevice.envs.actions import CHOICES, CONTROLS, NORMAL, ActionCodec
 from samedevice.envs.masks import MASK
-from samedevice.envs.observations import ObservationCodec
 from samedevice.errors import EnvError
 from samedevice.options import SACOptions
 from samedevice.policy.layers import MLP
@@ -48,8 +47,8 @@ class SACAlgorithm(OffPolicyAlgorithm[SACOptions]):
         self, policy: Policy, options: SACOptions, n_envs: int, rng: np.random.Generator
     ) -> None:
         super().__init__(policy, options, n_envs, rng)
-        widths = options.net_arch.vf if options.net_arch else policy.spec.actor_widths
-        self.critics = TwinCritics(policy, widths)
+        assert options.net_arch is not None
+        self.critics = TwinCritics(policy, options.net_arch.vf)
         self.target_trunk, self.target_critics = (
             frozen_copy(policy.trunk),
             frozen_copy(self.critics),
@@ -65,10 +64,6 @@ class SACAlgorithm(OffPolicyAlgorithm[SACOptions]):
             }
         )
         self._gradient_steps = 0
-
-    @classmethod
-    def default_widths(cls, observations: ObservationCodec, options: SACOptions) -> list[int]:
-        return [256, 256]
 
     @classmethod
     def has_critic(cls, options: SACOptions) -> bool:

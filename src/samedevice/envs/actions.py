@@ -67,7 +67,7 @@ class ActionCodec:
         if not self.allows(actions, masks):
             raise DivergedError("the policy's outputs are not finite")
         if self._is_plain:
-            return actions[CHOICES].ravel().tolist()
+            return list(actions[CHOICES].ravel())
         columns = {field.path: self._decode(field, actions[field.array]) for field in self.fields}
         if () in columns:
             return columns[()]
@@ -77,7 +77,7 @@ class ActionCodec:
     def _decode(self, field: Field, chosen: np.ndarray) -> list[Any]:
         at, space = field.columns, field.space
         if isinstance(space, spaces.Discrete):
-            return (chosen[:, at.start] + space.start).tolist()
+            return list((chosen[:, at.start] + space.start).astype(space.dtype))
         if field.array == CHOICES:
             values = chosen[:, at] + self.starts[at]
         else:

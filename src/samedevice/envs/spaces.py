@@ -13,7 +13,7 @@ Path = tuple[Any, ...]
 Leaf = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 Arrays = dict[str, np.ndarray]
 
-MAX_LEAF_SIZE = 2**26
+MAX_ENTRIES = 2**25
 
 
 def leaves(space: spaces.Space, role: str, path: Path = ()) -> Iterator[tuple[Path, Leaf]]:
@@ -105,6 +105,8 @@ def describe(space: spaces.Space) -> dict[str, Any]:
 
 def rebuild(description: Mapping[str, Any]) -> spaces.Space:
     """The inverse of `describe`."""
+    if (entries := _entries(description)) > MAX_ENTRIES:
+        raise EnvError(f"a space has {entries:,} entries, and the limit is {MAX_ENTRIES:,}.")
     kind = description["type"]
     if kind == "Dict":
         pairs = zip(description["keys"], map(rebuild, description["spaces"]), strict=True)
@@ -118,13 +120,17 @@ def rebuild(description: Mapping[str, Any]) -> spaces.Space:
             description["nvec"], dtype=description["dtype"], start=description["start"]
         )
     shape = tuple(description["shape"])
-    if math.prod(shape) > MAX_LEAF_SIZE:
-        raise ValueError(f"a space of shape {shape} has more than {MAX_LEAF_SIZE:,} entries")
     if kind == "MultiBinary":
         return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
     dtype = np.dtype(description["dtype"])
     low, high = (np.resize(np.array(description[end], dtype), shape) for end in ("low", "high"))
     return spaces.Box(low, high, shape, dtype.type)
+
+
+def _entries(description: Mapping[str, Any]) -> int:
+    if "spaces" in description:
+        return sum(map(_entries, description["spaces"]))
+    return abs(math.prod(map(int, description.get("shape", ()))))
 
 
 def _describe_bound(bound: np.ndarray) -> list[Any]:

@@ -28,7 +28,7 @@ class StoredEnv(BaseModel):
     def of(cls, recipe: EnvRecipe) -> Self:
         source, kwargs = recipe.source, dict(recipe.kwargs)
         if isinstance(source, partial) and not source.args:
-            source, kwargs = source.func, source.keywords | kwargs
+            kwargs, source = source.keywords | kwargs, source.func
         spec = source.spec if recipe.is_instance else None
         if spec and spec.id in gym.registry and not spec.additional_wrappers:
             limit = {"max_episode_steps": spec.max_episode_steps} if spec.max_episode_steps else {}

@@ -140,6 +140,18 @@ class Options(BaseModel):
     """Longest episode, in steps, that a resumed run rebuilds."""
 
     @classmethod
+    def defaults_for(cls, *, only_images: bool, continuous: bool) -> dict[str, Any]:
+        """The defaults that depend on the environment's spaces."""
+        # An image's encoder ends in a hidden layer already.
+        return {"net_arch": [] if only_images else [64, 64]}
+
+    def suited_to(self, *, only_images: bool, continuous: bool) -> Self:
+        """Return these options with those defaults wherever nothing was given."""
+        defaults = self.defaults_for(only_images=only_images, continuous=continuous)
+        given = self.model_fields_set - ({"net_arch"} if self.net_arch is None else set())
+        return self.parse(defaults | {name: getattr(self, name) for name in given})
+
+    @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Validate `values`, and name the first that is wrong."""
         try:

@@ -11,6 +11,7 @@ from samedevice.options.values import (
     Fixed,
     Fraction,
     Positive,
+    Scheduled,
     Whole,
     parse_count,
     parse_number,
@@ -40,6 +41,8 @@ def _parse_target_entropy(value: Any) -> float | str:
 
 
 class OffPolicyOptions(Options):
+    norm_reward: bool = True
+    """Divide rewards by the running mean size of those that are not 0."""
     buffer_size: Annotated[Count | None, Fixed] = None
     """Steps that the replay buffer holds. By default a million, or what fits in 2 GiB."""
     buffer_device: Annotated[Literal["host", "device"], AnyCase] = "host"
@@ -65,13 +68,15 @@ class OffPolicyOptions(Options):
 
 
 class DQNOptions(OffPolicyOptions):
+    learning_rate: Scheduled = "lin_1e-3"
+    """Adam's step size. lin_X falls linearly from X to 0 over the run."""
     double: bool = True
     """Let the online network choose the action that the target network values."""
     dueling: Annotated[bool, Fixed] = True
     """Learn a state's value apart from the actions' advantages."""
     tau: Annotated[Positive, Field(le=1)] = 1.0
     """Share of the way that the target network moves when it is updated."""
-    target_update_interval: Count = 250
+    target_update_interval: Count = 1000
     """Environment steps between updates of the target network."""
     exploration_initial_eps: Fraction = 1.0
     """First share of random actions."""
@@ -98,3 +103,7 @@ class SACOptions(OffPolicyOptions):
     """What a learned temperature aims at. auto: -1 a control, and 0.3 log(legal choices)."""
     batch_size: Count = 256
     """Steps in a minibatch."""
+
+    @classmethod
+    def defaults_for(cls, *, only_images: bool, continuous: bool) -> dict[str, Any]:
+        return {"net_arch": [256, 256]}

@@ -1,6 +1,6 @@
 """PPO's options. Names and meanings are Stable-Baselines3's wherever it has them."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from samedevice.options.common import Activation, Options
 from samedevice.options.values import (
@@ -15,8 +15,12 @@ from samedevice.options.values import (
 
 
 class PPOOptions(Options):
-    n_steps: Count = 256
-    """Steps of each environment in a rollout."""
+    gamma: Fraction = 0.98
+    """Discount factor."""
+    learning_rate: Scheduled = 2e-3
+    """Adam's step size. Takes lin_X. With continuous actions or only images, 1e-3 by default."""
+    n_steps: Count = 128
+    """Steps of each environment in a rollout. With continuous actions, 256 by default."""
     batch_size: Count = 128
     """Steps in a minibatch."""
     n_epochs: Count = 10
@@ -29,8 +33,8 @@ class PPOOptions(Options):
     """How far a value can move from its estimate in the rollout. Takes lin_X."""
     normalize_advantage: bool = True
     """Standardise the advantages of each minibatch."""
-    ent_coef: Scheduled = 0.0
-    """Weight of the entropy bonus. Takes lin_X."""
+    ent_coef: Scheduled = 0.01
+    """Weight of the entropy bonus. Takes lin_X. With continuous actions, 0 by default."""
     vf_coef: NonNegative = 0.5
     """Weight of the value loss."""
     target_kl: Positive | None = None
@@ -45,3 +49,14 @@ class PPOOptions(Options):
     """Activation of the hidden layers: tanh, relu, elu, gelu, silu or leakyrelu."""
     max_grad_norm: Positive | None = 0.5
     """Gradients are scaled down to this norm."""
+
+    @classmethod
+    def defaults_for(cls, *, only_images: bool, continuous: bool) -> dict[str, Any]:
+        defaults = super().defaults_for(only_images=only_images, continuous=continuous)
+        if only_images:
+            defaults |= {"learning_rate": 1e-3}
+        if continuous:
+            # A narrow Gaussian leaves the clip range in one large step, and a bonus widens one
+            # whose samples are clipped without limit.
+            defaults |= {"learning_rate": 1e-3, "n_steps": 256, "ent_coef": 0.0}
+        return defaults

@@ -1,7 +1,7 @@
 """Choosing a device, and crossing to and from it. No other training code moves data."""
 
 from samedevice.placement.choice import HOST, Placement, choose, resolve
-from samedevice.placement.columns import Columns, free_bytes
+from samedevice.placement.columns import Columns, require_room
 from samedevice.placement.crossing import download, load_weights, move, upload
 from samedevice.placement.nested import to_device
 from samedevice.placement.scopes import building_on_host, seeded_torch, threads_for
@@ -13,9 +13,9 @@ __all__ = [
     "building_on_host",
     "choose",
     "download",
-    "free_bytes",
     "load_weights",
     "move",
+    "require_room",
     "resolve",
     "seeded_torch",
     "threads_for",

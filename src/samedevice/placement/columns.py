@@ -8,13 +8,23 @@ import psutil
 import torch
 from torch import Tensor
 
+from samedevice.errors import OptionError
 from samedevice.placement.crossing import download, upload
 
 Arrays = Mapping[str, np.ndarray]
 Tensors = dict[str, Tensor]
 
 
-def free_bytes(device: torch.device) -> int:
+def require_room(what: str, needed: int, device: torch.device) -> None:
+    """Refuse, with the figures, what would not fit in a device's free memory."""
+    if needed > (free := _free_bytes(device)):
+        raise OptionError(
+            f"{what} needs {needed / 2**30:,.1f} GiB, but {device} has {free / 2**30:,.1f} GiB "
+            f"free. It has to be {needed / free:,.1f} times smaller."
+        )
+
+
+def _free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     limits = [psutil.virtual_memory().available]

@@ -35,8 +35,8 @@ def _move(value: Any, device: torch.device, non_blocking: bool) -> Any:
         if device.type == "mps" and value.dtype == torch.float64:
             value = value.float()
         return value.to(device, non_blocking=non_blocking)
-    if isinstance(value, torch.nn.utils.rnn.PackedSequence):
-        return value.to(device=device)  # its batch sizes have to stay on the CPU
+    if isinstance(value, tuple) and hasattr(value, "to"):
+        return value.to(device)  # a PackedSequence, whose batch sizes have to stay on the CPU
     if isinstance(value, MutableMapping):
         moved = copy.copy(value)
         for key, item in value.items():

@@ -16,6 +16,7 @@ from samedevice.errors import RunError, warn
 from samedevice.storage.checkpoint import Checkpoint, write_checkpoint
 from samedevice.storage.manifest import DamagedError, Manifest
 
+OPTIONS = "options.yaml"
 CHECKPOINT_NAME = re.compile(r"(\d+)-step-\d+")
 
 
@@ -67,7 +68,7 @@ class RunFolder:
                 f"{self.path} already holds a run. Choose another folder, or continue that run "
                 "with `samedevice resume` (sd.resume in Python)."
             )
-        for name in ("progress.csv", "episodes.csv", "options.yaml", "best"):
+        for name in ("progress.csv", "episodes.csv", OPTIONS, "best"):
             if (self.path / name).exists():
                 raise RunError(f"{self.path} already holds {name}. Choose another folder.")
         nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
@@ -130,6 +131,11 @@ class RunFolder:
         if max((serial for serial, _ in self.checkpoints()), default=0) > self._serial:
             self.unlock()
             raise RunError(f"another trainer has written to {self.path}. Resume it from there.")
+
+    def clear(self) -> None:
+        for _, checkpoint in self.checkpoints():
+            shutil.rmtree(checkpoint, ignore_errors=True)
+        (self.path / OPTIONS).unlink(missing_ok=True)
 
     def add(
         self, manifest: Manifest, weights: Arrays, state: dict[str, Any] | None, keep: int

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import AbstractContextManager, nullcontext
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,13 @@ from samedevice.envs.spaces import Arrays, describe
 from samedevice.errors import DivergedError, EnvError
 from samedevice.options import Options, references
 from samedevice.placement import (
+    HOST,
     building_on_host,
     choose,
     download,
     load_weights,
     move,
+    require_room,
     resolve,
     seeded_torch,
     threads_for,
@@ -30,6 +33,9 @@ from samedevice.policy.network import Policy
 from samedevice.policy.spec import PolicySpec
 from samedevice.policy.statistics import ObservationStatistics
 from samedevice.training.collector import Collector
+
+# The weight, its gradient and Adam's two moments.
+BYTES_PER_PARAMETER = 16
 
 
 class Engine:
@@ -46,12 +52,18 @@ class Engine:
         assert options.n_envs is not None
         self.envs = EnvGroup(recipe, options.n_envs, options, acting)
         kind.check_actions(self.envs.action_codec)
+        options = self.envs.options = options.suited_to(
+            only_images=self.envs.observation_codec.only_images,
+            continuous=bool(self.envs.action_codec.real_width),
+        )
         if spec is not None:
             _check_still_fits(spec, self.envs)
+        spec = spec or _specify(kind, self.envs, options)
+        _require_room_for_networks(spec, options)
 
         encoder = references.resolved(options.encoder)
         with building_on_host(int(building.integers(2**63))):
-            self.policy = Policy(spec or _specify(kind, self.envs, options), encoder)
+            self.policy = Policy(spec, encoder)
             self.algorithm = kind(self.policy, options, len(self.envs), learning)
         networks = torch.nn.ModuleList([self.policy, self.algorithm.networks])
         self.placement = choose(options.device, networks)
@@ -65,6 +77,11 @@ class Engine:
         move(networks, self.placement.device)
         self.algorithm.prepare()
         self.collector = Collector(self.envs, acting_policy, acting)
+        rollout = self.algorithm.sampling(Clock(0, None)).steps
+        step_bytes = sum(array.nbytes for array in self.envs.observations.values())
+        require_room(
+            f"a batch of {rollout:,} steps of each environment", rollout * step_bytes, HOST
+        )
         self.statistics = ObservationStatistics(self.policy.spec.observations)
         self._was_broken_off = False
 
@@ -107,8 +124,9 @@ class Engine:
 
     def weights(self) -> Arrays:
         weights = download(self.policy.state_dict())
-        if any(np.isnan(array).any() for array in weights.values()):
-            raise DivergedError("the weights hold NaN")
+        for name, _ in self.policy.named_parameters():
+            if not np.isfinite(weights.get(name, 0)).all():
+                raise DivergedError(f"{name} is not finite")
         return weights
 
     def state(self) -> dict[str, Any]:
@@ -124,6 +142,12 @@ class Engine:
         self.statistics.restore(state["statistics"])
 
 
+def _require_room_for_networks(spec: PolicySpec, options: Options) -> None:
+    assert options.net_arch is not None
+    count = max(spec.least_parameters(), sum(a * b for a, b in pairwise([1, *options.net_arch.vf])))
+    require_room(f"a network of {count:,} parameters", count * BYTES_PER_PARAMETER, HOST)
+
+
 def _observations(batches: list[Batch]) -> Arrays:
     names = [name for name in batches[0].observations if name != MASK]
     if len(batches) == 1:
@@ -132,7 +156,7 @@ def _observations(batches: list[Batch]) -> Arrays:
 
 
 def _specify(kind: type[Algorithm], envs: EnvGroup, options: Options) -> PolicySpec:
-    arch, widths = options.net_arch, kind.default_widths(envs.observation_codec, options)
+    assert options.net_arch is not None
     return PolicySpec(
         observation_space=describe(envs.observation_codec.space),
         action_space=describe(envs.action_codec.space),
@@ -145,8 +169,8 @@ def _specify(kind: type[Algorithm], envs: EnvGroup, options: Options) -> PolicyS
         memory=options.memory,
         memory_size=options.memory_size,
         activation=options.activation,
-        actor_widths=arch.pi if arch else widths,
-        critic_widths=(arch.vf if arch else widths) if kind.has_critic(options) else None,
+        actor_widths=options.net_arch.pi,
+        critic_widths=options.net_arch.vf if kind.has_critic(options) else None,
         head=kind.head,
     )
 

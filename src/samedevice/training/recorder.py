@@ -8,7 +8,7 @@ from samedevice.envs.spaces import Arrays
 from samedevice.errors import RunError
 from samedevice.options.plain_yaml import write_yaml
 from samedevice.storage.files import replace_text
-from samedevice.storage.folder import RunFolder
+from samedevice.storage.folder import OPTIONS, RunFolder
 from samedevice.storage.logs import Logs, Row
 from samedevice.storage.manifest import Manifest
 
@@ -22,13 +22,24 @@ class Recorder:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.saved_steps: int | None = None
+        self.saved_options: dict[str, Any] | None = None
         self._log_rows: Mapping[str, int] = {}
         self._logs: Logs | None = None
         self._best = RunFolder(folder.path / "best")
         self._next_save = monotonic() + SECONDS_BETWEEN_CHECKPOINTS
 
-    def continue_from(self, steps: int, log_rows: Mapping[str, int]) -> None:
-        self.saved_steps, self._log_rows = steps, log_rows
+    @property
+    def has_logged(self) -> bool:
+        return self._logs is not None
+
+    def continue_from(self, manifest: Manifest, log_rows: Mapping[str, int]) -> None:
+        self.saved_steps, self.saved_options = manifest.steps, manifest.options
+        self._log_rows = log_rows
+
+    def discard(self) -> None:
+        """Take back the only checkpoint, of a run that got nowhere."""
+        self.folder.clear()
+        self.saved_steps = self.saved_options = None
 
     def log(self, metrics: Row, episodes: Sequence[Row]) -> None:
         if self._logs is None:
@@ -44,9 +55,9 @@ class Recorder:
         began = monotonic()
         rows = self._logs.rows if self._logs else self._log_rows
         self.folder.add(manifest, weights, state | {"log_rows": rows}, keep)
-        self.saved_steps = manifest.steps
+        self.continue_from(manifest, rows)
         try:
-            replace_text(self.folder.path / "options.yaml", _reusable_options(manifest))
+            replace_text(self.folder.path / OPTIONS, _reusable_options(manifest))
         except OSError as error:
             raise RunError(f"cannot write in {self.folder.path}: {error.strerror}.") from None
         took = monotonic() - began

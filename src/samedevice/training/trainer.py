@@ -3,7 +3,8 @@
 import os
 import secrets
 import time
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -53,12 +54,12 @@ class Trainer:
     def _assemble(self, recipe: EnvRecipe, options: Options, spec: PolicySpec | None) -> None:
         n_envs = options.n_envs or (1 if recipe.is_instance else self.algorithm.default_n_envs)
         seed = secrets.randbelow(2**31) if options.seed is None else options.seed
-        self._options = options.model_copy(update={"n_envs": n_envs, "seed": seed})
+        options = options.model_copy(update={"n_envs": n_envs, "seed": seed})
         self._recipe = recipe
         self._run_id = secrets.token_hex(8)
         self._history = History()
-        self._evaluation = PeriodicEvaluation(recipe, self._options)
-        self._engine = Engine(self.algorithm, recipe, self._options, spec)
+        self._evaluation = PeriodicEvaluation(recipe, options)
+        self._engine = Engine(self.algorithm, recipe, options, spec)
         self.agent = Agent(self._engine.policy, recipe.amended, seed)
         """The agent being trained. It shares the trainer's weights."""
 
@@ -76,7 +77,7 @@ class Trainer:
             trainer._history.restore(state["history"])
             trainer._engine.restore_learning(checkpoint.weights(), state)
             if folder.checkpoints():
-                trainer._recorder.continue_from(trainer.steps, state["log_rows"])
+                trainer._recorder.continue_from(checkpoint.manifest, state["log_rows"])
         if restarted := trainer._engine.collector.restore(state["collector"]):
             warn(
                 f"{restarted} of {options.n_envs} environments could not replay the episode in "
@@ -88,7 +89,7 @@ class Trainer:
     @property
     def options(self) -> Options:
         """The options in force. Change them with `set`."""
-        return self._options
+        return self._engine.algorithm.options
 
     @property
     def steps(self) -> int:
@@ -113,10 +114,9 @@ class Trainer:
             raise OptionError(
                 f"{refused[0]} cannot be set on a trainer. Save it and use sd.resume."
             )
-        changed = self._options.changed(options)
+        changed = self.options.changed(options)
         self._evaluation.set_options(changed)
         self._engine.set_options(changed)
-        self._options = changed
 
     def learn(self, steps: int | str | None = None, callback: Any = None) -> Self:
         """Train until `self.steps`, the run's total, reaches `steps`, in whole iterations.
@@ -153,12 +153,9 @@ class Trainer:
 
     def _iterate(self) -> tuple[Metrics, list[Episode]]:
         recorder, before = self._recorder, self.steps
-        if recorder:
-            recorder.folder.lock()
-            if recorder.saved_steps is None:  # so that there is always something to resume
-                self._checkpoint(recorder)
-        began = time.perf_counter()
-        taken, episodes, learned = self._engine.iterate(before, self.options.steps)
+        with self._first_checkpoint(recorder) if recorder else nullcontext():
+            began = time.perf_counter()
+            taken, episodes, learned = self._engine.iterate(before, self.options.steps)
         metrics = self._history.add(taken, time.perf_counter() - began, episodes) | learned
         if self._evaluation.is_due(before, self.steps):
             metrics["eval_return"] = self._evaluation.run(self.agent).mean_return
@@ -170,6 +167,20 @@ class Trainer:
             if recorder.is_due(before, self.steps, self.options.checkpoint_every):
                 self._checkpoint(recorder)
         return metrics, episodes
+
+    @contextmanager
+    def _first_checkpoint(self, recorder: Recorder) -> Iterator[None]:
+        """Before this trainer's first iteration, see that a kill leaves this very run to resume."""
+        recorder.folder.lock()
+        is_new = recorder.saved_steps is None
+        if not recorder.has_logged and recorder.saved_options != self._plain_options():
+            self._checkpoint(recorder)
+        try:
+            yield
+        except Exception:
+            if is_new:  # so that the same command works once the fault is mended
+                recorder.discard()
+            raise
 
     def save(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Write a checkpoint, for `sd.load` and `sd.resume`, in `path` or the run's own folder."""
@@ -216,12 +227,15 @@ class Trainer:
         """Whether opening this run will take trust."""
         return self.options.encoder is not None or StoredEnv.of(self._recipe).needs_trust
 
+    def _plain_options(self) -> dict[str, Any]:
+        return self.options.model_dump(mode="json", exclude=NOT_PLAIN)
+
     def _manifest(self, eval_return: float | None = None) -> Manifest:
         return Manifest(
             run_id=self._run_id,
             algorithm=self.algorithm.name,
             steps=self.steps,
-            options=self.options.model_dump(mode="json", exclude=NOT_PLAIN),
+            options=self._plain_options(),
             env=StoredEnv.of(self._recipe),
             policy=self._engine.policy.spec,
             encoder=references.name_of(self.options.encoder),
