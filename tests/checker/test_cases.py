@@ -123,7 +123,7 @@ def test_a_correct_program_under_the_command(name, check):
 
 @pytest.fixture(scope="module")
 def on_stub(tmp_path_factory):
-    """The variables that run a program on PyTorch's real CUDA code, with kernels that do nothing."""
+    """Variables that run a program on PyTorch's real CUDA code, with kernels that do nothing."""
     if not stub.can_build():
         pytest.skip("needs Linux, a C compiler and PyTorch's CUDA build")
     folder = tmp_path_factory.mktemp("stub")

@@ -240,3 +240,26 @@ def test_help_has_an_example_and_the_command_itself_never_loads_torch():
     done = subprocess.run([sys.executable, write(program)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "samedevice check train.py" in done.stdout
+
+
+def test_a_fault_that_the_program_survived_is_not_blamed_for_a_later_exit():
+    program = """
+        import sys, torch
+        try:
+            torch.ones(1).cuda().numpy()
+        except TypeError:
+            torch.ones(1).cuda().cpu().numpy()
+        sys.exit(4)
+    """
+    assert check(program) == (4, [])
+
+
+def test_a_program_may_run_a_simulation_of_its_own():
+    program = """
+        import samedevice as sd
+        with sd.simulate(gpus=3):
+            import torch
+            torch.optim.Adam([torch.ones(1, device="cuda:2", requires_grad=True)])
+    """
+    assert check(program) == (0, [])
+    assert (report()["warnings"], report()["operators"]) == ([], {"cuda:2": 1})

@@ -8,6 +8,7 @@ import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -75,8 +76,9 @@ def test_a_spawned_child_has_the_gpus_shares_their_memory_and_reports_back():
     context = multiprocessing.get_context("spawn")
     with sd.simulate(gpus=2) as gpu, ProcessPoolExecutor(1, context) as pool:
         shared = torch.zeros(2, device="cuda:1")
+        assert "cuda:1" in pool.submit(repr, shared).result()  # before the child has loaded torch
         assert pool.submit(torch.cuda.device_count).result() == 2
-        assert pool.submit(torch.get_device, shared).result() == 1
+        assert pool.submit(torch.from_numpy, np.ones(1)).result().is_cpu
         assert pool.submit(nn.init.ones_, shared).result().device == shared.device
         assert shared.tolist() == [1, 1]
         assert "same device" in str(pool.submit(torch.add, shared, torch.ones(2)).exception())

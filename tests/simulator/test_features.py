@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import samedevice as sd
@@ -108,6 +107,8 @@ def test_half_precision_that_only_cuda_has_is_computed_in_float32(gpu):
 
 
 def test_wrapper_subclasses_and_jagged_tensors_follow_their_device(gpu):
+    from torch.testing._internal.two_tensor import TwoTensor
+
     on_gpu = torch.ones(2, 3, device="cuda")
     pair = TwoTensor(on_gpu, on_gpu.clone()) * on_gpu
     assert (pair.a + pair.b + on_gpu).is_cuda

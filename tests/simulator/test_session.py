@@ -134,6 +134,22 @@ def test_can_be_started_and_stopped_by_hand_as_in_a_notebook():
     assert str(gpu.warnings[0].at) == "<cell-1>:2"
 
 
+def test_simulations_must_end_in_reverse_order(gpu):
+    with sd.simulate(), pytest.raises(RuntimeError, match="still running"):
+        gpu.stop()
+
+
+def test_what_was_imported_during_a_simulation_still_works_afterwards():
+    with sd.simulate():
+        from torch import Generator, LongTensor, from_numpy
+    assert (
+        from_numpy(torch.ones(1).numpy()).type(LongTensor).dtype
+        == LongTensor(1).dtype
+        == torch.int64
+    )
+    assert torch.rand(1, generator=Generator()).is_cpu
+
+
 @pytest.mark.parametrize("gpus", [0, -1, 17, 1.5, "2", True])
 def test_refuses_a_bad_number_of_gpus(gpus):
     with pytest.raises(ValueError, match="from 1 to 16"):

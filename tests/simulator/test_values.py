@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import warnings
 
 import pytest
 import torch
@@ -13,6 +12,8 @@ from tools.oracle import verdicts
 from tools.oracle.families import families
 
 SAMPLES = 3
+
+pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 def outcome(call, device):
@@ -67,13 +68,6 @@ def compare(names):
                 )
                 compared.add(name)
     return compared
-
-
-@pytest.fixture(autouse=True)
-def quiet():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
 
 
 def test_a_slice_of_the_operators():

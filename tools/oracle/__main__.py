@@ -39,7 +39,10 @@ def record(family: str) -> None:
                     found[subject] = worker.submit(_probe_briefly, family, subject).result()
             except (BrokenProcessPool, RuntimeError, AssertionError):
                 unjudged.append(subject)
-    judged = {subject: verdicts.judgements(results) for subject, results in found.items()}
+    judged = {
+        subject: verdicts.judgements(results, family == "behaviour")
+        for subject, results in found.items()
+    }
     verdicts.save(family, {subject: results for subject, results in judged.items() if results})
     kept, asked = (sum(map(len, results.values())) for results in (judged, found))
     print(f"{family}: {kept:,} verdicts from {asked:,} probes; none for {unjudged}", flush=True)

@@ -21,9 +21,13 @@ class Family(NamedTuple):
 
 @functools.cache
 def families() -> dict[str, Family]:
-    # PyTorch's test library asks about CUDA as it loads, after which no process could be forked.
-    with mock.patch("torch.cuda.is_available", lambda: False), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    # As it loads, PyTorch's test library asks about CUDA, after which no process could be forked,
+    # and it freezes the backends' flags for good.
+    with (
+        mock.patch("torch.cuda.is_available", lambda: False),
+        mock.patch("torch.backends.disable_global_flags"),
+        warnings.catch_warnings(action="ignore"),
+    ):
         from tools.oracle import components, operators, scenarios
     return {
         "operators": Family(operators.OPERATORS, operators.placement),
@@ -43,8 +47,7 @@ def families() -> dict[str, Family]:
 
 def probe(family: str, subject: str) -> dict[str, str]:
     # The stub cannot stand in for cuDNN, so the oracle judges without it, and so must we.
-    with torch.backends.cudnn.flags(enabled=False), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with torch.backends.cudnn.flags(enabled=False), warnings.catch_warnings(action="ignore"):
         return dict(families()[family].probe(subject))
 
 

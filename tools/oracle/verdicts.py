@@ -17,11 +17,7 @@ LEADING_WORDS = 5
 Probes = Iterator[tuple[str, str]]
 """Each probe's name and its verdict, from whichever `cuda` this process has."""
 
-_ABOUT_DEVICES = re.compile(
-    r"device|cuda|cpu|gpu|not implemented for|determinis|autocast|meta tensor|RNG state|hook|"
-    r"enable_timing|Input type",
-    re.I,
-)
+_ABOUT_DEVICES = re.compile("device|cuda|cpu|gpu|not implemented for|determinis|autocast", re.I)
 _STUB_FAILURE = re.compile(
     r"CUDA driver error|CUDA error: (?!invalid device ord)|cusolver|cublas|cufft|cusparse|magma|"
     r"cudnn_status|nccl|dlopen|libcuda|enforce fail|OutOfMemory|compute capability|"
@@ -46,13 +42,16 @@ def is_accepted(verdict: str) -> bool:
     return verdict.startswith("ok")
 
 
-def judgements(verdicts: dict[str, str]) -> dict[str, str]:
-    """Those where the oracle judged, rather than tripping over the stub's meaningless values."""
+def judgements(verdicts: dict[str, str], any_refusal: bool) -> dict[str, str]:
+    """Those where the oracle judged, rather than tripping over the stub's meaningless values.
+
+    Unless the probes are known not to depend on values, a refusal must be about devices.
+    """
     return {
         probe: verdict
         for probe, verdict in verdicts.items()
         if is_accepted(verdict)
-        or (_ABOUT_DEVICES.search(verdict) and not _STUB_FAILURE.search(verdict))
+        or ((any_refusal or _ABOUT_DEVICES.search(verdict)) and not _STUB_FAILURE.search(verdict))
     }
 
 

@@ -21,11 +21,12 @@ from samedevice.checker.descendants import Descendants
 from samedevice.checker.output import noting_unused_gpu, plain_finding
 from samedevice.findings import Report
 from samedevice.findings.causes import Cause
-from samedevice.simulator.journal import Journal, read_report
+from samedevice.simulator.journal import read_report
 from samedevice.simulator.settings import Settings
 
 _GRACE_SECONDS = 5.0
 """How long a program that was told to stop may take over it."""
+_OWN_SIGNAL_SECONDS = 1.0
 _POLL_SECONDS = 0.25
 _WINDOWS_CRASH = 0xC0000000
 
@@ -51,20 +52,17 @@ def check_program(
         settings = Settings(name, gpus, keep_going, real, is_program=True, deadline=deadline)
         run = _Run([sys.executable, *python_arguments], settings)
         run.finish()
-        if run.status != 0 and run.stopped_at is None:
-            journal = Journal(Path(name))
-            journal.add_death(None, [], "")
-            journal.close()
-        report = read_report(Path(name), until=run.stopped_at)
+        failed = run.status != 0 and run.stopped_at is None
+        report = read_report(Path(name), until=run.stopped_at, failed=failed)
 
-    crashed = run.stopped_at is None and not 0 <= run.status < _WINDOWS_CRASH
-    if crashed:
+    has_exited = 0 <= run.status < _WINDOWS_CRASH
+    timed_out = run.signal is None and run.stopped_at is not None
+    if failed and not has_exited:
         report = report.with_finding(plain_finding(Cause.CRASH, _describe_crash(run.status)))
-    if run.signal is not None:
+    if run.signal is not None and not has_exited:
         status = 128 + run.signal
     else:
-        status = 1 if report.findings else 0 if run.stopped_at is not None else run.status
-    timed_out = run.signal is None and run.stopped_at is not None
+        status = 1 if report.findings else 0 if timed_out else run.status
     return Outcome(noting_unused_gpu(report), status, timed_out)
 
 
@@ -89,27 +87,21 @@ class _Run:
             self._note_signal(signal.SIGINT)
 
     def _wait(self, program: subprocess.Popen[bytes], descendants: Descendants) -> None:
-        forwarded = False
-        while True:
+        deadline, passed_on = self._settings.deadline, False
+        while program.returncode is None:
             descendants.look()
             with suppress(subprocess.TimeoutExpired):
                 program.wait(_POLL_SECONDS)
-            deadline = self._settings.deadline
             if self.stopped_at is None and deadline is not None and time.time() >= deadline:
                 self.stopped_at = deadline  # the program interrupts itself
-            if program.returncode is not None:
-                return
-            if self.signal is not None and not forwarded:
-                forwarded = True
+            waited = 0 if self.stopped_at is None else time.time() - self.stopped_at
+            # A signal to the whole group has reached the program too, so give it time to act.
+            if self.signal is not None and not passed_on and waited > _OWN_SIGNAL_SECONDS:
+                passed_on = True
                 if not (self.signal == signal.SIGINT and _shares_keyboard()):
                     program.send_signal(self.signal)
             # After Ctrl-C a program may take its time, to save a checkpoint or to carry on.
-            is_patient = self.signal == signal.SIGINT
-            if (
-                self.stopped_at
-                and not is_patient
-                and time.time() > self.stopped_at + _GRACE_SECONDS
-            ):
+            if waited > _GRACE_SECONDS and self.signal != signal.SIGINT:
                 return
 
     def _note_signal(self, number: int, frame: object = None) -> None:

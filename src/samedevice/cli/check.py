@@ -46,7 +46,7 @@ def main(argv: list[str]) -> int:
         write_json(outcome.report, options.json)
     if outcome.timed_out:
         print(f"\nsamedevice: stopped after {options.max_seconds:g} s, as asked", file=sys.stderr)
-    print_report(outcome.report, transfers=options.transfers)
+    print_report(outcome.report, transfers=options.transfers, simulated=not options.real)
     return outcome.status
 
 

@@ -16,6 +16,8 @@ __all__ = ["Finding", "Location", "Report", "TensorFacts", "Transfers", "audit"]
 
 def __getattr__(name: str) -> Any:
     if name == "audit":
+        import torch  # noqa: F401 (under `check`, this import loads modules that auditing needs)
+
         from samedevice.findings.auditing import audit
 
         return audit

@@ -86,8 +86,7 @@ class Cause(Enum):
     DEVICE_MISMATCH = (
         "device-mismatch",
         "{name} is on {device} and met a tensor on {other}",
-        "make it on the device with `device=`, or move it with `x = x.to(device)`; if this step "
-        "belongs on the CPU, call `.cpu()` on the other tensor",
+        "{detail}; if this step belongs on the CPU, call `.cpu()` on the other tensor instead",
     )
 
     # What only a GPU refuses.

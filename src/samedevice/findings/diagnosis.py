@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -13,6 +14,7 @@ from samedevice.findings.finding import Finding, Location, TensorFacts
 from samedevice.findings.frames import Stack, blamed, locations
 from samedevice.findings.naming import Namer, Path
 
+_MOVE_IT = "move it with `x = x.to(device)` before this line"
 _PLAIN_CONTAINERS = (list, tuple, dict, set)
 
 
@@ -32,9 +34,15 @@ class Suspect:
     """Whether another tensor is an ancestor or a view of this one."""
 
 
+class _Verdict(NamedTuple):
+    cause: Cause
+    detail: object = ""
+    evidence: Path | None = None
+    """The path that shows the cause, which may lead to an ancestor of the stray tensor."""
+
+
 def facts_of(tensor: torch.Tensor, device: str, name: str | None = None) -> TensorFacts:
-    is_lazy = isinstance(tensor, nn.parameter.UninitializedTensorMixin)
-    sizes = () if is_lazy or tensor.is_nested else tensor.shape
+    sizes = () if nn.parameter.is_lazy(tensor) or tensor.is_nested else tensor.shape
     return TensorFacts(device, tuple(sizes), str(tensor.dtype).removeprefix("torch."), name)
 
 
@@ -46,11 +54,12 @@ def explain(
     stack: Sequence[Location] = (),
     exception: str | None = None,
     detail: object = "",
+    subject: str = "",
 ) -> Finding:
-    """Fill in a cause's texts. The stray tensor comes first in `tensors`."""
+    """Fill in a cause's texts. They speak of the first tensor, unless given another `subject`."""
     stray = tensors[0] if tensors else TensorFacts("another device", (), "")
     words = {
-        "name": f"`{stray.name}`" if stray.name else "the first tensor",
+        "name": f"`{subject or stray.name}`" if subject or stray.name else "the first tensor",
         "device": stray.device,
         "other": next((t.device for t in tensors if t.device != stray.device), "the GPU"),
         "detail": detail,
@@ -73,17 +82,18 @@ def diagnose(
     """Describe a fault. A `DEVICE_MISMATCH` is narrowed to its cause where the evidence allows."""
     namer = Namer(stack if suspects else ())
     paths = {suspect: _paths_to(suspect, namer) for suspect in suspects}
-    detail: object = ""
+    verdict = _Verdict(cause, _MOVE_IT)
     if cause is Cause.DEVICE_MISMATCH and suspects:
         suspects = sorted(suspects, key=lambda suspect: _innocence(suspect, paths[suspect]))
-        cause, detail = _why_it_strayed(suspects[0], paths[suspects[0]])
+        verdict = _why_it_strayed(suspects[0], paths[suspects[0]])
     return explain(
-        cause,
+        verdict.cause,
         str(error).strip(),
         tensors=[_named(suspect, paths[suspect]) for suspect in suspects],
         stack=locations(stack),
         exception=type(error).__name__,
-        detail=detail,
+        detail=verdict.detail,
+        subject=str(verdict.evidence or ""),
     )
 
 
@@ -104,37 +114,47 @@ def _named(suspect: Suspect, paths: list[Path]) -> TensorFacts:
 def _innocence(suspect: Suspect, paths: list[Path]) -> tuple[bool, ...]:
     """Sorts the likeliest stray first: on the CPU, not a scalar, and data rather than a weight."""
     on_gpu = suspect.facts.device != "cpu"
-    is_weight = any(path.steps and path.steps[-1].registered for path in paths)
+    is_weight = any(path.is_weight for path in paths)
     return on_gpu, not on_gpu and not suspect.facts.shape, on_gpu and is_weight
 
 
-def _why_it_strayed(stray: Suspect, paths: list[Path]) -> tuple[Cause, object]:
+def _why_it_strayed(stray: Suspect, paths: list[Path]) -> _Verdict:
     for path in paths:
-        if verdict := optimizer_cause(path):
-            return verdict, ""
+        if cause := _optimizer_cause(path):
+            return _Verdict(cause, evidence=path)
     if stray.facts.device != "cpu":
-        return Cause.TWO_GPUS, ""
+        return _Verdict(Cause.TWO_GPUS)
     if stray.built_in_forward:
-        return Cause.LAYER_BUILT_IN_FORWARD, ""
+        return _Verdict(Cause.LAYER_BUILT_IN_FORWARD)
     if stray.copy_discarded:
-        return Cause.TO_RESULT_DISCARDED, stray.copied_at
+        return _Verdict(Cause.TO_RESULT_DISCARDED, stray.copied_at)
     if stray.missed_default_device:
-        return Cause.DEFAULT_DEVICE_IN_OTHER_THREAD, ""
+        return _Verdict(Cause.DEFAULT_DEVICE_IN_OTHER_THREAD)
     if stray.is_recurrent_state:
-        return Cause.MEMORY_ON_CPU, ""
+        return _Verdict(Cause.MEMORY_ON_CPU)
     for path in paths:
         if hidden := hiding_place(path, stray.tensor):
-            return hidden
-    if any(path.steps and path.steps[-1].registered for path in paths):
-        return Cause.MODULE_NOT_MOVED, ""
+            return _Verdict(*hidden, evidence=path)
+    if weights := [path for path in paths if path.is_weight]:
+        return _Verdict(Cause.MODULE_NOT_MOVED, evidence=weights[0])
     if stray.copied_at:
-        return Cause.ONLY_COPY_MOVED, stray.copied_at
-    if any(_is_in_batch(path) for path in paths):
-        return Cause.BATCH_NOT_MOVED, ""
-    return Cause.DEVICE_MISMATCH, ""
+        return _Verdict(Cause.ONLY_COPY_MOVED, stray.copied_at)
+    if entries := [path for path in paths if _is_in_batch(path)]:
+        return _Verdict(Cause.BATCH_NOT_MOVED, evidence=entries[0])
+    return _Verdict(Cause.DEVICE_MISMATCH, _how_to_place(stray.facts))
 
 
-def optimizer_cause(path: Path) -> Cause | None:
+def _how_to_place(stray: TensorFacts) -> str:
+    """The fix that suits the call which made the tensor."""
+    call, place = stray.made_by or "", stray.origin
+    if place is None or stray.made_in is not None:
+        return _MOVE_IT
+    if call in ("cpu", "to", "type", "type_as"):
+        return f"keep it on the GPU at {place}, or move it back with `x = x.to(device)`"
+    return f"give it a device at {place}, with `device=device` or `.to(device)`"
+
+
+def _optimizer_cause(path: Path) -> Cause | None:
     """Whether the path leads to an optimizer's state or to one of its options."""
     for position, step in enumerate(path.steps):
         if isinstance(step.holder, torch.optim.Optimizer):
@@ -161,7 +181,6 @@ def hiding_place(path: Path, tensor: torch.Tensor) -> tuple[Cause, str] | None:
 
 
 def _is_in_batch(path: Path) -> bool:
-    """Whether the tensor is an entry of a mapping that the program itself calls a batch."""
-    return bool(path.steps) and (
-        isinstance(path.steps[-1].holder, Mapping) and "batch" in str(path).lower()
-    )
+    """Whether the tensor is an entry of something that the program itself calls a batch."""
+    holder = path.steps[-2].text if len(path.steps) > 1 else ""
+    return bool(path.steps) and "batch" in (path.variable + holder).lower()

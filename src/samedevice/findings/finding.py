@@ -44,8 +44,12 @@ class TensorFacts:
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> TensorFacts:
-        places = {key: Location.from_json(data[key]) for key in ("origin", "made_in")}
-        return TensorFacts(**data | places | {"shape": tuple(data["shape"])})
+        nested: dict[str, Any] = {
+            "shape": tuple(data["shape"]),
+            "origin": Location.from_json(data["origin"]),
+            "made_in": Location.from_json(data["made_in"]),
+        }
+        return TensorFacts(**data | nested)
 
 
 @dataclass(frozen=True)

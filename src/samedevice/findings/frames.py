@@ -75,6 +75,12 @@ def call_sites() -> tuple[Site | None, Site | None]:
     return library, None
 
 
+def is_called_by_runtime() -> bool:
+    """Whether the call now being intercepted was made by PyTorch's or Python's own code."""
+    owners = (owner_of(frame.f_code.co_filename) for frame in callers(sys._getframe(1)))
+    return next((owner for owner in owners if owner is not Owner.CHECKER), None) is Owner.RUNTIME
+
+
 def locate(site: Site | None) -> Location | None:
     if site is None:
         return None

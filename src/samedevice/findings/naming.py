@@ -51,6 +51,11 @@ class Path:
         return root + "".join(step.text for step in self.steps[start:])
 
     @property
+    def is_weight(self) -> bool:
+        """Whether it ends at a module's parameter or buffer."""
+        return bool(self.steps) and self.steps[-1].registered
+
+    @property
     def unregistered_step(self) -> int | None:
         """Where the path leaves a module by a link that `Module.to()` does not follow."""
         for position in reversed(range(len(self.steps))):
@@ -135,10 +140,9 @@ def _variables(stack: Stack) -> Iterator[tuple[Path, Any]]:
 
 
 def _obscurity(path: Path) -> tuple[bool, ...]:
-    is_weight = bool(path.steps) and path.steps[-1].registered
     return (
-        not (is_weight and any(_is_users_module(step.holder) for step in path.steps)),
-        not is_weight,
+        not (path.is_weight and any(_is_users_module(step.holder) for step in path.steps)),
+        not path.is_weight,
         not (path.passes(torch.optim.Optimizer) and len(path.steps) > 2),
         not path.in_user_code,
     )
@@ -146,7 +150,8 @@ def _obscurity(path: Path) -> tuple[bool, ...]:
 
 def parameter_names(parameters: Iterable[torch.Tensor]) -> dict[int, str]:
     """Name parameters, by `id`, after the largest live module that holds each."""
-    wanted, names = set(map(id, parameters)), {}
+    wanted = set(map(id, parameters))
+    names: dict[int, str] = {}
     modules = [item for item in gc.get_objects() if issubclass(type(item), nn.Module)]
     found = [list(tensors_under((Path(type(module).__name__), module))) for module in modules]
     for entries in sorted(found, key=len):

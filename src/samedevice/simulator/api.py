@@ -18,7 +18,7 @@ from samedevice.simulator.tags import tensors_in
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
-_MAY_READ = {*rules.READS, *rules.NUMBERS, "where", "one_hot", "repeat_interleave"}
+_WATCHED = {*rules.READS, *rules.NUMBERS, *rules.MAY_LACK_KERNEL, *rules.MATCHING_TYPES}
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
@@ -76,7 +76,7 @@ def describe(func: Callable[..., Any]) -> Api:
         for argument in op._schema.arguments
     )
     needs_host = rule is not None and rule.needs_host
-    is_special = is_random or needs_host or name in rules.MAY_LACK_KERNEL or name in _MAY_READ
+    is_special = is_random or needs_host or name in _WATCHED
     if rule is not None and (rule.operator_only or not all(map(is_composite, overloads))):
         rule = None  # it has a kernel, and is judged when that is reached
     return Api(func, name, rule, is_random, takes_device, needs_host, not is_special)

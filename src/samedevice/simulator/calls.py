@@ -43,7 +43,7 @@ def run(api: Api, args: Args, kwargs: Kwargs, tag: Tag, mixed: bool = False) -> 
         else:
             result = _run_with_care(api, args, kwargs, tag, mixed)
     except RuntimeError as error:
-        if tag.device == CPU or not kernels.is_missing_on_cpu(error):
+        if tag.device == CPU or not kernels.is_missing_on_cpu(api.name, error):
             raise
         result = kernels.run_widened(api, args, kwargs, error)
     stamp(result, tag)

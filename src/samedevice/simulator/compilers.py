@@ -93,7 +93,8 @@ class _ScriptMode(OperatorMode):
 def _weights_of(module: Any) -> list[Tensor]:
     if module is None:
         return []
-    own = [tensor for _, tensor in torch._C.ParameterDict(module).items() if tensor is not None]
+    parameters: Any = torch._C.ParameterDict(module)
+    own = [tensor for _, tensor in parameters.items() if tensor is not None]
     return own + [t for _, child in torch._C.ModuleDict(module).items() for t in _weights_of(child)]
 
 

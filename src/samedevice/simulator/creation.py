@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch._C import TensorBase
 
-from samedevice.findings.frames import call_sites
+from samedevice.findings.frames import call_sites, is_called_by_runtime
 from samedevice.simulator import calls, traffic
 from samedevice.simulator.api import Api, Args, Kwargs, handles
 from samedevice.simulator.devices import (
@@ -18,6 +18,7 @@ from samedevice.simulator.devices import (
     another_thread_defaults_to_gpu,
     as_device,
     default_device,
+    gpu_index,
     resolve,
 )
 from samedevice.simulator.patching import Patches
@@ -43,9 +44,9 @@ def create(api: Api, args: Args, kwargs: Kwargs) -> Any:
     if api.name == "normal" and tensors_in([*args, kwargs.get("mean"), kwargs.get("std")]):
         return calls.compute(api, args, kwargs)
     follows = api.name.startswith(("new", "_")) or api.name.endswith("_like")
-    model = kwargs.get("out") if kwargs.get("out") is not None or not follows else tensors_in(args)
+    models = tensors_in([kwargs.get("out"), tensors if follows else None])
     wanted, history = kwargs.get("device"), {}
-    if wanted is None and (models := tensors_in([model])):
+    if wanted is None and models:
         device: int | None = device_of(models[0])
     else:
         wanted = default_device(api.func) if wanted is None else wanted
@@ -79,9 +80,10 @@ def _from_data(api: Api, args: Args, kwargs: Kwargs) -> Any:
     """Build the tensor where its data is, then move it."""
     kwargs = dict(kwargs)
     if api.name == "as_tensor" and len(args) == 3:
-        args, kwargs["device"] = args[:2], args[2]
+        kwargs["device"], args = args[-1], args[:-1]
     is_method = api.name == "new_tensor"
-    data = args[is_method] if len(args) > is_method else kwargs.get("data", kwargs.get("obj"))
+    given = args[1:] if is_method else args
+    data = given[0] if given else kwargs.get("data", kwargs.get("obj"))
     source = device_of(data) if isinstance(data, Tensor) else CPU
     wanted = kwargs.get("device")
     if wanted is None and not is_method:
@@ -146,7 +148,8 @@ def move(
         return result
     calls.require_working_gpu()
     machine.journal.counts[max(device, source.device) + 1] += 1
-    result = begin_at(TensorBase.to(tensor, HOST, **options | {"copy": True}), device, made_by)
+    options["copy"] = True
+    result = begin_at(TensorBase.to(tensor, HOST, **options), device, made_by)
     traffic.count_copy(result, source.device, device, non_blocking)
     if source.device == CPU:
         note_copy(tensor, result)
@@ -158,8 +161,12 @@ def move(
 
 
 def note_copy(original: Tensor, copy: Tensor) -> None:
-    """Remember that the whole of a CPU tensor was sent to a GPU, in case it turns up again."""
-    if original._base is None or original._base.numel() == original.numel():
+    """Remember that the program sent the whole of a CPU tensor to a GPU, in case it turns up again.
+
+    `Module.to` is another matter: it puts each copy in the original's place.
+    """
+    is_whole = original._base is None or original._base.numel() == original.numel()
+    if is_whole and not is_called_by_runtime():
         tag = tag_of(copy)
         amend(original, copied_at=tag.library or tag.origin)
 
@@ -221,10 +228,7 @@ def _make_device(api: Api, args: Args, kwargs: Kwargs) -> Any:
 @handles("cuda")
 def _cuda(api: Api, args: Args, kwargs: Kwargs) -> Any:
     def cuda(tensor: Tensor, device: Any = None, non_blocking: bool = False, **rest: Any) -> Tensor:
-        index = resolve("cuda" if device is None else device)
-        if index is None or index == CPU:
-            raise RuntimeError("Invalid device, must be cuda device")
-        return move(tensor, index, "cuda", non_blocking, **rest)
+        return move(tensor, gpu_index(device), "cuda", non_blocking, **rest)
 
     return cuda(*args, **kwargs)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.backends import cuda as backends
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from samedevice.findings.causes import Cause
 from samedevice.simulator import calls
 from samedevice.simulator.api import Api, Args, Kwargs, handles
 from samedevice.simulator.faults import refuse
@@ -37,7 +38,7 @@ def _recurrent(api: Api, args: Args, kwargs: Kwargs) -> Any:
 
 def _with_batch_sizes(api: Api, batch_sizes: Tensor) -> Api:
     if device_of(batch_sizes) != CPU:
-        refuse(RuntimeError("batch_sizes tensor is expected to be on CPU"), batch_sizes)
+        refuse(RuntimeError("Expected batch_sizes to be on CPU"), batch_sizes)
     return replace(api, func=lambda data, *rest, **kw: api.func(data, batch_sizes, *rest, **kw))
 
 
@@ -83,7 +84,11 @@ def _attention(api: Api, args: Args, kwargs: Kwargs) -> Any:
     is_narrow = query.element_size() == 2 or torch.is_autocast_enabled("cuda")
     takes_float32 = query.dtype is torch.float32 and backends.mem_efficient_sdp_enabled()
     if not (is_narrow or takes_float32):
-        refuse(RuntimeError("No available kernel. Aborting execution."), query)
+        refuse(
+            RuntimeError("No available kernel. Aborting execution."),
+            query,
+            cause=Cause.NO_CUDA_KERNEL,
+        )
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
         return calls.compute(api, args, kwargs)
 

@@ -46,6 +46,18 @@ def checked_gpu(index: int) -> int:
     return index
 
 
+def current_gpu() -> int:
+    return checked_gpu(thread.current_gpu)
+
+
+def gpu_index(value: Any) -> int:
+    """The GPU that a `device` argument names, where nothing but a GPU will do."""
+    index = current_gpu() if value is None else resolve(value)
+    if index is None or index == CPU:
+        raise RuntimeError("Invalid device, must be cuda device")
+    return index
+
+
 def as_device(value: Any) -> torch.device:
     """A bare integer names a GPU, which a build without CUDA does not know."""
     if isinstance(value, torch.device):

@@ -26,19 +26,24 @@ class NotSimulatedError(RuntimeError):
     """The program needs something of a GPU that the simulator does not have."""
 
 
-def refuse(error: Exception, *tensors: Tensor, state: Sequence[Tensor] = ()) -> None:
+def refuse(
+    error: Exception, *tensors: Tensor, state: Sequence[Tensor] = (), cause: Cause | None = None
+) -> None:
     """Raise the error that CUDA raises. When told to keep going, record it and return.
 
-    `state` says which of the tensors are a recurrent layer's memory.
+    `state` says which of the tensors are a recurrent layer's memory. The `cause` is needed only
+    where the error's words do not give it away.
     """
     if not machine.keep_going:
-        raise recorded(error, *tensors, state=state)
-    machine.journal.add(_diagnosis(error, tensors, state), "finding")
+        raise recorded(error, *tensors, state=state, cause=cause)
+    machine.journal.add(_diagnosis(error, tensors, state, cause), "finding")
 
 
-def recorded(error: Exception, *tensors: Tensor, state: Sequence[Tensor] = ()) -> Exception:
+def recorded(
+    error: Exception, *tensors: Tensor, state: Sequence[Tensor] = (), cause: Cause | None = None
+) -> Exception:
     """Record an error that is about to be raised, while the frames that explain it are live."""
-    finding = _diagnosis(error, tensors, state)
+    finding = _diagnosis(error, tensors, state, cause)
     machine.journal.add(finding, "raised")
     setattr(error, FAULT_ATTRIBUTE, finding.identity)
     return error
@@ -52,8 +57,10 @@ def warn(cause: Cause, message: str) -> None:
     machine.journal.add(explain(cause, message, stack=locations(current_stack())), "warning")
 
 
-def _diagnosis(error: Exception, tensors: Sequence[Tensor], state: Sequence[Tensor]) -> Finding:
-    cause = cause_of(error) or Cause.DEVICE_MISMATCH
+def _diagnosis(
+    error: Exception, tensors: Sequence[Tensor], state: Sequence[Tensor], cause: Cause | None
+) -> Finding:
+    cause = cause or cause_of(error) or Cause.DEVICE_MISMATCH
     key = cause, call_sites(), *(tag_of(tensor).origin for tensor in tensors)
     if key not in machine.diagnoses:  # a repaired fault may recur at every step
         with DisableTorchFunction():
@@ -100,8 +107,10 @@ def suspect(tensor: Tensor, is_recurrent_state: bool = False) -> Suspect:
 def _result_is_dropped(site: Site) -> bool:
     """Whether the call at `site` is a statement of its own."""
     code, offset = site
-    following = (i.opname for i in dis.get_instructions(code) if i.offset > offset)
-    return next((name for name in following if name != "CALL"), None) in ("POP_TOP", "PRINT_EXPR")
+    steps = [step for step in dis.get_instructions(code) if step.opname != "PRECALL"]
+    is_before_call = dis.opname[code.co_code[offset]] == "PRECALL"  # Python 3.11 may stop there
+    following = [step.opname for step in steps if step.offset > offset][is_before_call:]
+    return following[:1] in (["POP_TOP"], ["PRINT_EXPR"])
 
 
 def recognise(error: BaseException) -> Finding | None:

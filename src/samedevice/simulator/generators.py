@@ -43,10 +43,12 @@ class _AnyGenerator(type(NativeGenerator)):  # type: ignore[misc]
 class Generator(NativeGenerator, metaclass=_AnyGenerator):
     """Stands in for `torch.Generator`."""
 
+    __module__ = "torch"  # pickles name the real class
+
     def __new__(cls, device: Any = "cpu") -> Any:
         if as_device(device).type == "cuda":
             return NativeGenerator.__new__(CudaGenerator)
-        return NativeGenerator.__new__(cls, device)
+        return NativeGenerator.__new__(cls, device)  # type: ignore[call-arg]
 
     def __init__(self, device: Any = "cpu") -> None:
         pass
@@ -102,7 +104,10 @@ class CudaGenerator(Generator):
         return CudaGenerator(self._device).set_state(self.get_state())
 
     def __reduce__(self) -> Any:
-        return _rebuild, (str(self._device), self.get_state())
+        return Generator, (self._device,), (self._seed, self._offset, None)
+
+    def __setstate__(self, state: tuple[int, int, Any]) -> None:  # type: ignore[override]
+        self.manual_seed(state[0]).set_offset(state[1])
 
     @contextmanager
     def lent_to(self, engine: NativeGenerator) -> Iterator[None]:
@@ -111,10 +116,6 @@ class CudaGenerator(Generator):
         yield
         if not torch.equal(before, engine.get_state()):  # dropout in eval mode draws nothing
             self._offset += 4
-
-
-def _rebuild(device: str, state: Tensor) -> NativeGenerator:
-    return torch.Generator(device).set_state(state)
 
 
 def _require_host_state(state: Tensor) -> None:

@@ -51,19 +51,21 @@ class Journal:
         with self._lock:
             key = finding.identity, level
             if key not in self._finding_slots:
-                self._finding_slots[key] = self._declare(1, level=level, finding=finding.to_json())
-            self.counts[self._finding_slots[key]] += 1
+                self._finding_slots[key] = self._declare(2, level=level, finding=finding.to_json())
+            slot = self._finding_slots[key]
+            self.counts[slot] += 1
+            self.counts[slot + 1] = sum(self.counts[: len(_DEVICES)])
 
     def withdraw(self, warning: Finding) -> None:
         if slot := self._finding_slots.get((warning.identity, "warning")):
             self.counts[slot] = 0
 
-    def add_death(self, finding: Finding | None, faults: list[str], text: str) -> None:
+    def add_death(self, finding: Finding, faults: list[str], text: str) -> None:
         """Record that a thread or process died: of known `faults`, or else of `finding`.
 
         `text` is its traceback, which may quote a fault that another process raised.
         """
-        self._declare(0, death=finding and finding.to_json(), faults=faults, text=text)
+        self._declare(0, death=finding.to_json(), faults=faults, text=text)
 
     def add_operators(self, operators: Counter[str]) -> None:
         for slot, device in enumerate(_DEVICES):
@@ -97,24 +99,32 @@ class _Tally:
     level: Level
 
 
-def read_report(folder: Path, until: float | None = None) -> Report:
-    """Merge the journals of every process. Deaths after the time `until` are left out."""
+def read_report(folder: Path, until: float | None = None, failed: bool = False) -> Report:
+    """Merge the journals of every process.
+
+    After the time `until` the program was being stopped, so only deaths by a fault count.
+    If it `failed` with nothing else to show for it, a fault after which it did no more work was
+    caught only to be reported, and is a finding.
+    """
     operators: Counter[str] = Counter()
     lines: dict[Location, Transfers] = {}
     entries: list[dict[str, Any]] = []
     for path in folder.glob("*.jsonl"):
         counts = memoryview(path.with_suffix(".counts").read_bytes()).cast("q")
         operators.update(dict(zip(_DEVICES, counts, strict=False)))
+        total = sum(counts[: len(_DEVICES)])
         for entry in _entries(path):
             slot = entry["slot"]
             if "line" in entry:
                 line = Location(**entry["line"])
                 lines[line] = lines.get(line, Transfers()) + Transfers(*counts[slot : slot + 3])
             elif "finding" in entry:
-                entries.append(entry | {"count": counts[slot]})
-            elif until is None or entry["time"] < until:
+                entries.append(
+                    entry | {"count": counts[slot], "was_last": counts[slot + 1] == total}
+                )
+            elif until is None or entry["time"] < until or entry["faults"]:
                 entries.append(entry)
-    findings, warnings = _judge(sorted(entries, key=lambda entry: entry["time"]))
+    findings, warnings = _judge(sorted(entries, key=lambda entry: entry["time"]), failed)
     return Report(findings, warnings, +operators, lines)
 
 
@@ -124,7 +134,7 @@ def _entries(path: Path) -> Iterator[dict[str, Any]]:
             yield json.loads(line)
 
 
-def _judge(entries: list[dict[str, Any]]) -> tuple[list[Finding], list[Finding]]:
+def _judge(entries: list[dict[str, Any]], failed: bool) -> tuple[list[Finding], list[Finding]]:
     tallies: dict[str, _Tally] = {}
 
     def count(finding: Finding, level: Level, times: int) -> None:
@@ -140,8 +150,12 @@ def _judge(entries: list[dict[str, Any]]) -> tuple[list[Finding], list[Finding]]
         elif fatal := _causes_of_death(entry, tallies):
             for tally in fatal:
                 tally.level = "finding"
-        elif entry["death"]:
+        else:
             count(Finding.from_json(entry["death"]), "finding", 1)
+    if failed and not any(tally.level == "finding" for tally in tallies.values()):
+        for entry in entries:
+            if entry.get("level") == "raised" and entry["was_last"]:
+                count(Finding.from_json(entry["finding"]), "finding", 0)
     findings = [tally.finding for tally in tallies.values() if tally.level == "finding"]
     return findings, [_as_warning(tally) for tally in tallies.values() if tally.level != "finding"]
 
@@ -150,8 +164,6 @@ def _causes_of_death(death: dict[str, Any], tallies: dict[str, _Tally]) -> list[
     if known := [tallies[identity] for identity in death["faults"] if identity in tallies]:
         return known
     faults = [tally for tally in tallies.values() if tally.level != "warning"]
-    if not death["death"]:  # an exit with a failing status: the last fault was not survived
-        return faults[-1:]
     text = death["text"]
     quoted = [tally for tally in faults if _is_quoted(tally.finding, text)]
     placed = [t for t in quoted if t.finding.at and f"line {t.finding.at.line}," in text]

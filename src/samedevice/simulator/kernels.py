@@ -18,35 +18,46 @@ from samedevice.simulator.state import CPU, machine
 from samedevice.simulator.tags import device_of, operands, tensors_in, type_name
 
 _HALVES = (torch.float16, torch.bfloat16)
-_MISSING_ON_CPU = re.compile("not implemented for '(Half|BFloat16)'|Unsupported dtype Half")
+_MISSING_ON_CPU = re.compile(
+    "not implemented for '(Half|BFloat16)'|Unsupported dtype (Half|BFloat16)"
+)
 _NODES_SEARCHED = 4  # a function's result may be a view or a reduction of its kernel's
 
 
 def may_lack_kernel(name: str, args: Args, kwargs: Kwargs) -> bool:
     """A quick test. `require_kernel` decides, for each operator that the function is made of."""
-    if name not in rules.MAY_LACK_KERNEL:
-        return False
-    is_integer = any(_is_integer(tensor) for tensor in operands(args, kwargs)[:1])
-    return is_integer or name in rules.NO_HALF_KERNEL or name in rules.NO_KERNEL
-
-
-def _is_integer(tensor: Tensor) -> bool:
-    return not (tensor.is_floating_point() or tensor.is_complex())
+    if name in rules.MAY_LACK_KERNEL or name in rules.MATCHING_TYPES:
+        types = {tensor.dtype for tensor in operands(args, kwargs)}
+        return name in rules.NO_KERNEL or types != {torch.float32}
+    return False
 
 
 def require_kernel(name: str, tensors: list[Tensor]) -> None:
+    dtype = tensors[0].dtype if tensors else torch.float32
     if name in rules.NO_KERNEL or name.startswith("_histogramdd"):
-        message = f"Could not run 'aten::{name}' with arguments from the 'CUDA' backend."
-        refuse(NotImplementedError(message), *tensors)
-    elif name in rules.NO_INTEGER_KERNEL and all(map(_is_integer, tensors)):
+        qualified = name if "::" in name else f"aten::{name}"
+        message = f"Could not run '{qualified}' with arguments from the 'CUDA' backend."
+        refuse(NotImplementedError(message), *tensors, cause=Cause.NO_CUDA_KERNEL)
+    elif name in rules.NO_INTEGER_KERNEL and not (dtype.is_floating_point or dtype.is_complex):
         _refuse_type(rules.NO_INTEGER_KERNEL[name], tensors)
-    elif name in rules.NO_HALF_KERNEL and tensors[0].dtype in _HALVES:
+    elif name in rules.NO_HALF_KERNEL and dtype in _HALVES:
         _refuse_type(rules.NO_HALF_KERNEL[name], tensors)
+    elif name in rules.NO_BFLOAT16_KERNEL and dtype is torch.bfloat16:
+        _refuse_type(rules.NO_BFLOAT16_KERNEL[name], tensors)
+    elif name in rules.MATCHING_TYPES and (odd := [t for t in tensors if t.dtype != dtype]):
+        message = (
+            f"expected scalar type {_scalar_type(tensors[0])} but found {_scalar_type(odd[0])}"
+        )
+        refuse(RuntimeError(message), *tensors, cause=Cause.NO_CUDA_KERNEL)
+
+
+def _scalar_type(tensor: Tensor) -> str:
+    return type_name(tensor).rpartition(".")[2].removesuffix("Tensor")
 
 
 def _refuse_type(kernel: str, tensors: list[Tensor]) -> None:
-    kind = type_name(tensors[0]).rpartition(".")[2].removesuffix("Tensor")
-    refuse(NotImplementedError(f"\"{kernel}\" not implemented for '{kind}'"), *tensors)
+    message = f"\"{kernel}\" not implemented for '{_scalar_type(tensors[0])}'"
+    refuse(NotImplementedError(message), *tensors, cause=Cause.NO_CUDA_KERNEL)
 
 
 def is_library_convolution(args: Args) -> bool:
@@ -58,14 +69,14 @@ def is_library_convolution(args: Args) -> bool:
     return "Mkldnn" in str(torch._C._select_conv_backend(*args))
 
 
-def is_missing_on_cpu(error: Exception) -> bool:
-    return bool(_MISSING_ON_CPU.search(str(error))) and "_cuda" not in str(error)
+def is_missing_on_cpu(name: str, error: Exception) -> bool:
+    return name in rules.WIDENED and bool(_MISSING_ON_CPU.search(str(error)))
 
 
 def run_widened(api: Api, args: Args, kwargs: Kwargs, error: Exception) -> Any:
     """Compute in float32 what only CUDA can compute in half precision."""
     half = next((t.dtype for t in operands(args, kwargs) if t.dtype in _HALVES), None)
-    if half is None or api.name.endswith("_") or "out" in kwargs:
+    if half is None or "out" in kwargs:
         raise error
     warn(Cause.NOT_SIMULATED, f"the CPU has no {half} kernel for `{api.name}`; float32 stands in")
 
@@ -80,7 +91,7 @@ def require_determinism(name: str, result: Any) -> None:
     """After a call under `torch.use_deterministic_algorithms(True)`."""
     if name in rules.NONDETERMINISTIC:
         _object_to(rules.NONDETERMINISTIC[name])
-    node = next((tensor.grad_fn for tensor in tensors_in([result]) if tensor.grad_fn), None)
+    node: Any = next((tensor.grad_fn for tensor in tensors_in([result]) if tensor.grad_fn), None)
     for _ in range(_NODES_SEARCHED):
         if node is None or "samedevice" in node.metadata:
             return

@@ -13,7 +13,7 @@ from torch._C import DisableTorchFunction
 from samedevice.simulator import parameters
 from samedevice.simulator.api import Api, Args, Kwargs, handles
 from samedevice.simulator.creation import move
-from samedevice.simulator.devices import as_device, resolve
+from samedevice.simulator.devices import as_device, current_gpu, resolve
 from samedevice.simulator.faults import refuse
 from samedevice.simulator.patching import Patches
 from samedevice.simulator.state import CPU, machine
@@ -36,6 +36,10 @@ class TensorType(type):
             return begin_at(tensor, CPU, cls.__name__) if machine.active else tensor
         kind = "cuda" if cls.is_cuda else "cpu"
         return _construct(cls.native, cls.__name__, kind, cls.dtype, args, kwargs)
+
+    @property
+    def __name__(cls) -> str:  # type: ignore[override]
+        return cls.__qualname__
 
     def __instancecheck__(cls, value: object) -> bool:
         if not isinstance(value, cls.native):
@@ -84,8 +88,9 @@ def _new(api: Api, args: Args, kwargs: Kwargs) -> Any:
 
 def _stand_in(module: Any, name: str) -> TensorType:
     is_cuda = module is torch.cuda
-    fields = {"__module__": module.__name__, "native": _NATIVE[name], "is_cuda": is_cuda}
-    return TensorType(name, (), fields)
+    fields = {"__module__": module.__name__, "__qualname__": name, "native": _NATIVE[name]}
+    # The native `Tensor.type` reads this name, on a real GPU and once a simulation has ended.
+    return TensorType(f"torch.{name}", (), fields | {"is_cuda": is_cuda})
 
 
 def _qualified(kind: Any) -> str:
@@ -107,7 +112,7 @@ def _type(api: Api, args: Args, kwargs: Kwargs) -> Any:
             else:
                 return api.func(*args, **kwargs)
             if wants_gpu != (device != CPU):
-                device = resolve("cuda") or 0 if wants_gpu else CPU
+                device = current_gpu() if wants_gpu else CPU
         return move(tensor, device, "type", non_blocking, dtype=dtype, **rest)
 
     return convert(*args, **kwargs)
@@ -115,8 +120,9 @@ def _type(api: Api, args: Args, kwargs: Kwargs) -> Any:
 
 def _set_default_type(set_type: Callable[[Any], None], kind: Any) -> None:
     """Unlike the default device, the default type holds in every thread."""
-    machine.default_type_on_gpu = getattr(kind, "is_cuda", None) is True
-    set_type(_NATIVE.get(getattr(kind, "__name__", ""), kind))
+    is_stand_in = isinstance(kind, TensorType)
+    set_type(kind.native if is_stand_in else kind)
+    machine.default_type_on_gpu = is_stand_in and kind.is_cuda
 
 
 def _after_construction(tensor: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -125,15 +131,14 @@ def _after_construction(tensor: Tensor, *args: Any, **kwargs: Any) -> None:
         if isinstance(tensor, torch.nn.Parameter):
             parameters.note_new(tensor)
         elif TAG not in labels(tensor):
-            on_gpu = machine.default_type_on_gpu and not machine.real
-            begin_at(tensor, resolve("cuda") or 0 if on_gpu else CPU, "Tensor")
+            begin_at(tensor, current_gpu() if machine.default_type_on_gpu else CPU, "Tensor")
 
 
 def watch_constructors(patches: Patches) -> None:
     patches.set(Tensor, __init__=_after_construction)
     patches.set(torch, **{name: _stand_in(torch, name) for name in _NATIVE})
+    patches.wrap(torch._C, "_set_default_tensor_type", _set_default_type)
 
 
 def install(patches: Patches) -> None:
     patches.set(torch.cuda, **{name: _stand_in(torch.cuda, name) for name in _NATIVE})
-    patches.wrap(torch._C, "_set_default_tensor_type", _set_default_type)

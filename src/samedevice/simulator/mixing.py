@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from samedevice.simulator import kernels, rules, traffic
 from samedevice.simulator.api import Api, Args, Kwargs, is_composite, name_of, overloads_of
-from samedevice.simulator.devices import HOST, resolve
+from samedevice.simulator.devices import HOST, gpu_index
 from samedevice.simulator.judging import Judge
 from samedevice.simulator.rules import Rule
 from samedevice.simulator.state import CPU
@@ -86,7 +86,7 @@ class OperatorMode(LightDispatchMode):
             tensors = operands(args, kwargs)
             if kwargs.get("device") is not None and kwargs["device"].type == "cuda":
                 result = op(*args, **kwargs | {"device": HOST})
-                return _placed(result, rules.FREE, resolve(kwargs["device"]) or 0, tensors)
+                return _placed(result, rules.FREE, gpu_index(kwargs["device"]), tensors)
             devices = set(map(device_of, tensors))
             device = max(devices, default=self._home.device)
             if self._judge is not None and (len(devices) > 1 or rule.needs_host):

@@ -109,7 +109,7 @@ def note_new(parameter: nn.Parameter) -> None:
             warning = explain(Cause.PARAMETER_REMADE, message, tensors=[facts], stack=stack)
             machine.journal.add(warning, "warning")
             return
-    if not isinstance(parameter, nn.parameter.UninitializedTensorMixin):
+    if not nn.parameter.is_lazy(parameter):
         machine.watch.parameters[parameter] = True
 
 

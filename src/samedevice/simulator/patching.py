@@ -49,6 +49,8 @@ class Patches(ExitStack):
                 return original(*args, **kwargs)
             return around(original, *args, **kwargs)
 
+        if isinstance(owner, ModuleType):  # so that it can be pickled by name
+            wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
         self.set(owner, **{name: wrapper})
 
     def when_imported(self, name: str, patch: Callable[[ModuleType], object]) -> None:

@@ -6,6 +6,7 @@ Nothing here loads torch. A child that never imports it pays almost nothing.
 from __future__ import annotations
 
 import atexit
+import functools
 import os
 import signal
 import sys
@@ -62,15 +63,17 @@ def _start_thread(start: Callable[..., None], thread: Any) -> None:
 
 def _bootstrap_process(bootstrap: Callable[..., int], process: Any, *args: Any, **kw: Any) -> int:
     # multiprocessing prints a child's exception itself, without `sys.excepthook`.
-    def run(run_as_usual: Callable[[], None] = process.run) -> None:
-        try:
-            run_as_usual()
-        except Exception as error:
-            record_death(error)
-            raise
-
-    process.run = run
+    process.run = functools.partial(_dying_with, process.run)
     return bootstrap(process, *args, **kw)
+
+
+def _dying_with(work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For work whose exception ends its process, although a framework catches it first."""
+    try:
+        return work(*args, **kwargs)
+    except Exception as error:
+        record_death(without_own_frames(error))
+        raise
 
 
 def _show_gpus_to_ray(patches: Patches, module: ModuleType) -> None:
@@ -79,7 +82,7 @@ def _show_gpus_to_ray(patches: Patches, module: ModuleType) -> None:
 
 
 def _after_fork() -> None:
-    if hasattr(machine, "journal"):
+    if hasattr(machine, "journal") and machine.journal.folder.is_dir():
         machine.bad_fork = machine.driver_loaded and not machine.real
         machine.journal = Journal(machine.journal.folder)
 
@@ -100,6 +103,11 @@ def adopt_this_process() -> None:
     patches.when_imported("torch", lambda _: _attach(patches))
     # A helper process that has nothing to do with torch may fail without it being a finding.
     _watch_for_uncaught_exception(settings, lambda: is_program or "torch" in sys.modules)
+    if not is_program:
+        patches.when_imported(
+            "ray.tune.trainable.trainable",
+            lambda module: patches.wrap(module.Trainable, "train", _dying_with),
+        )
     if is_program and settings.deadline is not None:
         timer = threading.Timer(settings.deadline - time.time(), _interrupt_main_thread)
         timer.daemon = True
@@ -118,6 +126,7 @@ def _attach(patches: Patches) -> None:
     from samedevice.simulator import install
 
     install.attach(patches)
+    atexit.register(machine.watch.review)
 
 
 def _interrupt_main_thread() -> None:

@@ -89,9 +89,12 @@ READS = {name: int(count) for name, count in _by_name(_KERNELS["reads"]).items()
 NUMBERS: dict[str, list[int]] = _KERNELS["numbers"]
 NO_INTEGER_KERNEL = _by_name(_KERNELS["missing"]["integers"])
 NO_HALF_KERNEL = _by_name(_KERNELS["missing"]["halves"])
+NO_BFLOAT16_KERNEL = _by_name(_KERNELS["missing"]["bfloat16"])
 NO_KERNEL = frozenset(_by_name(_KERNELS["missing"]["everything"]))
 MAY_LACK_KERNEL = frozenset(
     name for table in _KERNELS["missing"].values() for name in _by_name(table)
 )
+MATCHING_TYPES = frozenset(_KERNELS["types"]["must_match"].split())
+WIDENED = frozenset(_KERNELS["types"]["widened"].split())
 NONDETERMINISTIC = _by_name(_KERNELS["nondeterministic"]["forward"])
 NONDETERMINISTIC_BACKWARD = _by_name(_KERNELS["nondeterministic"]["backward"])

@@ -16,7 +16,7 @@ import torch
 from torch._utils import _LazySeedTracker
 
 from samedevice.simulator import generators, streams, traffic
-from samedevice.simulator.devices import GPUS, checked_gpu, gpu_count, load_driver
+from samedevice.simulator.devices import GPUS, checked_gpu, current_gpu, gpu_count, load_driver
 from samedevice.simulator.faults import refuse
 from samedevice.simulator.interception import join_thread
 from samedevice.simulator.patching import Patches
@@ -60,10 +60,6 @@ def _initialise() -> None:
 def _count_through_driver() -> int:
     join_thread()
     return load_driver()
-
-
-def _current_device() -> int:
-    return checked_gpu(thread.current_gpu)
 
 
 def _set_device(index: int) -> None:
@@ -142,7 +138,7 @@ _NATIVE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_IGNORED.split(), _constant()),
     "_cuda_init": _initialise,
     "_cuda_getDeviceCount": _count_through_driver,
-    "_cuda_getDevice": _current_device,
+    "_cuda_getDevice": current_gpu,
     "_cuda_setDevice": _set_device,
     "_cuda_synchronize": _synchronize,
     "_cuda_canDeviceAccessPeer": _constant(False),
@@ -164,7 +160,7 @@ _NATIVE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "_cuda_setStream": lambda **fields: streams.select(streams.Stream(**fields)),
     "_get_accelerator": lambda: torch.device("cuda"),
     "_accelerator_getAccelerator": lambda: torch.device("cuda"),
-    "_accelerator_getDeviceIndex": _current_device,
+    "_accelerator_getDeviceIndex": current_gpu,
     "_accelerator_setDeviceIndex": _set_device,
     "_accelerator_exchangeDevice": _exchange_device,
     "_accelerator_maybeExchangeDevice": _exchange_device,

@@ -47,6 +47,8 @@ class Simulation:
             raise RuntimeError("this simulation is already running")
         if machine.real:
             raise RuntimeError("a simulation cannot run inside `samedevice check --real`")
+        import torch  # noqa: F401 (under `check`, this import attaches the outer simulation)
+
         from samedevice.simulator import install
 
         self._folder = Path(tempfile.mkdtemp(prefix="samedevice-"))
@@ -60,12 +62,18 @@ class Simulation:
             begin(patches, settings)
             install.attach(patches)
         except BaseException:
-            self.stop()
+            self._close()
             raise
         return self
 
     def stop(self) -> None:
         """End the simulation and put PyTorch back as it was. Its tensors remain, on the CPU."""
+        if self._patches is not None:
+            if machine.journal.folder != self._folder:
+                raise RuntimeError("a simulation that was started after this one is still running")
+            self._close()
+
+    def _close(self) -> None:
         if self._patches is not None:
             self._patches.close()
             self._patches = None

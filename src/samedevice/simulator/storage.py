@@ -17,7 +17,7 @@ from torch._C import DisableTorchFunction, StorageBase
 from torch.multiprocessing import reductions
 
 from samedevice.findings.frames import call_sites
-from samedevice.simulator import calls, traffic
+from samedevice.simulator import calls, traffic, unpickling
 from samedevice.simulator.api import Api, Args, Kwargs, handles
 from samedevice.simulator.devices import GPUS, checked_gpu, resolve
 from samedevice.simulator.faults import refuse
@@ -33,6 +33,8 @@ from samedevice.simulator.tags import (
     labels,
     tag_of,
 )
+
+_real_device = vars(StorageBase)["device"].__get__
 
 
 def _index_of(storage: Any) -> int:
@@ -54,7 +56,7 @@ def _new(cls: type[UntypedStorage], *args: Any, **kwargs: Any) -> UntypedStorage
 
 def _device(storage: UntypedStorage) -> torch.device:
     index = _index_of(storage)
-    return StorageBase.device.__get__(storage) if index == CPU else GPUS[index]
+    return _real_device(storage) if index == CPU else GPUS[index]
 
 
 def _is_shared(ask: Callable[[UntypedStorage], bool], storage: UntypedStorage) -> bool:
@@ -128,10 +130,10 @@ def _reduce_tensor(tensor: Tensor) -> Any:
             payload = ForkingPickler.dumps(reductions.reduce_tensor(tensor))
     finally:
         thread.sharing = False
-    return _rebuild_tensor, (device, bytes(payload))
+    return unpickling.shared_tensor, (device, bytes(payload))
 
 
-def _rebuild_tensor(device: int, payload: bytes) -> Tensor:
+def receive_tensor(device: int, payload: bytes) -> Tensor:
     checked_gpu(device)
     thread.sharing = True
     try:

@@ -10,22 +10,23 @@ import torch
 
 from samedevice.findings.causes import Cause
 from samedevice.simulator import traffic
-from samedevice.simulator.devices import as_device, checked_gpu, resolve
+from samedevice.simulator.devices import as_device, checked_gpu, gpu_index
 from samedevice.simulator.faults import warn
 from samedevice.simulator.patching import Patches
 from samedevice.simulator.state import thread
 
 _CUDA = 1  # c10::DeviceType
+_NativeStream: Any = torch.Stream
 _stream_ids = itertools.count(1)
 
 
-class Stream(torch._C.Stream):
+class Stream(_NativeStream):
     """Derived from the native class only because `Tensor.record_stream` insists on it."""
 
     def __new__(cls, device: Any = None, priority: int = 0, **packed: int) -> Self:
         packed = packed or {
             "stream_id": next(_stream_ids),
-            "device_index": resolve("cuda" if device is None else device) or 0,
+            "device_index": gpu_index(device),
             "device_type": _CUDA,
         }
         return super().__new__(cls, **packed)
@@ -141,6 +142,6 @@ def install(patches: Patches) -> None:
         patches.set(module, Stream=Stream, Event=Event)
     patches.set(
         torch,
-        Stream=_for_any_device(torch.Stream, Stream),
+        Stream=_for_any_device(_NativeStream, Stream),
         Event=_for_any_device(torch.Event, Event),
     )

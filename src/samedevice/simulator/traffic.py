@@ -61,7 +61,7 @@ def count_indexing(tensor: Tensor, index: Any, *value: Any) -> None:
                 count(to_device=1)  # its hits are found on the host, and sent without waiting
             else:
                 uploads += on_gpu and not is_number
-        elif not isinstance(part, _BASIC_INDICES) and getattr(part, "ndim", 1):
+        elif not isinstance(part, _BASIC_INDICES) and getattr(part, "ndim", 1) > 0:
             arrays.append(part)
             uploads += on_gpu
     if value and on_gpu and _is_host_number(value[0]):
@@ -80,18 +80,24 @@ def _is_host_number(value: Any) -> bool:
 
 def count_hidden(name: str, args: Args, kwargs: Kwargs) -> None:
     """Count the reads that a call on GPU tensors makes before it can return."""
-    numbers = [args[position] for position in NUMBERS.get(name, ()) if position < len(args)]
-    numbers += [kwargs[key] for key in ("alpha", "beta", "value") if key in kwargs]
-    reads = sum(number.dim() == 0 and device_of(number) != CPU for number in tensors_in(numbers))
-    given = len(args) + len(kwargs)
+    if kwargs or name in NUMBERS:
+        numbers = [args[position] for position in NUMBERS.get(name, ()) if position < len(args)]
+        numbers += map(kwargs.get, ("alpha", "beta", "value"))
+        count_reads(sum(t.dim() == 0 and device_of(t) != CPU for t in tensors_in(numbers)))
+    if name in READS and _reads_with(name, args, kwargs):
+        count_reads(READS[name])
+
+
+def _reads_with(name: str, args: Args, kwargs: Kwargs) -> bool:
+    """A few functions read only when they must find out the size of their result."""
     if name == "where":
-        reads += given == 1
-    elif name == "one_hot":  # it looks for the largest class, unless it is told
-        reads += given == 1 or (args[1] if len(args) > 1 else kwargs.get("num_classes")) == -1
-    elif name == "repeat_interleave" and kwargs.get("output_size") is None:
+        return len(args) + len(kwargs) == 1
+    if name == "one_hot":
+        return (args[1] if len(args) > 1 else kwargs.get("num_classes", -1)) == -1
+    if name == "repeat_interleave":
         repeats = args[1] if len(args) > 1 else kwargs.get("repeats", args[0])
-        reads += 2 * isinstance(repeats, Tensor)
-    count_reads(reads + READS.get(name, 0))
+        return isinstance(repeats, Tensor) and kwargs.get("output_size") is None
+    return True
 
 
 def count_operator(name: str, args: Args, kwargs: Kwargs) -> None:
