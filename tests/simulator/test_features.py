@@ -124,6 +124,14 @@ def test_wrapper_subclasses_and_jagged_tensors_follow_their_device(gpu):
         pair + torch.ones(2, 3)
 
 
+def test_an_operator_written_in_python_may_go_by_way_of_numpy(gpu):
+    @torch.library.custom_op("samedevice_test::successor", mutates_args=())
+    def successor(x: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(x.cpu().numpy() + 1).to(x.device)
+
+    assert successor(torch.ones(2, device="cuda")).is_cuda
+
+
 def test_compiled_code_runs_eagerly_and_is_still_checked(gpu):
     model = torch.compile(nn.Linear(2, 2).cuda(), fullgraph=True)
     assert next(iter(model.state_dict())) == "_orig_mod.weight"
@@ -218,6 +226,7 @@ def test_the_profiler_runs(gpu):
     with torch.profiler.profile(activities=[activities.CPU, activities.CUDA]) as profile:
         torch.ones(2, device="cuda").exp()
     assert "aten::exp" in {event.key for event in profile.key_averages()}
+    assert [warning.kind for warning in gpu.warnings] == ["not-simulated"]
 
 
 def test_a_cuda_extension_is_the_simulators_limit_and_not_the_programs_fault():

@@ -12,15 +12,13 @@ from samedevice.findings.frames import Stack
 from samedevice.findings.naming import Path, tensors_under
 
 _SYMPTOMS = {
-    Cause.NO_CUDA_KERNEL: (
-        r'(cuda\w*|_frame|"dot|dilated<>|masked_scale)" not implemented for',
-        r"Could not run 'aten::(_?histogram|\w+_for_cpu).*' with arguments from the 'CUDA'",
-    ),
+    Cause.NO_CUDA_KERNEL: (r'cuda\w*" not implemented for',),
     Cause.NOT_SIMULATED: (
         "samedevice cannot simulate",
         "Torch not compiled with CUDA enabled",
         "not linked with support for cuda",
-        "Cannot initialize CUDA without ATen_cuda",
+        "without ATen_cuda library",
+        "Cannot access accelerator device",
         "Found no NVIDIA driver",
         "CUDA driver version is insufficient",
         r"Could not run '(?!aten::).*' with arguments from the 'CPU' backend",
@@ -67,7 +65,8 @@ _PATTERNS = {cause: re.compile("|".join(phrases)) for cause, phrases in _SYMPTOM
 
 
 def cause_of(error: BaseException) -> Cause | None:
-    message = str(error).strip().partition("\n")[0]
+    lines = str(error).strip().splitlines() or [""]
+    message = lines[-1] if "TorchScript interpreter" in lines[0] else lines[0]
     if "Input type (" in message and "cuda" not in message:
         return None  # the same words report a mix of dtypes
     return next((cause for cause, pattern in _PATTERNS.items() if pattern.search(message)), None)

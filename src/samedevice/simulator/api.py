@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey
 from torch._ops import OpOverload, OpOverloadPacket
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from samedevice.simulator import rules
 from samedevice.simulator.tags import tensors_in
@@ -39,6 +40,17 @@ class Api:
 
     def recurrent_state(self, args: Args) -> list[Tensor]:
         return tensors_in(args[1:2]) if self.name.removesuffix("_cell") in _RECURRENT else []
+
+
+class Layer(TorchFunctionMode):
+    """The simulator's function mode. Code above it sees simulated devices; code below does not."""
+
+
+def is_above_simulator() -> bool:
+    """What is made below, as by an operator written in Python, is tagged when its call returns."""
+    return torch._C._is_torch_function_mode_enabled() and any(
+        isinstance(mode, Layer) for mode in _get_current_function_mode_stack()
+    )
 
 
 Handler = Callable[[Api, Args, Kwargs], Any]

@@ -6,9 +6,9 @@ from typing import Any
 
 from samedevice.simulator import calls, traffic
 from samedevice.simulator.api import Api, Args, Kwargs, handles
-from samedevice.simulator.creation import move
 from samedevice.simulator.devices import GPUS
 from samedevice.simulator.faults import refuse
+from samedevice.simulator.moves import move
 from samedevice.simulator.state import CPU
 from samedevice.simulator.tags import (
     PINNED,

@@ -11,12 +11,12 @@ from samedevice.simulator import (
     attributes,  # noqa: F401 (it has handlers, and nothing to install)
     autograd,
     compilers,
-    creation,
     cudnn,
     generators,
     graphs,
     interception,
     legacy,
+    native_factories,
     parallel,
     parameters,
     runtime,
@@ -28,7 +28,7 @@ from samedevice.simulator.patching import Patches
 from samedevice.simulator.state import machine
 
 TESTED_VERSIONS = ("2.13", "2.14")
-_OBSERVING = (interception, creation, parameters)
+_OBSERVING = (interception, native_factories, parameters)
 _SIMULATING = (
     runtime,
     streams,
@@ -37,6 +37,7 @@ _SIMULATING = (
     legacy,
     autograd,
     cudnn,
+    native_factories,
     parallel,
     graphs,
     compilers,

@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from samedevice.findings.frames import Owner, current_stack, owner_of
 from samedevice.simulator import calls, creation, real
-from samedevice.simulator.api import HANDLERS, Api, Args, Handler, Kwargs, describe
+from samedevice.simulator.api import HANDLERS, Api, Args, Handler, Kwargs, Layer, describe
 from samedevice.simulator.patching import Patches
 from samedevice.simulator.state import machine, thread
 from samedevice.simulator.tags import PLAIN_TYPES
@@ -36,7 +36,7 @@ _QUERIES = frozenset(
 _routes: dict[Any, tuple[Handler | None, Api]] = {}
 
 
-class Interceptor(TorchFunctionMode):
+class Interceptor(Layer):
     def __torch_function__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch._C import DisableTorchFunction
 
 from samedevice.simulator import parameters
-from samedevice.simulator.api import Api, Args, Kwargs, handles
-from samedevice.simulator.creation import move
+from samedevice.simulator.api import Api, Args, Kwargs, handles, is_above_simulator
 from samedevice.simulator.devices import as_device, current_gpu, resolve
 from samedevice.simulator.faults import refuse
+from samedevice.simulator.moves import move
 from samedevice.simulator.patching import Patches
 from samedevice.simulator.state import CPU, machine
 from samedevice.simulator.tags import TAG, begin_at, device_of, labels, type_name
@@ -127,6 +127,8 @@ def _set_default_type(set_type: Callable[[Any], None], kind: Any) -> None:
 
 def _after_construction(tensor: Tensor, *args: Any, **kwargs: Any) -> None:
     """`torch.Tensor(...)` and `nn.Parameter(...)` pass through no mode either."""
+    if not is_above_simulator():
+        return
     with DisableTorchFunction():
         if isinstance(tensor, torch.nn.Parameter):
             parameters.note_new(tensor)

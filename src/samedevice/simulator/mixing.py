@@ -78,7 +78,9 @@ class OperatorMode(LightDispatchMode):
         kwargs = kwargs or {}
         with DisableTorchFunction():
             name, rule, parameters, outputs = _operator(op)
-            if rule is None:  # inference mode hands composite operators over whole
+            if rule is None and types:  # a subclass has its own version of it
+                rule = rules.FREE
+            elif rule is None:  # inference mode hands composite operators over whole
                 decomposed = functools.partial(op._op_dk, DispatchKey.CompositeImplicitAutograd)
                 return self.run(decomposed, args, kwargs)
             if name == "lift_fresh":  # a Python number or list, which stays on the host

@@ -69,7 +69,7 @@ def install(patches: Patches) -> None:
         _scatter=_scatter,
         _gather=_gather,
     )
-    patches.set(torch.cuda.nccl, is_available=lambda tensors: False)
+    patches.set(torch.cuda.nccl, is_available=lambda tensors: False, version=lambda: (2, 28, 0))
     patches.set(torch.nn.parallel._functions, _streams=None)
     if torch.distributed.is_available():
         for module in (torch.distributed, torch.distributed.distributed_c10d):

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from samedevice.findings.symptoms import cause_of
-from samedevice.simulator import creation, traffic
+from samedevice.simulator import moves, traffic
 from samedevice.simulator.api import Api, Args, Kwargs
 from samedevice.simulator.devices import another_thread_defaults_to_gpu, default_device
 from samedevice.simulator.faults import note_missing_gradient, recorded
@@ -52,7 +52,7 @@ def _trace(result: Tensor, api: Api, tensors: list[Tensor], kwargs: Kwargs) -> N
     missed = is_unplaced and another_thread_defaults_to_gpu()
     begin_at(result, device, api.name, missed_default_device=missed)
     if device != CPU and api.name in ("to", "cuda") and device_of(tensors[0]) == CPU:
-        creation.note_copy(tensors[0], result)
+        moves.note_copy(tensors[0], result)
 
 
 def _count(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -137,9 +138,17 @@ def _for_any_device(native: type, simulated: type) -> type:
     return Either(native.__name__, (), {"__module__": "torch"})
 
 
+def _profile_on_cpu(create: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    if kwargs.get("use_device") == "cuda" or kwargs.pop("use_cuda", False):
+        warn(Cause.NOT_SIMULATED, "timing is not simulated: the profile shows only the CPU")
+        kwargs["use_device"] = None
+    create(*args, **kwargs)
+
+
 def install(patches: Patches) -> None:
     for module in (torch.cuda, torch.cuda.streams):
         patches.set(module, Stream=Stream, Event=Event)
+    patches.wrap(torch.autograd.profiler.profile, "__init__", _profile_on_cpu)
     patches.set(
         torch,
         Stream=_for_any_device(_NativeStream, Stream),

@@ -8,6 +8,7 @@ carries the origin through operators.
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -54,16 +55,10 @@ def labels(tensor: Tensor) -> dict[str, Any]:
     with DisableTorchFunction():  # a subclass must not notice the question
         while _functorch.is_functorch_wrapped_tensor(tensor):
             tensor = _functorch.get_unwrapped(tensor)
-        try:
-            return _storage_of(_dense_part(tensor)).__dict__
-        except RuntimeError:
-            return _storageless.setdefault(tensor, {})
-
-
-def _dense_part(tensor: Tensor) -> Tensor:
-    if tensor.layout is torch.sparse_coo:
-        return tensor._values()
-    return tensor.values() if "sparse" in str(tensor.layout) else tensor
+        for dense_part in (lambda: tensor, tensor._values, tensor.values):  # if it is sparse
+            with suppress(RuntimeError):
+                return _storage_of(dense_part()).__dict__
+        return _storageless.setdefault(tensor, {})
 
 
 def tag_of(tensor: Tensor) -> Tag:
