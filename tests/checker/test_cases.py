@@ -59,6 +59,13 @@ DIAGNOSES = {
     "unregistered_action_scale": ("unregistered-tensor", "Actor.action_scale"),
 }
 
+# Two need cuDNN, and one takes a branch that depends on values.
+BEYOND_THE_STUB = {
+    "cudnn_rnn_backward_in_eval",
+    "cudnn_rnn_double_backward",
+    "sb3_recurrent_cpu_state",
+}
+
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -131,8 +138,10 @@ def on_stub(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in FAULTY if not name.startswith("cudnn")])
+@pytest.mark.parametrize("name", [name for name in FAULTY if name not in BEYOND_THE_STUB])
 def test_real_gives_the_same_report(name, check, expect_fault, on_stub):
+    if name.startswith("conv"):  # it fails on the way into cuDNN, so that must be left on
+        on_stub = on_stub | {"PYTHONPATH": ""}
     expect_fault(name, check("--real", CASES / "fails" / f"{name}.py", env=on_stub).report)
 
 

@@ -1,7 +1,7 @@
 import json
 
 from samedevice.findings import Finding, Location
-from samedevice.simulator.journal import Journal, read_report
+from samedevice.simulator.recording.journal import Journal, read_report
 
 
 def fault(line, message="Expected all tensors"):

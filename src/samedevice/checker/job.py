@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from samedevice.checker.output import noting_unused_gpu, print_report
 from samedevice.simulator import simulate
-from samedevice.simulator.deaths import record_death, without_own_frames
+from samedevice.simulator.recording.deaths import record_death, without_own_frames
 
 
 def run_simulated(

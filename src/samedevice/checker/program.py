@@ -21,8 +21,8 @@ from samedevice.checker.descendants import Descendants
 from samedevice.checker.output import noting_unused_gpu, plain_finding
 from samedevice.findings import Report
 from samedevice.findings.causes import Cause
-from samedevice.simulator.journal import read_report
-from samedevice.simulator.settings import Settings
+from samedevice.simulator.recording.journal import read_report
+from samedevice.simulator.recording.settings import Settings
 
 _GRACE_SECONDS = 5.0
 """How long a program that was told to stop may take over it."""

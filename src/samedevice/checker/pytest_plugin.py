@@ -10,7 +10,7 @@ from collections.abc import Generator
 import pytest
 
 from samedevice.simulator import Simulation, simulate
-from samedevice.simulator.deaths import without_own_frames
+from samedevice.simulator.recording.deaths import without_own_frames
 
 _SIMULATION = pytest.StashKey[Simulation]()
 

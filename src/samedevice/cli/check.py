@@ -11,7 +11,7 @@ from pathlib import Path
 
 from samedevice.checker.output import print_report, write_json
 from samedevice.checker.program import check_program
-from samedevice.simulator.settings import validate_gpus
+from samedevice.simulator.recording.settings import validate_gpus
 
 _DESCRIPTION = """\
 Run an unmodified PyTorch program on a simulated GPU. It stops where CUDA would stop it, and the

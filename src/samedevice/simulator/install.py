@@ -7,40 +7,33 @@ import sys
 import torch
 
 from samedevice.findings.causes import Cause
-from samedevice.simulator import (
-    attributes,  # noqa: F401 (it has handlers, and nothing to install)
-    autograd,
-    compilers,
-    cudnn,
-    generators,
-    graphs,
-    interception,
-    legacy,
-    native_factories,
-    parallel,
-    parameters,
-    runtime,
-    storage,
-    streams,
-)
-from samedevice.simulator.faults import warn
+from samedevice.simulator.core import generators, interception, real
+from samedevice.simulator.core.faults import warn
+from samedevice.simulator.cuda import compilers, cudnn, graphs, parallel, runtime, streams
 from samedevice.simulator.patching import Patches
 from samedevice.simulator.state import machine
+from samedevice.simulator.tensors import (
+    attributes,  # noqa: F401 (it only registers handlers)
+    autograd,
+    legacy,
+    native_factories,
+    parameters,
+    storage,
+)
 
 TESTED_VERSIONS = ("2.13", "2.14")
 _OBSERVING = (interception, native_factories, parameters)
 _SIMULATING = (
     runtime,
     streams,
+    graphs,
+    parallel,
+    cudnn,
+    compilers,
     generators,
     storage,
     legacy,
     autograd,
-    cudnn,
-    native_factories,
-    parallel,
-    graphs,
-    compilers,
 )
 
 
@@ -56,7 +49,7 @@ def attach(patches: Patches) -> None:
         return  # one simulation inside another has its own GPUs and journal, and nothing else
     patches.callback(_forget_stand_ins)
     legacy.watch_constructors(patches)
-    for part in _OBSERVING if machine.real else _OBSERVING + _SIMULATING:
+    for part in (*_OBSERVING, *([real] if machine.real else _SIMULATING)):
         part.install(patches)
     patches.set(machine, active=True)
 

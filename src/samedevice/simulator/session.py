@@ -11,11 +11,11 @@ from types import TracebackType
 
 from samedevice.findings import Finding, Report, Transfers
 from samedevice.findings.render import render_finding, render_report
-from samedevice.simulator.deaths import record_death
-from samedevice.simulator.journal import read_report
 from samedevice.simulator.patching import Patches
-from samedevice.simulator.processes import begin
-from samedevice.simulator.settings import Settings, validate_gpus
+from samedevice.simulator.recording.deaths import record_death
+from samedevice.simulator.recording.journal import read_report
+from samedevice.simulator.recording.processes import begin
+from samedevice.simulator.recording.settings import Settings, validate_gpus
 from samedevice.simulator.state import machine
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from samedevice.findings import Finding
-    from samedevice.simulator.journal import Journal
-    from samedevice.simulator.parameters import Watch
-    from samedevice.simulator.tags import Tag
+    from samedevice.simulator.core.tags import Tag
+    from samedevice.simulator.recording.journal import Journal
+    from samedevice.simulator.tensors.parameters import Watch
 
 CPU = -1
 """Inside the simulator a device is an integer: this, or a GPU's index."""
@@ -35,6 +36,8 @@ class Machine:
     default_type_on_gpu = False
     sync_debug_mode = 0
     capturing = False
+    returned_gradients: Sequence[Any] = ()
+    """On a real GPU, those that a custom function last returned on the CPU."""
 
 
 class Thread(threading.local):

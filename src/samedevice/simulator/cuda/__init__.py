@@ -1,0 +1,1 @@
+"""What stands in for the CUDA runtime and the libraries around it."""

@@ -1,0 +1,1 @@
+"""What each process saw, and how a simulation reaches new processes. Needs no torch."""
