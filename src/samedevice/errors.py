@@ -17,8 +17,11 @@ class OptionError(SamedeviceError):
         self.option = option
 
 
-class DeviceError(SamedeviceError):
+class DeviceError(OptionError):
     """A device that this machine does not have."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, "device")
 
 
 class EnvError(SamedeviceError):

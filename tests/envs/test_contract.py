@@ -8,7 +8,12 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.envs.classic_control import CartPoleEnv
-from gymnasium.wrappers import FlattenObservation, FrameStackObservation, TimeLimit
+from gymnasium.wrappers import (
+    FlattenObservation,
+    FrameStackObservation,
+    TimeLimit,
+    TransformObservation,
+)
 
 import samedevice as sd
 from tests.support.envs import VECTOR, Counter, Faulty, Strict
@@ -132,8 +137,9 @@ def test_a_fault_is_named_with_its_environment_and_step(spoil, message):
     assert f"Strict (copy 0), at step 1 of episode 1: {message}" in str(error.value)
 
 
-def test_an_empty_mask_on_the_last_observation_is_fine():
-    assert small("PPO", spoiled(masking([0, 0, 0, 0], over=True))).step()["episodes"] > 1
+@pytest.mark.parametrize("mask", [[0, 0, 0, 0], [], None])
+def test_an_empty_mask_on_the_last_observation_is_fine(mask):
+    assert small("PPO", spoiled(masking(mask, over=True))).step()["episodes"] > 1
 
 
 def test_leaving_a_boxs_bounds_is_warned_of_once():
@@ -188,3 +194,68 @@ def test_an_environments_own_exception_keeps_its_traceback_and_training_can_go_o
     assert type(error.value) is ValueError
     assert traceback.extract_tb(error.tb)[-1].name == "explode"
     assert trainer.step()["steps"] == 16
+
+
+def masks_seen(env, **options):
+    return next_batch(small("PPO", env, **options)).observations["mask"]
+
+
+def test_a_nested_mask_is_found_under_a_wrapper_that_flattens_it():
+    def nest(env):
+        return TransformObservation(
+            env, lambda obs: {"a": obs}, spaces.Dict(a=env.observation_space)
+        )
+
+    assert not masks_seen(lambda: FlattenObservation(nest(Strict(mask="observation")))).all()
+
+
+def test_a_mask_in_info_tightens_one_in_the_observation():
+    class Tighter(gym.Wrapper):
+        def step(self, action):
+            obs, *rest, _ = self.env.step(action)
+            return obs, *rest, {"action_mask": np.arange(4) == obs["action_mask"].argmax()}
+
+    batch = next_batch(small("PPO", lambda: Tighter(Strict(mask="observation"))))
+    assert (batch.observations["mask"][~batch.starts].sum(-1) == 1).all()
+
+
+class Reversed(gym.ActionWrapper):
+    def action(self, action):
+        return 9 - action
+
+
+def test_a_wrapper_with_actions_of_its_own_decides_the_mask():
+    class Masked(Reversed):
+        def action_masks(self):
+            return self.unwrapped.legal[0][::-1]
+
+    assert not masks_seen(lambda: Masked(Strict(mask="info"))).all()
+
+
+def test_doubtful_masks_are_warned_of():
+    class Misnamed(Counter):
+        def action_mask(self):
+            return [1, 0]
+
+    with pytest.warns(sd.SamedeviceWarning, match="'action_mask', which is not used"):
+        small("PPO", Misnamed)
+    with pytest.warns(sd.SamedeviceWarning, match="comes from inside it"):
+        small("PPO", lambda: Reversed(Strict(mask="info")))
+
+
+def test_an_old_reset_and_a_wrapper_without_its_arguments_are_explained():
+    class Old(Counter):
+        def reset(self):
+            return 0
+
+    with pytest.raises(sd.SamedeviceError, match="takes no seed"):
+        small("PPO", Old)
+    with pytest.raises(sd.SamedeviceError, match="max_episode_steps"):
+        small("PPO", Counter, wrappers=["TimeLimit"])
+
+
+def test_evaluating_in_the_training_instance_does_not_spoil_an_episode():
+    trainer = small("PPO", Counter(length=10), n_envs=1)
+    trainer.step()
+    sd.evaluate(trainer.agent, episodes=1)
+    assert trainer.step()["mean_length"] == 10

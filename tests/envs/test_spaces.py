@@ -38,6 +38,8 @@ def test_an_observation_is_packed_by_name_and_counted_from_zero():
     [
         ((84, 84, 3), np.uint8, "HWC"),
         ((4, 84, 84), np.uint8, "CHW"),
+        ((17, 9, 9), np.float32, "CHW"),
+        ((9, 9, 17), np.float32, "HWC"),
         ((3, 3, 3), np.uint8, "HWC"),
         ((84, 84), np.uint8, "HW"),
         ((4, 64, 64, 3), np.uint8, "FHWC"),

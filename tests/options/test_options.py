@@ -84,6 +84,7 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for 
         ("a.toml", "gamma = 1\ngamma = 0", "line 2.*gamma"),
         ("a.yaml", "gamma: !!python/object/apply:os.getcwd []", "line 1: the tag"),
         ("a.yaml", "gamma: [1\nseed: 2", "line 2 is not valid YAML"),
+        ("a.yaml", "", "holds no options"),
         ("a.yaml", "- gamma", "name: value"),
         ("a.yaml", "a: " + "[" * 5000, "limit of 16 levels"),
         ("a.toml", "a = " + "[" * 5000 + "]" * 5000, "limit of 16 levels"),
@@ -91,7 +92,7 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for 
         ("a.yaml", BOMB, "limit of 20,000 values"),
         ("a.yaml", "#" * (MAX_BYTES + 1), "limit of 1 MiB"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_bad_file_is_refused_with_its_line(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)

@@ -131,6 +131,27 @@ class MakesACpuTensor(Plain):
         return self.layer(obs) + offset * 2
 
 
+class ReadsWithNumpy(Plain):
+    def forward(self, obs):
+        return self.layer(obs) * float(obs.numpy().max())  # here
+
+
+class CastsToACpuType(Plain):
+    def forward(self, obs):
+        return self.layer(obs.type(torch.FloatTensor))  # here
+
+
+class Squeezes(Plain):
+    def forward(self, obs):
+        return self.layer(obs).squeeze()
+
+
+class KeepsAClosure(Plain):
+    def __init__(self, space):
+        super().__init__(space)
+        self.forward = lambda obs: self.layer(obs)
+
+
 @pytest.mark.parametrize(
     ("encoder", "fix"),
     [
@@ -138,6 +159,8 @@ class MakesACpuTensor(Plain):
         (InAList, "nn.ModuleList"),
         (NamesCuda, "device=x.device"),
         (MovesItself, "device=x.device"),
+        (ReadsWithNumpy, ".cpu()"),
+        (CastsToACpuType, "device=x.device"),
         (NamesCpu, "device=x.device"),
         (MakesACpuTensor, "device=x.device"),
     ],
@@ -183,6 +206,9 @@ def test_a_loose_tensor_is_warned_of_and_moved_and_an_idle_layer_is_warned_of(de
     ("encoder", "message"),
     [
         (Plain(None), "takes a class or a function"),
+        (Squeezes, "a batch of one"),
+        (KeepsAClosure, "the original's weights"),
+        (lambda: nn.Identity(), "cannot be called as <lambda>(observation_space)"),
         (lambda space: 3, "must be an nn.Module"),
         (lambda space: nn.Flatten(0), "shape [3, width]"),
     ],
@@ -191,3 +217,30 @@ def test_what_is_no_encoder_is_refused(encoder, message):
     with pytest.raises(sd.SamedeviceError) as error:
         small("PPO", Strict, encoder=encoder)
     assert message in str(error.value)
+
+
+def test_dropout_that_ignores_the_mode_is_warned_of():
+    class Noisy(Plain):
+        def forward(self, obs):
+            return F.dropout(self.layer(obs).repeat(1, 9), 0.5)
+
+    with pytest.warns(sd.SamedeviceWarning, match="other features for the same observation"):
+        small("PPO", Strict, encoder=Noisy)
+
+
+@pytest.mark.parametrize("algorithm", ["PPO", "DQN"])
+def test_a_frozen_batchnorm_a_float64_weight_and_a_sparse_buffer(algorithm, tmp_path):
+    class Unusual(Plain):
+        def __init__(self, space):
+            super().__init__(space)
+            self.gain = nn.Parameter(torch.ones(4, dtype=torch.float64))
+            self.norm = nn.BatchNorm1d(4).requires_grad_(False)
+            self.register_buffer("graph", torch.eye(4).to_sparse())
+
+        def forward(self, obs):
+            return self.norm(self.layer(obs) * self.gain) @ self.graph.to_dense()
+
+    small(algorithm, Strict, encoder=Unusual).learn(200).save(tmp_path)
+    state = sd.load(tmp_path, encoder=Unusual).state_dict()
+    assert not state["trunk.encoder.module.norm.running_mean"].any()
+    assert (state["trunk.encoder.module.gain"] != 1).all()

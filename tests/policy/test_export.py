@@ -2,6 +2,7 @@ import gymnasium as gym
 import numpy as np
 import onnxruntime
 import pytest
+from gymnasium import spaces
 
 from samedevice.cli.main import main
 from samedevice.envs.spaces import leaves
@@ -55,3 +56,12 @@ def test_onnxruntime_gives_the_agents_actions(
         obs, _, terminated, truncated, info = env.step(expected)
         over = terminated or truncated
     assert len(distinct) > 10
+
+
+def test_keys_may_be_named_like_outputs_and_operators(tmp_path):
+    space = spaces.Dict(action=spaces.Discrete(3), cat=spaces.Box(0, 1, (2,), bool))
+    trainer = small("PPO", lambda: Strict(space))
+    assert main(["export", str(trainer.save(tmp_path))]) == 0
+    feed = {"action": np.array([2]), "cat": np.array([[True, False]])}
+    (action,) = onnxruntime.InferenceSession(tmp_path / "agent.onnx").run(["agent_action"], feed)
+    assert action[0] == trainer.agent.act({key: rows[0] for key, rows in feed.items()})

@@ -1,5 +1,6 @@
 """Damaged runs, strangers' runs, and runs from earlier releases."""
 
+import enum
 import errno
 import json
 import os
@@ -9,9 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import samedevice as sd
 from samedevice.algorithms import replay
+from samedevice.options.files import read_options
 from samedevice.storage import checkpoint, manifest
 from tests.support.encoders import Normed
 from tests.support.envs import Counter, Strict
@@ -216,3 +219,44 @@ def test_runs_of_every_format_version_open_whole(run, tmp_path):
     trainer.set(learning_rate=0)
     assert trainer.steps == expected["steps"] < trainer.step()["steps"]
     assert trainer._engine.algorithm.optimizer.count > expected["gradient_steps"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege there")
+def test_a_link_under_best_cannot_reach_another_run(tmp_path):
+    mine = small("PPO", "CartPole-v1").save(tmp_path / "mine")
+    theirs = small("PPO", "CartPole-v1").save(tmp_path / "theirs")
+    (theirs / "best").mkdir()
+    (theirs / "best/checkpoints").symlink_to(mine / "checkpoints")
+    with pytest.raises(sd.SamedeviceError, match="leads out of the run"):
+        sd.resume(theirs, eval_every=32).learn(64)
+    assert sd.resume(mine).steps == 0
+
+
+def test_keys_that_json_simplifies_load_in_the_same_order(tmp_path):
+    names = enum.StrEnum("Key", {"LAST": "a", "FIRST": "b"})
+    space = spaces.Dict({names.LAST: spaces.Box(0, 1), names.FIRST: spaces.Box(0, 1000)})
+    trainer = small("PPO", lambda: Strict(space, "box")).learn(32)
+    obs = {names.LAST: [0.9], names.FIRST: [100.0]}
+    np.testing.assert_array_equal(sd.load(trainer.save(tmp_path)).act(obs), trainer.agent.act(obs))
+
+
+def counter_with(goal, tag):
+    return Counter(length=3 if goal == (4, [5]) else 9)
+
+
+def test_stored_arguments_keep_their_types_and_are_overridden_key_by_key(tmp_path):
+    small("PPO", counter_with, env_kwargs={"goal": (4, [5]), "tag": "a"}).save(tmp_path)
+    assert read_options(tmp_path / "options.yaml")[0]["env_kwargs"]["goal"] == (4, [5])
+    resumed = sd.resume(tmp_path, counter_with, env_kwargs={"tag": "z"})
+    assert resumed.options.env_kwargs == {"goal": (4, [5]), "tag": "z"}
+    assert sd.evaluate(sd.load(tmp_path), counter_with, 1).mean_length == 3
+    with pytest.warns(sd.SamedeviceWarning, match="without the env_kwargs"):
+        sd.evaluate(sd.load(tmp_path), Counter, 1)
+
+
+def test_an_older_checkpoint_resumes_into_a_new_folder(tmp_path):
+    small("PPO", Counter, out=tmp_path / "run", checkpoint_every=32).learn(64)
+    older = tmp_path / "run/checkpoints/000002-step-32"
+    with pytest.raises(sd.SamedeviceError, match="--out"):
+        sd.resume(older, Counter)
+    assert sd.resume(older, Counter, out=tmp_path / "fork").steps == 32

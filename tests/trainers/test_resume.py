@@ -172,6 +172,17 @@ def test_what_cannot_be_replayed_starts_anew_and_says_so_once(tmp_path, algorith
     assert len(caught) == 1
 
 
+def test_a_hidden_generator_is_warned_of_even_when_the_replay_matches(tmp_path):
+    class Hides(Counter):
+        def __init__(self):
+            super().__init__()
+            self.dice = random.Random(0)
+
+    small("PPO", Hides).learn(32).save(tmp_path)
+    with pytest.warns(sd.SamedeviceWarning, match="generator of its own"):
+        sd.resume(tmp_path, Hides)
+
+
 def test_a_generator_of_its_own_replays_with_a_seed_for_each_episode(tmp_path):
     trainer = small("PPO", OwnGenerator, env_replay="seed").learn(64)
     trainer.save(tmp_path)

@@ -128,6 +128,7 @@ def test_an_endless_episode_is_cut_with_a_warning():
         (lambda t: t.agent.act([0.0, 0.0, 0.0]), r"mask=env.action_masks\(\)"),
         (lambda t: t.agent.act([0.0, 0.0], mask=[1] * 4), r"has shape \(2,\)"),
         (lambda t: t.agent.act([0.0] * 3, mask=[0] * 4), "allows no action"),
+        (lambda t: t.agent.act([0.0] * 3, [1] * 4), "Pass a mask as mask="),
         (lambda t: t.set(net_arch=[9]), r"net_arch cannot change from \[8\] to \[9\]"),
         (lambda t: t.set(device="cuda"), "sd.resume"),
         (lambda t: t.learn(), "how long"),
@@ -171,3 +172,17 @@ def test_ctrl_c_saves_after_the_iteration_and_a_second_stops_at_once(tmp_path, p
     finally:
         assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
     assert sd.resume(tmp_path, Counter()).steps == saved
+
+
+def test_a_failing_evaluation_does_not_lose_the_training(tmp_path):
+    only_copy = [Counter()]
+    with pytest.raises(IndexError) as error:
+        small("PPO", lambda: only_copy.pop(), n_envs=1, out=tmp_path).learn(64)
+    assert "eval_every=0" in error.value.__notes__[0]
+    assert sd.resume(tmp_path, Counter).steps == 64
+
+
+def test_a_step_past_the_end_of_a_schedule_still_learns_and_says_so():
+    trainer = small("DQN", Counter, learning_rate="lin_0.1").learn(200)
+    with pytest.warns(sd.SamedeviceWarning, match="past its 200 steps"):
+        assert trainer.step()["learning_rate"] == pytest.approx(0.001)

@@ -29,7 +29,10 @@ class Clock:
 
     @property
     def progress(self) -> float:
-        return min(self.steps / self.total, 1.0) if self.total else 0.0
+        if not self.total:
+            return 0.0
+        # Steps past the end should still learn, which they would not at a rate of 0.
+        return self.steps / self.total if self.steps < self.total else 0.99
 
     def read(self, schedule: float | str) -> float:
         return scheduled_value(schedule, self.progress)

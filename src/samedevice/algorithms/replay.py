@@ -68,7 +68,7 @@ class Replay:
         self.size = options.buffer_size or min(DEFAULT_SIZE, DEFAULT_BYTES // self._row_bytes)
         home = self.device if options.buffer_device == "device" else HOST
         what = f"buffer_size {self.size:,}, at {self._row_bytes:,} bytes a step,"
-        require_room(what, self.size * self._row_bytes, home)
+        require_room(what, self.size * self._row_bytes, home, "buffer_size")
         self.ring = Ring(self.size // n_envs + 1, n_envs)
         self.columns = Columns(example, self.ring.size, home)
         self._tree = SumTree(self.ring.size) if options.prioritized_replay else None

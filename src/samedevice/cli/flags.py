@@ -1,6 +1,7 @@
 """Flags made from an algorithm's options."""
 
 import argparse
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,6 +32,7 @@ class Parser(argparse.ArgumentParser):
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,
         )
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e-3 is no flag
 
     def error(self, message: str) -> NoReturn:
         raise OptionError(f"{message}. See `{self.prog} --help`.")
@@ -125,4 +127,7 @@ def with_config(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
     """Return the options of `--config`, if any, with the flags over them, and their lines."""
     config = flags.pop("config", None)
     options, where = read_options(Path(config)) if config is not None else ({}, {})
-    return options | option_values(flags), {k: v for k, v in where.items() if k not in flags}
+    given = option_values(flags)
+    if all(isinstance(source.get("env_kwargs"), dict) for source in (options, given)):
+        given["env_kwargs"] = options["env_kwargs"] | given["env_kwargs"]
+    return options | given, {k: v for k, v in where.items() if k not in flags}

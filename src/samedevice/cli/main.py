@@ -43,7 +43,7 @@ def main(argv: list[str] | None = None) -> int:
             )
         return import_module(f"samedevice.cli.{COMMANDS[command][0]}").main(arguments)
     except SamedeviceError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {error}", *getattr(error, "__notes__", ()), file=sys.stderr)
         return BAD_INPUT
     except KeyboardInterrupt:
         return INTERRUPTED

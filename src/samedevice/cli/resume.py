@@ -35,7 +35,7 @@ def main(argv: list[str]) -> int:
             trainer = resume(folder, env, trust_code=trust_code, **options)
         if trainer.options.steps is None:
             raise OptionError("the run has no total number of steps. Give one with --steps.")
-        if trainer.steps >= trainer.options.steps:
+        if trainer.steps >= trainer.options.steps and "out" not in options:
             print(f"{folder} is complete at {trainer.steps:,} steps. A larger --steps trains on.")
         else:
             train_to_the_end(trainer, options.get("out") or folder)

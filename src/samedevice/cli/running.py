@@ -24,7 +24,7 @@ def run(job: Callable[[], object], options: dict[str, Any], *, simulate: bool) -
         if not simulate:
             job()
             return 0
-        if options.get("device", "auto") == "auto":
+        if str(options.get("device", "auto")).strip().lower() == "auto":
             options["device"] = "cuda:0"
         named = f"{options['device']} {options.get('actor_device')}"
         gpus = 1 + max(map(int, re.findall(r"\d+", named)), default=0)

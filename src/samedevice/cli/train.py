@@ -48,7 +48,9 @@ def main(argv: list[str]) -> int:
     def job() -> None:
         from samedevice.trainers.opening import trainer_named
 
-        train_to_the_end(trainer_named(algorithm)(env, **options), options["out"])
+        with naming_lines(where):
+            trainer = trainer_named(algorithm)(env, **options)
+        train_to_the_end(trainer, options["out"])
 
     return run(job, options, simulate=simulate)
 

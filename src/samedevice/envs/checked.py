@@ -1,6 +1,6 @@
 """One environment, held to Gymnasium's contract."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 import gymnasium as gym
@@ -8,7 +8,14 @@ import numpy as np
 
 from samedevice.envs.actions import ActionCodec
 from samedevice.envs.episodes import Tally
-from samedevice.envs.masks import expose_hidden_mask, find_mask, flatten_mask, mask_method
+from samedevice.envs.masks import (
+    combine_masks,
+    expose_hidden_mask,
+    find_masks,
+    has_own_actions,
+    is_masked_by_a_wrapper,
+    mask_method,
+)
 from samedevice.envs.observations import LARGEST, UnfitError, not_finite
 from samedevice.errors import EnvError
 
@@ -30,6 +37,7 @@ class CheckedEnv:
         self.episodes = 0
         self._is_new = True
         self._mask_method: Callable[[], Any] | None = None
+        self._reads_inner_masks = not (has_own_actions(env) and is_masked_by_a_wrapper(env))
         if self.use_masking:
             expose_hidden_mask(env)
 
@@ -62,19 +70,19 @@ class CheckedEnv:
             raise self.fault(not_finite("the reward", reward))
         return reward, *ending
 
-    def mask(self) -> np.ndarray | None:
-        """Return the current mask, if any. Where there are two, an action must be legal in both."""
+    def mask(self, *, last: bool = False) -> np.ndarray | None:
+        """Return the current mask, if any. That of an episode's `last` observation may be empty."""
         if not self.use_masking:
             return None
-        found = find_mask(self.observation, self.info)
-        asked = self._mask_method() if self._mask_method else None
-        if found is None and asked is None:
-            return None
+        masks = find_masks(self.observation, self.info) if self._reads_inner_masks else []
+        if self._mask_method and (asked := self._mask_method()) is not None:
+            masks.append(asked)
+        if last:
+            masks = [mask for mask in masks if not isinstance(mask, Sized) or len(mask)]
         try:
-            masks = [flatten_mask(m, self.actions) for m in (found, asked) if m is not None]
+            return combine_masks(masks, self.actions) if masks else None
         except UnfitError as error:
             raise self.fault(error) from None
-        return masks[0] if len(masks) == 1 else masks[0] & masks[1]
 
     def fault(self, problem: str | EnvError) -> EnvError:
         moment = f"step {self.tally.length}" if self.tally.length else "the reset (step 0)"

@@ -1,14 +1,9 @@
 """What is recorded of an episode."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
-
-import numpy as np
-
-NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 
 
 @dataclass(frozen=True)
@@ -53,10 +48,10 @@ class Tally:
 
 def _numbers(info: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, float]]:
     for key, value in info.items():
-        if isinstance(value, np.ndarray) and value.size == 1:
+        if getattr(value, "shape", None) in ((), (1,)):  # NumPy's and torch's scalars
             value = value.item()
-        if isinstance(value, NUMBERS):
-            if math.isfinite(value):
+        if isinstance(value, int | float):
+            if abs(value) < 1e300:
                 yield f"{prefix}{key}", float(value)
         elif isinstance(value, dict):
             yield from _numbers(value, f"{prefix}{key}/")

@@ -4,6 +4,7 @@ Gymnasium's vector environments are slower at this size, and their default autor
 that are no transitions. Here a copy resets within the step that ends its episode.
 """
 
+import random
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from samedevice.envs.actions import ActionCodec
 from samedevice.envs.checked import CheckedEnv
 from samedevice.envs.episodes import Episode
 from samedevice.envs.frames import FrameStack
-from samedevice.envs.masks import MASK, branches_are_open, check_open
+from samedevice.envs.masks import MASK, branches_are_open, check_open, warn_of_doubtful_masks
 from samedevice.envs.observations import ObservationCodec, UnfitError, check_keys
 from samedevice.envs.recipe import EnvRecipe
 from samedevice.envs.spaces import Arrays
@@ -45,7 +46,7 @@ class EnvGroup:
             )
         self.options = options
         self._recipe = recipe
-        self._rng = rng
+        self.rng = rng
         envs = [recipe.make()]
         self.observation_codec = ObservationCodec(envs[0].observation_space)
         self.action_codec = ActionCodec(envs[0].action_space)
@@ -63,7 +64,10 @@ class EnvGroup:
         ]
         self._tapes = [self._reset(env, reseed=True) for env in self._envs]
 
-        self.masked = self._envs[0].mask() is not None
+        first = self._envs[0]
+        self.masked = first.mask() is not None
+        if first.use_masking:
+            warn_of_doubtful_masks(first.env, first.observation, first.info, found=self.masked)
         self._latest = self.observation_codec.allocate(count)
         if self.masked:
             self._latest[MASK] = np.ones((count, self.action_codec.mask_width), bool)
@@ -107,7 +111,7 @@ class EnvGroup:
 
     def _reset(self, env: CheckedEnv, *, reseed: bool = False) -> Tape:
         reseed = reseed or self.options.env_replay == "seed"
-        tape = Tape.begin(env.env, int(self._rng.integers(2**31)) if reseed else None)
+        tape = Tape.begin(env.env, int(self.rng.integers(2**31)) if reseed else None)
         env.reset(tape.seed)
         return tape
 
@@ -127,7 +131,7 @@ class EnvGroup:
 
     def _observe(self, row: int, *, first: bool = False, last: bool = False) -> None:
         env = self._envs[row]
-        mask = env.mask()
+        mask = env.mask(last=last)
         try:
             self.observation_codec.write(env.observation, self._latest, row)
             if self.masked and mask is not None:
@@ -161,6 +165,13 @@ class EnvGroup:
                 self.observation_codec.check(self._latest, row)
         except UnfitError as error:
             raise self._envs[row].fault(error) from None
+
+    def has_hidden_generator(self) -> bool:
+        """Whether chance may come from somewhere that replaying cannot rewind."""
+        core = self._envs[0].env.unwrapped
+        kinds = random.Random, np.random.RandomState, np.random.Generator
+        others = (value for value in vars(core).values() if value is not core.np_random)
+        return self.options.env_replay == "rng" and any(isinstance(v, kinds) for v in others)
 
     def state(self) -> dict[str, Any]:
         copies = [

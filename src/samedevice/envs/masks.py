@@ -1,6 +1,7 @@
 """Finding an environment's action masks, and reading them as one row of booleans."""
 
 from collections.abc import Callable, Mapping
+from functools import reduce
 from typing import Any
 
 import gymnasium as gym
@@ -9,23 +10,59 @@ from gymnasium import spaces
 
 from samedevice.envs.actions import ActionCodec
 from samedevice.envs.observations import MASK_KEYS, UnfitError
-from samedevice.envs.spaces import leaves
+from samedevice.envs.spaces import children, leaves
+from samedevice.errors import warn
 
 MASK = "mask"
+LOOKALIKES = ("action_mask", "get_action_mask", "valid_action_mask", "legal_actions", "mask")
 
 
-def find_mask(observation: Any, info: Any = None) -> Any:
-    """Return the mask that an observation or its info holds, or None."""
-    for source in (observation, info):
-        if isinstance(source, dict):
-            for key in MASK_KEYS:
-                if key in source:
-                    return source[key]
-    if isinstance(observation, dict | tuple):
-        for part in observation.values() if isinstance(observation, dict) else observation:
-            if isinstance(part, dict | tuple) and (mask := find_mask(part)) is not None:
-                return mask
-    return None
+def find_masks(observation: Any, info: Any = None) -> list[Any]:
+    """Return the masks that an observation, at any depth, and its info hold."""
+    masks = [info[key] for key in MASK_KEYS if info.get(key) is not None] if info else []
+    if isinstance(observation, dict):
+        for key, part in observation.items():
+            masks += [part] if key in MASK_KEYS else find_masks(part)
+    elif isinstance(observation, tuple):
+        for part in observation:
+            masks += find_masks(part)
+    return masks
+
+
+def combine_masks(masks: list[Any], actions: ActionCodec) -> np.ndarray:
+    """An action has to be legal in all of them."""
+    return reduce(np.logical_and, (flatten_mask(mask, actions) for mask in masks))
+
+
+def layers(env: gym.Env) -> list[gym.Env]:
+    """Return the wrappers, outermost first, and then the environment itself."""
+    return [env, *layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
+
+
+def has_own_actions(env: gym.Env) -> bool:
+    """Whether a wrapper changes what actions mean, so that the masks inside it do not apply."""
+    return env.action_space != env.unwrapped.action_space or any(
+        isinstance(layer, gym.ActionWrapper) for layer in layers(env)
+    )
+
+
+def warn_of_doubtful_masks(env: gym.Env, observation: Any, info: Any, *, found: bool) -> None:
+    if found and has_own_actions(env) and not is_masked_by_a_wrapper(env):
+        warn(
+            "a wrapper changes the actions, and the mask comes from inside it. If it reorders "
+            "them, give the wrapper an action_masks() of its own."
+        )
+    keys = [*info, *(observation if isinstance(observation, dict) else ())]
+    lookalikes = [name for name in LOOKALIKES if name in keys or env.has_wrapper_attr(name)]
+    if lookalikes and not found:
+        warn(
+            f"the environment has {lookalikes[0]!r}, which is not used as an action mask. If it is "
+            "one, return it from action_masks(); if not, use_masking=False silences this."
+        )
+
+
+def is_masked_by_a_wrapper(env: gym.Env) -> bool:
+    return any(hasattr(layer, "action_masks") for layer in layers(env)[:-1])
 
 
 def mask_method(env: gym.Env) -> Callable[[], Any] | None:
@@ -50,17 +87,19 @@ def expose_hidden_mask(env: gym.Env) -> None:
 
 
 def _declares_mask(space: spaces.Space) -> bool:
-    return isinstance(space, spaces.Dict) and any(key in space.spaces for key in MASK_KEYS)
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return False
+    return any(key in MASK_KEYS or _declares_mask(child) for key, child in children(space))
 
 
 class _MaskToInfo(gym.Wrapper):
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(**options)
-        return observation, {**info, MASK_KEYS[0]: find_mask(observation)}
+        return observation, {**info, MASK_KEYS[1]: find_masks(observation)[0]}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        info = {**info, MASK_KEYS[0]: find_mask(observation)}
+        info = {**info, MASK_KEYS[1]: find_masks(observation)[0]}
         return observation, reward, terminated, truncated, info
 
 

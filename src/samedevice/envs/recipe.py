@@ -10,8 +10,10 @@ from typing import Any
 
 import gymnasium as gym
 
-from samedevice.errors import EnvError, OptionError, did_you_mean
+from samedevice.errors import EnvError, OptionError, did_you_mean, warn
 from samedevice.options import references
+
+ARGUMENTS_OF_MAKE = ("max_episode_steps", "disable_env_checker")
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,15 @@ class EnvRecipe:
         kwargs: Mapping[str, Any] | None = None,
         wrappers: Sequence[Any] | None = None,
     ) -> "EnvRecipe":
-        """Replace the parts that are given. Another environment inherits nothing."""
-        base = self if is_the_same(env, self.name) else EnvRecipe(env)
+        """Replace the parts that are given; `kwargs` key by key."""
+        if not inherits(
+            env, self.name, self.kwargs and kwargs is None, self.wrappers and wrappers is None
+        ):
+            return EnvRecipe(env, kwargs or {}, wrappers or ())
         return EnvRecipe(
-            base.source if env is None else env,
-            base.kwargs if kwargs is None else kwargs,
-            base.wrappers if wrappers is None else wrappers,
+            self.source if env is None else env,
+            {**self.kwargs, **(kwargs or {})},
+            self.wrappers if wrappers is None else wrappers,
         )
 
     def make(self) -> gym.Env:
@@ -77,13 +82,25 @@ class EnvRecipe:
             raise OptionError("env_kwargs cannot apply to an instance. Pass its class instead.")
         if self.is_instance or not callable(source):
             return source
-        _check_arguments(source, self.kwargs, self.name)
+        references.check_call(source, "with these env_kwargs, the environment", [], self.kwargs)
         return source(**self.kwargs)
 
 
-def is_the_same(env: Any, name: str) -> bool:
-    """Whether `env` stands for the environment called `name`. An instance is complete as it is."""
-    return env is None or (not isinstance(env, gym.Env) and EnvRecipe(env).name == name)
+def inherits(env: Any, name: str, *at_stake: object) -> bool:
+    """Whether `env` takes the arguments and wrappers of the training's environment, `name`.
+
+    An instance is complete as it is. What was made by a nameless function can go by any name.
+    """
+    if isinstance(env, gym.Env):
+        return False
+    if env is None or name.startswith("<") or EnvRecipe(env).name == name:
+        return True
+    if any(at_stake):
+        warn(
+            f"{EnvRecipe(env).name} is not {name}, so it is made without the env_kwargs and "
+            "wrappers of the training. Give them again if it needs them."
+        )
+    return False
 
 
 def _names_code(source: str) -> bool:
@@ -99,9 +116,11 @@ def _make_registered(source: str, kwargs: Mapping[str, Any]) -> gym.Env:
     if home:
         references.import_home(home)
     if name in gym.registry and isinstance(entry := gym.registry[name].entry_point, str):
-        own = {key: value for key, value in kwargs.items() if key != "max_episode_steps"}
+        own = {key: value for key, value in kwargs.items() if key not in ARGUMENTS_OF_MAKE}
         with _explained(name):
-            _check_arguments(gym.envs.registration.load_env_creator(entry), own, name, whole=False)
+            creator = gym.envs.registration.load_env_creator(entry)
+        kwargs_in_all = gym.registry[name].kwargs | own
+        references.check_call(creator, "with these env_kwargs, the environment", [], kwargs_in_all)
     with _explained(name):
         # Our own checks cover every step, and name the cause where Gymnasium's only assert.
         return gym.make(name, **{"disable_env_checker": True, **kwargs})
@@ -124,19 +143,9 @@ def _explained(name: str) -> Iterator[None]:
         ) from None
 
 
-def _check_arguments(
-    factory: Callable[..., Any], kwargs: Mapping[str, Any], name: str, *, whole: bool = True
-) -> None:
-    try:
-        signature = inspect.signature(factory)
-    except (TypeError, ValueError):
-        return
-    try:
-        (signature.bind if whole else signature.bind_partial)(**kwargs)
-    except TypeError as error:
-        unknown = [key for key in kwargs if key not in signature.parameters]
-        hint = did_you_mean(unknown[0], signature.parameters) if unknown else ""
-        raise EnvError(f"env_kwargs do not suit {name}: {error}.{hint}") from None
+def _takes_a_seed(reset: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(reset).parameters.values()
+    return any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def _check_is_env(env: Any, name: str) -> None:
@@ -146,6 +155,11 @@ def _check_is_env(env: Any, name: str) -> None:
         raise EnvError(
             f"expected a gymnasium.Env, but got {type(env).__module__}.{type(env).__qualname__}. "
             "Pass a Gymnasium id, an Env class or instance, or a function that returns one."
+        )
+    if not _takes_a_seed(env.unwrapped.reset):
+        raise EnvError(
+            f"the reset() of {name} takes no seed. Write `def reset(self, *, seed=None, "
+            "options=None)`, and call `super().reset(seed=seed)` in it."
         )
     for space in ("observation_space", "action_space"):
         if getattr(env, space, None) is None:
@@ -174,4 +188,5 @@ def _resolve_wrapper(wrapper: Any) -> Callable[[gym.Env], gym.Env]:
             module, _, name = code.rpartition(".")
             code = f"{module or 'gymnasium.wrappers'}:{name}"
         code = references.load(code)
+    references.check_call(code, "the wrapper", ["env"], kwargs)
     return partial(code, **kwargs)

@@ -31,7 +31,18 @@ def leaves(space: spaces.Space, role: str, path: Path = ()) -> Iterator[tuple[Pa
 
 
 def children(space: spaces.Dict | spaces.Tuple) -> list[tuple[Any, spaces.Space]]:
-    return list(space.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces))
+    if isinstance(space, spaces.Tuple):
+        return list(enumerate(space.spaces))
+    return [(_plain_key(key), child) for key, child in space.items()]
+
+
+def _plain_key(key: Any) -> str | int:
+    """An enum or a NumPy string has to sort as it will after it has been stored."""
+    if isinstance(key, str):
+        return str.__str__(key)
+    if isinstance(key, int | np.integer):
+        return int(key)
+    raise EnvError(f"the Dict key {key!r} is unsupported. Use strings or whole numbers as keys.")
 
 
 def label(role: str, path: Path) -> str:
@@ -78,7 +89,7 @@ def describe(space: spaces.Space) -> dict[str, Any]:
     """Return a space as JSON values. Dict keys keep their order, which flat masks depend on."""
     match space:
         case spaces.Dict():
-            keys = [key if isinstance(key, str) else int(key) for key in space]
+            keys = [key for key, _ in children(space)]
             return {"type": "Dict", "keys": keys, "spaces": [*map(describe, space.values())]}
         case spaces.Tuple():
             return {"type": "Tuple", "spaces": [*map(describe, space.spaces)]}

@@ -1,6 +1,6 @@
 """An environment as a run records it, and how it is made again without a stranger's code."""
 
-import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -9,9 +9,11 @@ from typing import Any, Self
 import gymnasium as gym
 from pydantic import BaseModel, ConfigDict
 
-from samedevice.envs.recipe import EnvRecipe, is_the_same, split_wrapper
+from samedevice.envs.recipe import EnvRecipe, inherits, split_wrapper
 from samedevice.errors import RunError
 from samedevice.options import references
+
+TUPLE = "$tuple"
 
 
 class StoredEnv(BaseModel):
@@ -54,7 +56,8 @@ class StoredEnv(BaseModel):
         trust_code: bool,
     ) -> EnvRecipe:
         """As `EnvRecipe.amended`, but a stored part that is code needs trust."""
-        if not is_the_same(env, self.name):
+        at_stake = self.kwargs != {} and kwargs is None, self.wrappers != [] and wrappers is None
+        if not inherits(env, self.name, *at_stake):
             return EnvRecipe(env, kwargs or {}, wrappers or ())
 
         def stored(option: str, value: Any, is_code: bool) -> Any:
@@ -69,12 +72,13 @@ class StoredEnv(BaseModel):
                     f"the run names code or files to open: {option} is {value!r:.200}. If you "
                     f"trust it, pass --trust-code (trust_code=True), or give it again with {flag}."
                 )
-            return value
+            return with_tuples(value)
 
         if env is None:
             env = stored("env", self.source, ":" in (self.source or ""))
-        if kwargs is None:
-            kwargs = stored("env_kwargs", self.kwargs, _names_a_file(self.kwargs))
+        if kwargs is None or self.kwargs is not None:
+            kept = self.kwargs and {k: v for k, v in self.kwargs.items() if k not in (kwargs or ())}
+            kwargs = {**stored("env_kwargs", kept, _names_a_file(kept)), **(kwargs or {})}
         if wrappers is None:
             wrappers = stored("wrappers", self.wrappers, bool(self.wrappers))
         return EnvRecipe(env, kwargs, wrappers)
@@ -87,20 +91,36 @@ def _describe_wrapper(wrapper: Any) -> Any:
 
 
 def _as_json(value: Any) -> Any:
+    """Return None for what JSON would change, because that could make another environment."""
+
+    def encode(part: Any) -> Any:
+        if type(part) is tuple:
+            return {TUPLE: [*map(encode, part)]}
+        if type(part) is list:
+            return [*map(encode, part)]
+        if type(part) is dict and all(type(key) is str and key != TUPLE for key in part):
+            return {key: encode(item) for key, item in part.items()}
+        if part is None or type(part) in (str, int, bool):
+            return part
+        if isinstance(part, float) and math.isfinite(part):
+            return float(part)
+        raise TypeError
+
     try:
-        copy = json.loads(json.dumps(value, allow_nan=False))
-    except (TypeError, ValueError):
+        return encode(value)
+    except TypeError:
         return None
-    return copy if _same(copy, value) else None
 
 
-def _same(copy: Any, value: Any) -> bool:
-    """JSON turns numeric keys into text, which would make another environment."""
-    if isinstance(value, dict):
-        return copy.keys() == value.keys() and all(_same(copy[k], value[k]) for k in value)
-    if isinstance(value, list | tuple):
-        return all(map(_same, copy, value))
-    return True
+def with_tuples(value: Any) -> Any:
+    """Turn stored arguments back into what they were."""
+    if isinstance(value, list):
+        return [*map(with_tuples, value)]
+    if not isinstance(value, dict):
+        return value
+    if TUPLE in value:
+        return tuple(with_tuples(value[TUPLE]))
+    return {key: with_tuples(item) for key, item in value.items()}
 
 
 def _names_a_file(value: Any) -> bool:

@@ -29,6 +29,8 @@ def read_options(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
         if name in options:
             raise OptionError(f"{path}, line {line}: {name} is already set ({where[name]}).")
         options[name], where[name] = value, f"{path}, line {line}"
+    if not options:
+        raise OptionError(f"the config file {path} holds no options.")
     return options, where
 
 

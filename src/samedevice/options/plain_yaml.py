@@ -1,7 +1,10 @@
 """YAML as plain values: no tags, no duplicate keys, bounded size, and 3e-4 is a number."""
 
+import ast
+import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
@@ -12,8 +15,10 @@ from samedevice.errors import OptionError
 MAX_DEPTH = 16
 MAX_VALUES = 20_000
 
-YAML_WORDS: dict[str, bool | None] = {"null": None, "none": None, "~": None, "": None}
+YAML_WORDS: dict[str, float | None] = {"null": None, "none": None, "~": None, "": None}
 YAML_WORDS |= {"true": True, "yes": True, "false": False, "no": False}
+YAML_WORDS |= {".inf": math.inf, "-.inf": -math.inf}
+NUMBER_TAGS = ("tag:yaml.org,2002:float", "tag:yaml.org,2002:int")
 INTEGER = re.compile(r"[-+]?\d+(_\d+)*")
 DECIMAL = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
@@ -41,7 +46,13 @@ def write_yaml(options: Mapping[str, Any]) -> str:
         def ignore_aliases(self, data: Any) -> bool:
             return True
 
+    def as_in_python(dumper: yaml.SafeDumper, items: tuple[Any, ...]) -> yaml.Node:
+        if _scalar(repr(items)) != items:
+            return dumper.represent_list(items)
+        return dumper.represent_scalar("tag:yaml.org,2002:str", repr(items))
+
     Dumper.add_representer(str, quote_if_needed)
+    Dumper.add_representer(tuple, as_in_python)
     return yaml.dump(dict(options), Dumper=Dumper, sort_keys=False, allow_unicode=True)
 
 
@@ -85,7 +96,7 @@ class _Reader:
                 raise self._error(event, f"*{event.anchor} is not defined")
             value, size = self._anchors[event.anchor]
             self._count += size
-        elif event.tag is not None:
+        elif event.tag not in (None, *NUMBER_TAGS):
             raise self._error(event, f"the tag {event.tag} is not supported")
         elif isinstance(event, yaml.ScalarEvent):
             value = event.value if event.style else _scalar(event.value)
@@ -125,4 +136,10 @@ def _scalar(text: str) -> Any:
         return text
     if INTEGER.fullmatch(text):
         return int(text)
-    return float(text) if DECIMAL.fullmatch(text) else YAML_WORDS.get(text.lower(), text)
+    if DECIMAL.fullmatch(text):
+        number = float(text)
+        return int(number) if "." not in text and number.is_integer() else number
+    if text.startswith("(") and text.endswith(")"):
+        with suppress(ValueError, SyntaxError, TypeError):
+            return ast.literal_eval(text)  # a tuple, which YAML has no way to write
+    return YAML_WORDS.get(text.lower(), text)

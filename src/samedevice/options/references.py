@@ -6,7 +6,7 @@ import importlib.util
 import inspect
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -23,6 +23,11 @@ def load(reference: str) -> Any:
         raise OptionError(f"{reference!r} does not name code. Write file.py:Name or module:Name.")
     found: Any = import_home(home)
     for part in name.split("."):
+        if not hasattr(found, part) and home == "__main__":
+            raise OptionError(
+                f"{name} was defined in the script that trained. Name it again as "
+                f"script.py:{name}, with the training under `if __name__ == '__main__':`."
+            )
         if not hasattr(found, part):
             raise OptionError(f"{home} has no {name}.{did_you_mean(part, dir(found))}")
         found = getattr(found, part)
@@ -34,6 +39,23 @@ def load(reference: str) -> Any:
 def resolved(code: Any) -> Any:
     """Return code as it is, or loaded if it was given by name."""
     return load(code) if isinstance(code, str) else code
+
+
+def check_call(
+    code: Callable[..., Any], role: str, arguments: list[str], kwargs: Mapping[str, Any]
+) -> None:
+    """Refuse a call that its signature would refuse. `arguments` name the positional ones."""
+    try:
+        signature = inspect.signature(code)
+    except (TypeError, ValueError):
+        return
+    try:
+        signature.bind(*arguments, **kwargs)
+    except TypeError as error:
+        unknown = [key for key in kwargs if key not in signature.parameters]
+        hint = did_you_mean(unknown[0], signature.parameters) if unknown else ""
+        call = f"{getattr(code, '__name__', code)}({', '.join([*arguments, *kwargs])})"
+        raise OptionError(f"{role} cannot be called as {call}: {error}.{hint}") from None
 
 
 def import_home(name: str) -> ModuleType:

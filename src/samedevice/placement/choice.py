@@ -53,7 +53,7 @@ def resolve(name: str | torch.device) -> torch.device:
 
 def choose(name: str | torch.device, network: nn.Module) -> Placement:
     """Place a network. "auto" takes a CUDA GPU for convolutions and for large networks."""
-    if name != "auto":
+    if str(name).strip().lower() != "auto":
         return Placement(resolve(name), "as asked")
     if not torch.cuda.is_available():
         return Placement(HOST, "auto: no CUDA GPU found")

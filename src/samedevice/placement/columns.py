@@ -15,12 +15,13 @@ Arrays = Mapping[str, np.ndarray]
 Tensors = dict[str, Tensor]
 
 
-def require_room(what: str, needed: int, device: torch.device) -> None:
+def require_room(what: str, needed: int, device: torch.device, option: str) -> None:
     """Refuse, with the figures, what would not fit in a device's free memory."""
     if needed > (free := _free_bytes(device)):
         raise OptionError(
             f"{what} needs {needed / 2**30:,.1f} GiB, but {device} has {free / 2**30:,.1f} GiB "
-            f"free. It has to be {needed / free:,.1f} times smaller."
+            f"free. It has to be {needed / free:,.1f} times smaller.",
+            option,
         )
 
 

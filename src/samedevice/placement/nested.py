@@ -19,6 +19,8 @@ def to_device(nested: Any, device: str | torch.device, *, non_blocking: bool = F
     and the originals are left as they were. Dtypes are kept, except that MPS has no float64.
     Modules and other objects with a `to` method are moved by it. The rest is passed through.
     """
+    if device == "auto":  # with no network to judge by, any GPU is taken
+        device = "cuda" if torch.cuda.is_available() else "cpu"
     return _move(nested, resolve(device), non_blocking)
 
 

@@ -1,6 +1,6 @@
 """A trained policy, ready to play one episode at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from samedevice.envs.frames import FrameStack
-from samedevice.envs.masks import MASK, check_open, find_mask, flatten_mask
+from samedevice.envs.masks import MASK, check_open, combine_masks, find_masks
 from samedevice.envs.recipe import EnvRecipe
 from samedevice.errors import EnvError
 from samedevice.placement import download, upload
@@ -86,15 +86,18 @@ class Agent:
 
     def _legal(self, obs: Any, info: Any, mask: Any) -> dict[str, np.ndarray]:
         spec = self.policy.spec
-        if mask is None and spec.use_masking and spec.actions.branches:
-            mask = find_mask(obs, info)
-        if mask is None and spec.masked:
+        if info is not None and not isinstance(info, Mapping):
+            raise EnvError("the second argument of act is the info dict. Pass a mask as mask=.")
+        masks = [] if mask is None else [mask]
+        if not masks and spec.use_masking and spec.actions.branches:
+            masks = find_masks(obs, info)
+        if not masks and spec.masked:
             raise EnvError(
-                "this agent was trained with action masks, and finds none here. Call "
-                "act(obs, info) if info holds it, or act(obs, mask=env.action_masks())."
+                "this agent was trained with action masks, and finds none in obs or info. Pass "
+                "info too, or the mask itself, as in act(obs, mask=env.action_masks())."
             )
-        if mask is None:
+        if not masks:
             return {}
-        legal = flatten_mask(mask, spec.actions)
+        legal = combine_masks(masks, spec.actions)
         check_open(legal, spec.actions)
         return {MASK: legal[None].copy()}

@@ -13,6 +13,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from samedevice.envs.observations import DISCRETE, REAL, Field
 from samedevice.envs.spaces import Path, assemble, choices, replace_leaves
+from samedevice.errors import warn
 from samedevice.placement import HOST, upload
 from samedevice.policy.normaliser import VECTOR, Normaliser, Tensors, image_shape
 from samedevice.policy.preflight import try_encoder
@@ -50,6 +51,14 @@ class CustomEncoder(nn.Module):
         self.module, self.widths = try_encoder(
             factory, replace_leaves(codec.space, seen.get), sample
         )
+
+        has_embedding = any(isinstance(layer, nn.Embedding) for layer in self.module.modules())
+        for field in codec.fields if has_embedding and spec.norm_obs else ():
+            if isinstance(field.space, spaces.Box) and field.space.low.dtype.kind in "iu":
+                warn(
+                    f"{field.name} reaches the encoder standardised. If its nn.Embedding is to "
+                    "look up those integers, set norm_obs=False."
+                )
 
     def forward(self, inputs: Tensors) -> list[Tensor]:
         features = self.module(self._nest(inputs))
@@ -99,6 +108,8 @@ def training_mode(network: nn.Module, *, repeatable: bool) -> Iterator[None]:
             rnn.training, rnn.dropout = True, 0.0
     else:
         network.train()
+        for norm in filter(_is_frozen_norm, network.modules()):
+            norm.eval()
     try:
         yield
     finally:
@@ -109,7 +120,13 @@ def training_mode(network: nn.Module, *, repeatable: bool) -> Iterator[None]:
 
 def running_norms(network: nn.Module) -> list[nn.Module]:
     """Return the BatchNorm and InstanceNorm layers that keep running statistics."""
-    return [m for m in network.modules() if isinstance(m, _NormBase) and m.track_running_stats]
+    norms = [m for m in network.modules() if isinstance(m, _NormBase) and m.track_running_stats]
+    return [norm for norm in norms if not _is_frozen_norm(norm)]
+
+
+def _is_frozen_norm(layer: nn.Module) -> bool:
+    """As in a pretrained backbone, whose statistics are as fixed as its weights."""
+    return isinstance(layer, _NormBase) and layer.affine and not layer.weight.requires_grad
 
 
 @contextmanager

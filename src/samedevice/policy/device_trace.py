@@ -74,6 +74,15 @@ class DeviceTrace(TorchFunctionMode):
             )
         if not self._follow:
             return func(*args, **kwargs)
+        if (
+            name in ("numpy", "__array__")
+            and id(args[0]) in self._placed
+            and not kwargs.get("force")
+        ):
+            raise NetworkError(
+                f"NumPy cannot read a tensor that is on a GPU.\n{user_line(sys._getframe(1))}\n"
+                "Use torch's own operators, or call .cpu() first."
+            )
         if func == Tensor.device.__get__ and id(args[0]) in self._placed:  # type: ignore[attr-defined]
             return PLACED
 
@@ -92,7 +101,7 @@ class DeviceTrace(TorchFunctionMode):
             placed = target == PLACED
 
         result = func(*args, **kwargs)
-        if isinstance(result, Tensor) and name in ("to", "cpu", "type_as", "as_tensor"):
+        if isinstance(result, Tensor) and name in ("to", "cpu", "type", "type_as", "as_tensor"):
             result = result.view_as(result)  # a move that does nothing returns the same object
         earlier = [self._origins[id(t)][1] for t in given if id(t) in self._origins]
         for tensor in tree_leaves(result):
@@ -106,6 +115,8 @@ class DeviceTrace(TorchFunctionMode):
 def _named_device(name: str, args: Any, kwargs: dict[str, Any]) -> torch.device | None:
     if name in ("cuda", "cpu"):
         return torch.device(name)
+    if name == "type" and len(args) > 1 and not isinstance(args[1], torch.dtype):
+        return torch.device("cuda" if "cuda" in str(args[1]) else "cpu")  # as torch.FloatTensor
     device = kwargs.get("device")
     if device is None and name in ("to", "_parse_to"):
         device = next((arg for arg in args if type(arg) in (str, int, torch.device)), None)

@@ -8,6 +8,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,23 +43,24 @@ class GreedyAgent(nn.Module):
         spec = policy.spec
         self.fields, self.codec = spec.observations.fields, spec.actions
         self.leading = (spec.frame_stack,) if spec.frame_stack > 1 else ()
-        self.examples = {
-            _name(field.path, "observation"): np.zeros(
-                (EXAMPLE_ROWS, *self.leading, *(field.space.shape or ())), field.space.dtype
-            )
-            + (0 if field.array != DISCRETE else getattr(field.space, "start", 0))
-            for field in self.fields
-        }
+        self.examples = {_name(f.path, "observation"): self._example(f) for f in self.fields}
         if spec.masked:
             declared = {p: leaf.dtype for p, leaf in leaves(spec.observations.space, "observation")}
             dtype = declared.get((MASK_KEYS[0],), np.dtype(bool))
             self.examples[MASK_KEYS[0]] = np.ones((EXAMPLE_ROWS, self.codec.mask_width), dtype)
-        self.outputs = [_name(field.path, "action") for field in self.codec.fields]
+        self.outputs = [self._unused(_name(field.path, "action")) for field in self.codec.fields]
         if shape := policy.trunk.state_shape:
-            # An observation may have a key of that name.
-            name = STATE if STATE not in self.examples else f"agent_{STATE}"
+            name = self._unused(STATE)
             self.examples[name] = np.zeros((EXAMPLE_ROWS, *shape), np.float32)
-            self.outputs.append(f"next_{name}")
+            self.outputs.append(self._unused(f"next_{STATE}"))
+
+    def _unused(self, name: str) -> str:
+        """An observation may have a key such as "action" or "memory"."""
+        return self._unused(f"agent_{name}") if name in self.examples else name
+
+    def _example(self, field: Field) -> np.ndarray:
+        shape = EXAMPLE_ROWS, *self.leading, *(field.space.shape or ())
+        return np.full(shape, getattr(field.space, "start", 0), field.space.dtype)
 
     def forward(self, *given: Tensor) -> tuple[Tensor, ...]:
         policy, rest = self.policy, list(given[len(self.fields) :])
@@ -117,8 +119,6 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> dict[str, list[
             program = torch.onnx.export(
                 agent,
                 examples,
-                input_names=list(agent.examples),
-                output_names=agent.outputs,
                 dynamic_shapes=(tuple({0: "batch"} for _ in examples),),
                 dynamo=True,
                 verbose=False,
@@ -127,12 +127,22 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> dict[str, list[
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise NetworkError(f"PyTorch cannot export this network to ONNX: {reason:.300}") from None
     assert program is not None
+    _name_ports(program.model.graph, [*agent.examples, *agent.outputs])
     try:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         program.save(path, external_data=False)
     except OSError as error:
         raise RunError(f"cannot write {path}: {error.strerror}.") from None
     return {"inputs": list(agent.examples), "outputs": agent.outputs}
+
+
+def _name_ports(graph: Any, names: list[str]) -> None:
+    """Inner values are named after operators, such as "view", which a key may be called too."""
+    for node in graph.all_nodes():
+        for value in node.outputs:
+            value.name = f"/{value.name}"
+    for port, name in zip([*graph.inputs, *graph.outputs], names, strict=True):
+        port.name = name
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """A trial of a user's encoder on the CPU, which stops what would fail or not train elsewhere."""
 
+import copy
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -10,11 +11,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from samedevice.errors import NetworkError, warn
 from samedevice.findings import audit
 from samedevice.findings.causes import Cause
+from samedevice.options import references
 from samedevice.policy.device_trace import DeviceTrace, user_line
 
 
@@ -27,23 +29,29 @@ def try_encoder(
             "encoder takes a class or a function, which is called with the observation space, "
             f"but got an instance of {type(factory).__name__}."
         )
+    references.check_call(factory, "the encoder", ["observation_space"], {})
     with _parameter_births() as births, DeviceTrace(follow=False):
         module = factory(space)
     if not isinstance(module, nn.Module):
         raise NetworkError(f"the encoder must be an nn.Module, not a {type(module).__name__}.")
-    module.eval()
+    module.float().eval()
     _refuse_hidden_layers(module, births)
     _adopt_loose_tensors(module)
 
-    trace = DeviceTrace(follow=True)
-    trace.place([*tree_leaves(sample), *module.parameters(), *module.buffers()])
+    # TorchScript hides its operators, so nothing can be followed through it.
+    is_opaque = any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules())
+    trace = DeviceTrace(follow=not is_opaque)
+    inputs = tree_map(torch.clone, sample)  # the module may change them in place
+    trace.place([*tree_leaves(inputs), *module.parameters(), *module.buffers()])
     with _parameter_births(in_forward=True), trace:
-        features = module(sample)
+        features = module(inputs)
     streams = _streams(features, rows=len(tree_leaves(sample)[0]))
-    trace.require_placed(streams)
+    if not is_opaque:
+        trace.require_placed(streams)
+    _refuse_unused_lazy_layers(module)
     _warn_of_idle_parameters(module, streams)
-    with torch.no_grad():
-        module(sample)  # drops any graph that it keeps, which would prevent a deep copy
+    _try_one_row(module, sample, streams)
+    _try_a_copy(module, sample)
     return module, [stream[0].numel() for stream in streams]
 
 
@@ -89,6 +97,9 @@ def _adopt_loose_tensors(module: nn.Module) -> None:
                 )
                 delattr(layer, name)
                 layer.register_buffer(name, value.detach())
+        for name, buffer in list(layer.named_buffers(recurse=False)):
+            if buffer.layout != torch.strided:  # cannot be stored, so the constructor remakes it
+                layer.register_buffer(name, buffer, persistent=False)
 
 
 def _streams(features: Any, rows: int) -> list[Tensor]:
@@ -105,6 +116,45 @@ def _streams(features: Any, rows: int) -> list[Tensor]:
                 f"[{rows}, width], but returned {stream.dtype} of shape {list(stream.shape)}."
             )
     return streams
+
+
+def _refuse_unused_lazy_layers(module: nn.Module) -> None:
+    for name, parameter in module.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise NetworkError(
+                f"{name} belongs to a lazy layer that forward never calls. Remove it."
+            )
+
+
+@torch.no_grad()
+def _try_one_row(module: nn.Module, sample: Any, streams: list[Tensor]) -> None:
+    """An agent acts on one observation, and has to get what learning gets for it in a batch."""
+    try:
+        alone = _streams(module(tree_map(lambda rows: rows[:1].clone(), sample)), rows=1)
+    except (ValueError, RuntimeError, IndexError) as error:
+        raise NetworkError(
+            f"the encoder fails on a batch of one, which is how an agent acts: {error} Look for a "
+            "squeeze() without a dimension, or BatchNorm without running statistics."
+        ) from error
+    if not all(
+        torch.allclose(one, rows[:1], rtol=1e-2, atol=1e-3, equal_nan=True)
+        for one, rows in zip(alone, streams, strict=True)
+    ):
+        warn(
+            f"in eval mode, {type(module).__name__} gives other features for the same observation "
+            "on a second call, so acting and learning will disagree. Look for dropout that ignores "
+            "self.training, noise, state kept between calls, or statistics over the batch."
+        )
+
+
+def _try_a_copy(module: nn.Module, sample: Any) -> None:
+    """Target networks and actors are deep copies, in which a closure still means the original."""
+    twin = copy.deepcopy(module).requires_grad_(False)
+    if any(stream.requires_grad for stream in tree_leaves(twin(sample))):
+        raise NetworkError(
+            f"a copy of {type(module).__name__} still uses the original's weights. Replace any "
+            "lambda or local function that it keeps, and that refers to self, by a method."
+        )
 
 
 def _warn_of_idle_parameters(module: nn.Module, streams: list[Tensor]) -> None:

@@ -17,15 +17,24 @@ from samedevice.storage.checkpoint import Checkpoint, write_checkpoint
 from samedevice.storage.manifest import DamagedError, Manifest
 
 OPTIONS = "options.yaml"
+TABLES = ("progress.csv", "episodes.csv")
 CHECKPOINT_NAME = re.compile(r"(\d+)-step-\d+")
 
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
+        try:
+            self.path.exists()
+        except OSError as error:
+            raise RunError(f"cannot use {self.path!s:.300}: {error.strerror}.") from None
         self._lock: FileLock | None = None
         # The newest checkpoint that this object wrote or read. A newer one is another writer's.
         self._serial = 0
+
+    @property
+    def is_one_checkpoint(self) -> bool:
+        return CHECKPOINT_NAME.fullmatch(self.path.name) is not None
 
     def checkpoints(self) -> list[tuple[int, Path]]:
         """Return each checkpoint's serial number and folder, oldest first."""
@@ -34,8 +43,8 @@ class RunFolder:
 
     def newest(self, *, whole: bool = False) -> Checkpoint:
         """Open the newest sound checkpoint. With `whole`, all that a resume needs must be sound."""
-        if CHECKPOINT_NAME.fullmatch(self.path.name) and not whole:
-            return self._open_alone()
+        if self.is_one_checkpoint:
+            return self._open_alone(whole)
         found = self.checkpoints()
         if not found:
             raise RunError(
@@ -55,9 +64,9 @@ class RunFolder:
             return checkpoint
         raise RunError(f"{self.path} has no sound checkpoint: {'; '.join(problems)}.")
 
-    def _open_alone(self) -> Checkpoint:
+    def _open_alone(self, whole: bool) -> Checkpoint:
         try:
-            return Checkpoint(self.path, self.path, whole=False)
+            return Checkpoint(self.path, self.path, whole=whole)
         except DamagedError as error:
             raise RunError(f"checkpoint {self.path} is damaged: {error}.") from None
 
@@ -68,7 +77,7 @@ class RunFolder:
                 f"{self.path} already holds a run. Choose another folder, or continue that run "
                 "with `samedevice resume` (sd.resume in Python)."
             )
-        for name in ("progress.csv", "episodes.csv", OPTIONS, "best"):
+        for name in (*TABLES, OPTIONS, "best"):
             if (self.path / name).exists():
                 raise RunError(f"{self.path} already holds {name}. Choose another folder.")
         nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
@@ -122,8 +131,7 @@ class RunFolder:
             self._lock = None
 
     def _refuse_links(self) -> None:
-        names = (".lock", "checkpoints", "best", "tensorboard", "progress.csv", "episodes.csv")
-        for name in names:
+        for name in (".lock", "checkpoints", "best/checkpoints", "tensorboard", *TABLES):
             if not (self.path / name).resolve().is_relative_to(self.path.resolve()):
                 raise RunError(f"{self.path / name} is a link that leads out of the run.")
 

@@ -4,11 +4,12 @@ import csv
 import io
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from samedevice.errors import RunError
+from samedevice.errors import RunError, warn
 from samedevice.storage.files import replace_text
 
 Row = Mapping[str, float]
@@ -21,7 +22,7 @@ class CsvLog:
         """Keep the first `rows` rows of an existing file: later ones are about to be repeated."""
         self.path = path
         self._columns: list[str] = []
-        self._waiting: list[Row] = []
+        self.waiting: list[Row] = []
         self._written = 0
         if path.exists():
             self._columns, *kept = self._read()[: rows + 1] or [[]]
@@ -30,25 +31,25 @@ class CsvLog:
 
     @property
     def rows(self) -> int:
-        return self._written + len(self._waiting)
+        return self._written + len(self.waiting)
 
     def append(self, rows: Sequence[Row]) -> None:
-        self._waiting += rows
-        if not self._waiting:
+        self.waiting += rows
+        if not self.waiting:
             return
         try:
-            names = dict.fromkeys(name for row in self._waiting for name in row)
+            names = dict.fromkeys(name for row in self.waiting for name in row)
             if new := [name for name in names if name not in self._columns]:
                 old = self._read()[1:] if self._written else []
                 widened = [self._columns + new, *(row + [""] * len(new) for row in old)]
                 replace_text(self.path, _as_csv(widened))
                 self._columns += new
-            table = [[_cell(row.get(name)) for name in self._columns] for row in self._waiting]
+            table = [[_cell(row.get(name)) for name in self._columns] for row in self.waiting]
             with self.path.open("a", encoding="utf-8", newline="") as file:
                 file.write(_as_csv(table))
         except PermissionError:
             return  # a spreadsheet on Windows locks the file it shows; the rows wait
-        self._written, self._waiting = self.rows, []
+        self._written, self.waiting = self.rows, []
 
     def _read(self) -> list[list[str]]:
         with self.path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
@@ -92,21 +93,35 @@ class TensorBoardLog:
 class Logs:
     def __init__(self, folder: Path, steps: int, rows: Mapping[str, int]) -> None:
         self._folder = folder
-        self._tables = {
-            name: CsvLog(folder / f"{name}.csv", rows.get(name, 0))
-            for name in ("progress", "episodes")
-        }
-        self._board = TensorBoardLog(folder / "tensorboard", steps)
+        with self._explained():
+            self._tables = {
+                name: CsvLog(folder / f"{name}.csv", rows.get(name, 0))
+                for name in ("progress", "episodes")
+            }
+            self._board = TensorBoardLog(folder / "tensorboard", steps)
 
     @property
     def rows(self) -> dict[str, int]:
         return {name: table.rows for name, table in self._tables.items()}
 
+    def flush(self) -> None:
+        """Write any rows that are waiting, or say that they are."""
+        for table in self._tables.values():
+            with self._explained():
+                table.append([])
+            if table.waiting:
+                warn(f"another program has locked {table.path}. Close it, or rows will be lost.")
+
     def append(self, metrics: Row, episodes: Sequence[Row]) -> None:
-        try:
+        with self._explained():
             self._tables["progress"].append([metrics])
             self._tables["episodes"].append(episodes)
             self._board.append(int(metrics["steps"]), metrics)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise RunError(
                 f"cannot write the logs in {self._folder}: {error.strerror}. The last checkpoint "

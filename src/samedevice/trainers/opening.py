@@ -62,6 +62,8 @@ def resume(
     if code["out"] is not None and RunFolder(code["out"]).path.resolve() != folder.path.resolve():
         folder = RunFolder(code["out"])
         folder.require_unused()
+    elif folder.is_one_checkpoint:
+        raise RunError("to resume from one checkpoint of a run, give a new folder with --out.")
     stored = {name: value for name, value in manifest.options.items() if name not in NOT_PLAIN}
     for name in ("device", "actor_device"):
         if not _exists(stored.get(name)):

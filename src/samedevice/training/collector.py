@@ -16,10 +16,10 @@ from samedevice.training.actor import Actor
 
 
 class Collector:
-    def __init__(self, envs: EnvGroup, policy: Policy, rng: np.random.Generator) -> None:
+    def __init__(self, envs: EnvGroup, policy: Policy) -> None:
         self.envs = envs
         self.policy = policy
-        self.rng = rng
+        self.rng = envs.rng
         self._head = policy.head
         self._actor = Actor(policy, len(envs))
         self._kernel = plain_view(policy)

@@ -51,6 +51,20 @@ class Engine:
         acting, learning, building = np.random.default_rng(options.seed).spawn(3)
         assert options.n_envs is not None
         self.envs = EnvGroup(recipe, options.n_envs, options, acting)
+        try:
+            self._build(kind, options, spec, learning, building)
+        except BaseException:
+            self.envs.close()
+            raise
+
+    def _build(
+        self,
+        kind: type[Algorithm],
+        options: Options,
+        spec: PolicySpec | None,
+        learning: np.random.Generator,
+        building: np.random.Generator,
+    ) -> None:
         kind.check_actions(self.envs.action_codec)
         options = self.envs.options = options.suited_to(
             only_images=self.envs.observation_codec.only_images,
@@ -76,14 +90,17 @@ class Engine:
                 acting_policy = move(copy.deepcopy(self.policy), actor_device)
         move(networks, self.placement.device)
         self.algorithm.prepare()
-        self.collector = Collector(self.envs, acting_policy, acting)
+        self.collector = Collector(self.envs, acting_policy)
         rollout = self.algorithm.sampling(Clock(0, None)).steps
         step_bytes = sum(array.nbytes for array in self.envs.observations.values())
         require_room(
-            f"a batch of {rollout:,} steps of each environment", rollout * step_bytes, HOST
+            f"a batch of {rollout:,} steps of each environment",
+            rollout * step_bytes,
+            HOST,
+            "n_steps",
         )
         self.statistics = ObservationStatistics(self.policy.spec.observations)
-        self._was_broken_off = False
+        self.needs_new_episodes = False
 
     def set_options(self, options: Options) -> None:
         self.algorithm.set_options(options)
@@ -91,9 +108,9 @@ class Engine:
 
     def iterate(self, steps: int, total: int | None) -> tuple[int, list[Episode], dict[str, float]]:
         """Collect and learn, from step `steps`. Return the steps taken, episodes and metrics."""
-        if self._was_broken_off:
+        if self.needs_new_episodes:
             self.collector.restart()
-        self._was_broken_off = True
+        self.needs_new_episodes = True  # stays so if an exception breaks the iteration off
         batches: list[Batch] = []
         taken = 0
         with threads_for(self._networks), self._users_randomness(), torch.enable_grad():
@@ -107,7 +124,7 @@ class Engine:
             # Only now, so that a batch is learned from exactly as it was acted on.
             if self.policy.spec.norm_obs:
                 self.statistics.update(_observations(batches), self.policy.normaliser)
-        self._was_broken_off = False
+        self.needs_new_episodes = False
         if broken := [name for name, value in metrics.items() if not np.isfinite(value)]:
             raise DivergedError(f"{broken[0]} is {metrics[broken[0]]} at step {steps + taken:,}")
         return taken, [episode for batch in batches for episode in batch.episodes], metrics
@@ -145,7 +162,9 @@ class Engine:
 def _require_room_for_networks(spec: PolicySpec, options: Options) -> None:
     assert options.net_arch is not None
     count = max(spec.least_parameters(), sum(a * b for a, b in pairwise([1, *options.net_arch.vf])))
-    require_room(f"a network of {count:,} parameters", count * BYTES_PER_PARAMETER, HOST)
+    require_room(
+        f"a network of {count:,} parameters", count * BYTES_PER_PARAMETER, HOST, "net_arch"
+    )
 
 
 def _observations(batches: list[Batch]) -> Arrays:

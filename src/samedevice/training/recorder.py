@@ -5,6 +5,7 @@ from time import monotonic
 from typing import Any
 
 from samedevice.envs.spaces import Arrays
+from samedevice.envs.stored import with_tuples
 from samedevice.errors import RunError
 from samedevice.options.plain_yaml import write_yaml
 from samedevice.storage.files import replace_text
@@ -53,6 +54,8 @@ class Recorder:
         self, manifest: Manifest, weights: Arrays, state: dict[str, Any], keep: int
     ) -> None:
         began = monotonic()
+        if self._logs:
+            self._logs.flush()
         rows = self._logs.rows if self._logs else self._log_rows
         self.folder.add(manifest, weights, state | {"log_rows": rows}, keep)
         self.continue_from(manifest, rows)
@@ -67,7 +70,8 @@ class Recorder:
         """The record to beat is read from disk, where it may be newer than the last checkpoint."""
         assert manifest.eval_return is not None
         try:
-            record = self._best.newest().manifest.eval_return
+            holder = self._best.newest().manifest
+            record = holder.eval_return if holder.env == manifest.env else None
         except RunError:
             record = None
         if record is None or manifest.eval_return >= record:
@@ -77,6 +81,6 @@ class Recorder:
 def _reusable_options(manifest: Manifest) -> str:
     """The options that make the same run elsewhere: all but the devices."""
     env = manifest.env
-    options = manifest.options | {"env_kwargs": env.kwargs, "wrappers": env.wrappers}
+    options = manifest.options | with_tuples({"env_kwargs": env.kwargs, "wrappers": env.wrappers})
     options["encoder"] = manifest.encoder
     return write_yaml({k: v for k, v in options.items() if k not in DEVICES})

@@ -60,8 +60,15 @@ class Trainer:
         self._history = History()
         self._evaluation = PeriodicEvaluation(recipe, options)
         self._engine = Engine(self.algorithm, recipe, options, spec)
-        self.agent = Agent(self._engine.policy, recipe.amended, seed)
+        self.agent = Agent(self._engine.policy, self._lend_environment, seed)
         """The agent being trained. It shares the trainer's weights."""
+
+    def _lend_environment(self, *given: Any) -> EnvRecipe:
+        """Evaluating in the very instance that trains ends the episode in progress there."""
+        recipe = self._recipe.amended(*given)
+        if recipe.is_instance and recipe.source is self._recipe.source:
+            self._engine.needs_new_episodes = True
+        return recipe
 
     @classmethod
     def _resumed(
@@ -84,6 +91,11 @@ class Trainer:
                 "progress and begin a new one, so the run goes on whole but not bit for bit. An "
                 "environment with a generator of its own needs env_replay='seed' from the start."
             )
+        elif trainer._engine.envs.has_hidden_generator():
+            warn(
+                "the environment has a random generator of its own, so later episodes may differ "
+                "from those of an unbroken run. env_replay='seed' from the start avoids that."
+            )
         return trainer
 
     @property
@@ -102,9 +114,10 @@ class Trainer:
 
     def __repr__(self) -> str:
         actor = self._engine.collector.policy.device
+        masks = " with action masks" if self._engine.envs.masked else ""
         acting = f", acting on {actor}" if actor != self.device else ""
         return (
-            f"{type(self).__name__} on {self._engine.envs.name}, seed {self.options.seed}, "
+            f"{type(self).__name__} on {self._engine.envs.name}{masks}, seed {self.options.seed}, "
             f"device {self._engine.placement}{acting}"
         )
 
@@ -149,6 +162,12 @@ class Trainer:
 
     def step(self) -> Metrics:
         """Run one iteration, and return its metrics."""
+        total, rate = self.options.steps, self.options.learning_rate
+        if total and self.steps >= total and isinstance(rate, str):
+            warn(
+                f"the run is past its {total:,} steps, so learning_rate={rate!r} stays at 1% of "
+                "its start. Set a larger `steps`, or a constant learning_rate."
+            )
         return self._iterate()[0]
 
     def _iterate(self) -> tuple[Metrics, list[Episode]]:
@@ -157,16 +176,26 @@ class Trainer:
             began = time.perf_counter()
             taken, episodes, learned = self._engine.iterate(before, self.options.steps)
         metrics = self._history.add(taken, time.perf_counter() - began, episodes) | learned
-        if self._evaluation.is_due(before, self.steps):
-            metrics["eval_return"] = self._evaluation.run(self.agent).mean_return
+        is_due = recorder and recorder.is_due(before, self.steps, self.options.checkpoint_every)
+        try:
+            if self._evaluation.is_due(before, self.steps):
+                metrics["eval_return"] = self._evaluate()
+        except Exception as error:
+            error.add_note("This was in a periodic evaluation, which eval_every=0 turns off.")
+            is_due = True  # the training itself is sound
+            raise
+        finally:
             if recorder:
-                manifest = self._manifest(metrics["eval_return"])
-                recorder.keep_if_best(manifest, self._engine.weights())
-        if recorder:
-            recorder.log(metrics, self._history.rows(episodes))
-            if recorder.is_due(before, self.steps, self.options.checkpoint_every):
-                self._checkpoint(recorder)
+                recorder.log(metrics, self._history.rows(episodes))
+                if is_due:
+                    self._checkpoint(recorder)
         return metrics, episodes
+
+    def _evaluate(self) -> float:
+        score = self._evaluation.run(self.agent).mean_return
+        if self._recorder:
+            self._recorder.keep_if_best(self._manifest(score), self._engine.weights())
+        return score
 
     @contextmanager
     def _first_checkpoint(self, recorder: Recorder) -> Iterator[None]:
