@@ -2,7 +2,9 @@
 
 import contextlib
 import csv
+import os
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -158,3 +160,21 @@ def test_real_counts_the_same_transfers(check, on_stub):
 def test_real_on_a_real_gpu(check, expect_fault):
     name = "core_batch_copy_moved"
     expect_fault(name, check("--real", CASES / "fails" / f"{name}.py").report)
+
+
+@pytest.mark.slow
+@pytest.mark.sample
+def test_a_simulation_leaves_a_machines_own_gpus_alone(on_stub):
+    program = """if True:
+        import torch, samedevice as sd
+        from tools.oracle import stub
+        for _ in range(2):  # before CUDA has been initialised, and after
+            before = stub.traffic()
+            with sd.simulate(gpus=3):
+                assert torch.ones(2).to("cuda:2").exp().sum().item() > 5
+            assert stub.traffic() == before
+            assert (torch.cuda.device_count(), torch.cuda.get_device_name()) == (2, "Stub")
+            assert torch.ones(2).cuda().exp().sum().item() == 0  # no kernel runs on the stub
+    """
+    environment = os.environ | on_stub | {"PYTHONPATH": str(CASES.parents[1])}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)

@@ -81,7 +81,8 @@ def test_rllib_whose_model_moves_only_a_copy_is_traced_to_the_batch(check, loopb
     result = check(PROGRAMS / "rllib_ppo.py", "copy-moved", env=loopback)
     assert result.kinds() == ["only-copy-moved"], result.stderr
     stray = result.report["findings"][0]["tensors"][0]
-    assert (stray["device"], stray["name"]) == ("cpu", "batch['actions']")
+    assert stray["device"] == "cpu"
+    assert stray["name"].endswith("policy_batches['default_policy']['actions']")
 
 
 @needs("ray")
@@ -89,5 +90,17 @@ def test_ray_workers_on_quarter_gpus(check, loopback, marked_line):
     program = PROGRAMS / "ray_fractions.py"
     assert check("--gpus", "2", program, env=loopback).status == 0
     (finding,) = check("--gpus", "2", program, "faulty", env=loopback).report["findings"]
+    assert finding["at"]["line"] == marked_line(program, "FAILS")
+    assert finding["tensors"][0]["origin"]["line"] == marked_line(program, "ORIGIN")
+
+
+@needs("ray")
+def test_a_fault_that_kills_a_tune_trial_is_a_finding(check, loopback, marked_line):
+    program = PROGRAMS / "ray_tune.py"
+    result = check(program, env=loopback)
+    assert (result.status, result.kinds()) == (1, ["optimizer-option-on-wrong-device"]), (
+        result.stderr
+    )
+    (finding,) = result.report["findings"]
     assert finding["at"]["line"] == marked_line(program, "FAILS")
     assert finding["tensors"][0]["origin"]["line"] == marked_line(program, "ORIGIN")

@@ -1,6 +1,5 @@
 """On the simulated GPU, every deterministic operator gives the CPU's values and gradients."""
 
-import contextlib
 import itertools
 
 import pytest
@@ -12,71 +11,65 @@ from tools.oracle import verdicts
 from tools.oracle.families import families
 
 SAMPLES = 3
+TYPES = verdicts.load("dtypes")
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def outcome(call, device):
-    """The results and the gradients, with the devices that they were on."""
+def results_of(call, device):
+    return [v.cpu() if torch.is_tensor(v) else v for v in tree_leaves(call.on(device))]
+
+
+def gradient_of(call, device):
     args, kwargs = call.placed([device] * len(call.positions))
-    inputs = [t for t in tree_leaves((args, kwargs)) if torch.is_tensor(t)]
-    results = tree_leaves(call.function(*args, **kwargs))
-    gradients = []
-    with contextlib.suppress(RuntimeError, NotImplementedError, TypeError, IndexError):
-        first = inputs[0].requires_grad_()
-        tree_leaves(call.function(*args, **kwargs))[0].abs().sum().backward()
-        gradients = [first.grad]
-        assert first.grad is None or first.grad.device == first.device
-    return [v.detach().cpu() if torch.is_tensor(v) else v for v in results + gradients]
+    first = tree_leaves(args)[0].requires_grad_()
+    tree_leaves(call.function(*args, **kwargs))[0].abs().sum().backward()
+    assert first.grad.device == first.device
+    return first.grad.cpu()
 
 
-def is_deterministic(op, call):
-    state = torch.get_rng_state()
-    call.on("cpu")
-    seeds_itself = op.op.__name__ == "<lambda>" and "wrapper_set_seed" in op.op.__code__.co_names
-    draws = not torch.equal(state, torch.get_rng_state())
-    return not (draws or op.has_nondeterministic_output or (seeds_itself and _draws(op, call)))
+def runs_on_cuda(name):
+    """What CUDA itself refuses, with every tensor on one GPU, is for test_oracle."""
+    recorded = TYPES.get(name, {})
+    return verdicts.is_accepted(recorded.get("torch.float32", "ok"))
 
 
-def _draws(op, call):
-    with sd.simulate():
-        torch.cuda.init()
-        call.on("cuda")
-        return torch.cuda.default_generators[0].get_offset() > 0
-
-
-def compare(names):
+def compare(step):
+    """Compare every `step`th operator. Returns how many had values, and gradients, to compare."""
     families()
     from tools.oracle import operators
 
-    compared, record = set(), verdicts.load("operators")
-    for name in names:
-        op = operators.OPERATORS.get(name)
-        refused = not all(
-            v.startswith("ok") for k, v in record[name].items() if k.endswith(") on cuda:0")
-        )
-        if op is None or refused or name.startswith("histogram"):
-            continue  # CUDA itself refuses it, which test_oracle covers
-        for call in itertools.islice(operators.samples(op, operators.usual_dtype(op)), SAMPLES):
-            if call.works_on("cpu") and is_deterministic(op, call):
+    compared = {results_of: set(), gradient_of: set()}
+    for name, op in list(operators.OPERATORS.items())[::step]:
+        if op.has_nondeterministic_output or "empty" in name or not runs_on_cuda(name):
+            continue
+        calls = itertools.islice(operators.samples(op, operators.usual_dtype(op)), SAMPLES)
+        for call, outcome in itertools.product(calls, compared):
+            try:
                 expected = outcome(call, "cpu")
-                with sd.simulate():
-                    actual = outcome(call, "cuda")
-                exact = {"rtol": 0, "atol": 0, "equal_nan": True}
-                torch.testing.assert_close(
-                    actual, expected, **exact, msg=lambda m, n=name: f"{n}: {m}"
-                )
-                compared.add(name)
-    return compared
+            except Exception:
+                continue  # nothing to differentiate, or the CPU cannot run it
+            with sd.simulate():
+                torch.cuda.init()
+                actual = outcome(call, "cuda")
+                has_drawn = torch.cuda.default_generators[0].get_offset() > 0
+            if not has_drawn:
+                exactly = {"rtol": 0, "atol": 0, "equal_nan": True}
+                torch.testing.assert_close({name: actual}, {name: expected}, **exactly)
+                compared[outcome].add(name)
+    return [len(names) for names in compared.values()]
 
 
 def test_a_slice_of_the_operators():
-    assert len(compare(sorted(verdicts.load("operators"))[::20])) > 25
+    values, gradients = compare(step=20)
+    assert values > 25
+    assert gradients > 15
 
 
 @pytest.mark.slow
 @pytest.mark.sample
 def test_every_operator():
-    compared = compare(verdicts.load("operators"))
-    print(f"{len(compared)} operators compared")
-    assert len(compared) > 600
+    values, gradients = compare(step=1)
+    print(f"equal values for {values} operators, and equal gradients for {gradients}")
+    assert values > 600
+    assert gradients > 450

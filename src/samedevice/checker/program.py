@@ -53,7 +53,7 @@ def check_program(
         run = _Run([sys.executable, *python_arguments], settings)
         run.finish()
         failed = run.status != 0 and run.stopped_at is None
-        report = read_report(Path(name), until=run.stopped_at, failed=failed)
+        report = read_report(Path(name), until=run.stopped_at or run.ended_at, failed=failed)
 
     has_exited = 0 <= run.status < _WINDOWS_CRASH
     timed_out = run.signal is None and run.stopped_at is not None
@@ -70,6 +70,7 @@ class _Run:
     def __init__(self, command: list[str], settings: Settings) -> None:
         self._command, self._settings = command, settings
         self.status = 0
+        self.ended_at = 0.0
         self.signal: int | None = None
         self.stopped_at: float | None = None
         """When the program was told to stop, by a signal or by the clock."""
@@ -82,7 +83,7 @@ class _Run:
                 self._wait(program, descendants)
             finally:
                 program.kill()
-                self.status = program.wait()
+                self.status, self.ended_at = program.wait(), time.time()
         if self.status == -signal.SIGINT and self.stopped_at is None:
             self._note_signal(signal.SIGINT)
 

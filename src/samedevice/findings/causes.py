@@ -187,7 +187,12 @@ class Cause(Enum):
     )
 
     # About the run, not about a device.
-    UNCAUGHT_EXCEPTION = ("uncaught-exception", "", "")
+    UNCAUGHT_EXCEPTION = (
+        "uncaught-exception",
+        "",
+        "if plain `python` fails here too, the GPU has nothing to do with it; if not, look at what "
+        "the program does only when CUDA is available",
+    )
     CRASH = (
         "crash",
         "the interpreter died without raising an exception",
@@ -201,7 +206,8 @@ class Cause(Enum):
     GPU_UNUSED = (
         "gpu-unused",
         "this run proves nothing about the program on a GPU",
-        "give the program the option that selects `cuda`, and let it run long enough to use it",
+        "give the program the option that selects `cuda`, see that `CUDA_VISIBLE_DEVICES` does not "
+        "hide the GPU, and let it run long enough to use it",
     )
     UNTESTED_TORCH = (
         "untested-torch",

@@ -26,6 +26,8 @@ class Machine:
     gpus = 0
     keep_going = False
     real = False
+    is_program = False
+    """Whether this is the process that `check` started."""
     sees_everything = False
     """Whether the simulation began with `import torch`, so that no tensor is older than it."""
 

@@ -5,6 +5,8 @@ CUDA itself judges every call. All that is added is what it lacks: where each te
 
 from __future__ import annotations
 
+import atexit
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -120,3 +122,5 @@ def install(patches: Patches) -> None:
     patches.wrap(UntypedStorage, "copy_", _copy_storage)
     patches.wrap(Tensor, "set_", _set_storage)
     patches.wrap(BackwardCFunction, "apply", _run_backward)
+    # PyTorch aborts if the interpreter ends while its autograd thread is still tidying up.
+    atexit.register(time.sleep, 0.1)

@@ -46,6 +46,7 @@ def _describe(error: BaseException) -> Finding:
     return Finding(
         kind=Cause.UNCAUGHT_EXCEPTION.kind,
         message=str(error).strip() or type(error).__name__,
+        help=Cause.UNCAUGHT_EXCEPTION.remedy,
         at=blamed(stack),
         exception=type(error).__name__,
         stack=stack,

@@ -53,12 +53,17 @@ def begin(patches: Patches, settings: Settings) -> None:
 def _start_thread(start: Callable[..., None], thread: Any) -> None:
     # Not `threading.excepthook`, which test runners and frameworks replace.
     def report(dying: threading.Thread, report_as_usual: Any = thread._invoke_excepthook) -> None:
-        if isinstance(error := sys.exception(), Exception):
+        if isinstance(error := sys.exception(), Exception) and _failures_matter():
             record_death(without_own_frames(error))
         report_as_usual(dying)
 
     thread._invoke_excepthook = report
     start(thread)
+
+
+def _failures_matter() -> bool:
+    """A helper process that has nothing to do with torch may fail without it being a finding."""
+    return machine.is_program or "torch" in sys.modules
 
 
 def _bootstrap_process(bootstrap: Callable[..., int], process: Any, *args: Any, **kw: Any) -> int:
@@ -99,10 +104,9 @@ def adopt_this_process() -> None:
     is_program = _claim_program(settings)
     patches = Patches()
     begin(patches, settings)
-    patches.set(machine, sees_everything=True)
+    patches.set(machine, sees_everything=True, is_program=is_program)
     patches.when_imported("torch", lambda _: _attach(patches))
-    # A helper process that has nothing to do with torch may fail without it being a finding.
-    _watch_for_uncaught_exception(settings, lambda: is_program or "torch" in sys.modules)
+    _watch_for_uncaught_exception(settings)
     if not is_program:
         patches.when_imported(
             "ray.tune.trainable.trainable",
@@ -137,12 +141,12 @@ def _interrupt_main_thread() -> None:
         signal.raise_signal(signal.SIGINT)
 
 
-def _watch_for_uncaught_exception(settings: Settings, matters: Callable[[], bool]) -> None:
+def _watch_for_uncaught_exception(settings: Settings) -> None:
     print_traceback = sys.excepthook
     recorded: list[BaseException] = []
 
     def record(error: BaseException | None) -> None:
-        if isinstance(error, Exception) and error not in recorded and matters():
+        if isinstance(error, Exception) and error not in recorded and _failures_matter():
             recorded.append(error)
             record_death(error)
 
