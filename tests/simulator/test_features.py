@@ -129,7 +129,10 @@ def test_an_operator_written_in_python_may_go_by_way_of_numpy(gpu):
     def successor(x: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(x.cpu().numpy() + 1).to(x.device)
 
-    assert successor(torch.ones(2, device="cuda")).is_cuda
+    successor.register_autograd(lambda ctx, grad: grad * torch.ones(2, device=grad.device))
+    ones = torch.ones(2, device="cuda", requires_grad=True)
+    (successor(ones) * ones).sum().backward()
+    assert (ones.grad.is_cuda, ones.grad.tolist()) == (True, [3, 3])
 
 
 def test_compiled_code_runs_eagerly_and_is_still_checked(gpu):

@@ -114,7 +114,7 @@ class Cause(Enum):
     )
     GRADIENT_DEVICE = (
         "gradient-on-wrong-device",
-        "the gradient {name} is on {device}, and the tensor it belongs to is on {other}",
+        "{name} is a gradient on {device}, for a tensor on {other}",
         "move the gradient to that tensor's device, as in `grad.to(x.device)`",
     )
     MOVED_LEAF = (

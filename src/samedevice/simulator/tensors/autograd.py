@@ -18,7 +18,7 @@ from torch.autograd.function import BackwardCFunction, Function
 
 from samedevice.findings.frames import call_sites
 from samedevice.simulator.core import calls
-from samedevice.simulator.core.api import Api, Args, Kwargs, handles
+from samedevice.simulator.core.api import Api, Args, Kwargs, handles, is_above_simulator
 from samedevice.simulator.core.faults import note_missing_gradient, refuse
 from samedevice.simulator.core.interception import intercepting
 from samedevice.simulator.core.tags import (
@@ -146,7 +146,7 @@ def _apply_function(cls: type, *args: Any, **kwargs: Any) -> Any:
     """Note the devices of a custom function's inputs and outputs, for its backward."""
     result = _APPLY.__get__(None, cls)(*args, **kwargs)
     outputs = result if isinstance(result, tuple) else (result,)
-    if machine.active:
+    if is_above_simulator():
         with DisableTorchFunction():
             nodes = (output.grad_fn for output in outputs if isinstance(output, Tensor))
             node = next((n for n in nodes if isinstance(n, BackwardCFunction)), None)

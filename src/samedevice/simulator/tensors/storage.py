@@ -18,7 +18,7 @@ from torch.multiprocessing import reductions
 
 from samedevice.findings.frames import call_sites
 from samedevice.simulator.core import calls, traffic
-from samedevice.simulator.core.api import Api, Args, Kwargs, handles
+from samedevice.simulator.core.api import Api, Args, Kwargs, handles, is_above_simulator
 from samedevice.simulator.core.devices import GPUS, checked_gpu, resolve
 from samedevice.simulator.core.faults import refuse
 from samedevice.simulator.core.tags import (
@@ -74,6 +74,8 @@ def _copy(copy: Callable[..., Any], target: Any, source: Any, *args: Any, **kwar
 
 
 def _set(set_: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if not is_above_simulator():
+        return set_(tensor, *args, **kwargs)
     tag, source = tag_of(tensor), args[0] if args else kwargs.get("source")
     if source is not None:
         theirs = device_of(source) if isinstance(source, Tensor) else _index_of(source)
