@@ -135,3 +135,31 @@ def test_the_search_for_names_runs_none_of_the_programs_code():
         return on_gpu(2) + holder[1]
 
     assert finding_of(program).tensors[0].name == "holder[1]"
+
+
+def test_a_buffer_that_was_replaced_does_not_mean_that_its_module_was_not_moved():
+    def program():
+        norm = nn.BatchNorm1d(2).cuda()
+        norm.running_mean = torch.zeros(2)
+        return norm(on_gpu(2, 2))
+
+    finding = finding_of(program)
+    assert (finding.kind, finding.tensors[0].name) == ("device-mismatch", "norm.running_mean")
+
+
+def test_momentum_begins_at_the_step_that_made_it():
+    def step(model, optimizer):
+        model(model.weight.new_ones(2)).backward()
+        optimizer.step()
+
+    def program():
+        model = nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+        step(model, optimizer)
+        step(model.cuda(), optimizer)
+
+    finding = finding_of(program)
+    assert (finding.kind, finding.tensors[0].origin) == (
+        "optimizer-state-on-wrong-device",
+        finding.at,
+    )

@@ -32,6 +32,7 @@ class Suspect:
     is_recurrent_state: bool = False
     related: Callable[[torch.Tensor], bool] = lambda tensor: False
     """Whether another tensor is an ancestor or a view of this one."""
+    on_gpu: Callable[[torch.Tensor], bool] = lambda tensor: tensor.is_cuda
 
 
 class _Verdict(NamedTuple):
@@ -135,13 +136,21 @@ def _why_it_strayed(stray: Suspect, paths: list[Path]) -> _Verdict:
     for path in paths:
         if hidden := hiding_place(path, stray.tensor):
             return _Verdict(*hidden, evidence=path)
-    if weights := [path for path in paths if path.is_weight]:
+    if weights := [path for path in paths if _is_weight_of_cpu_module(path, stray)]:
         return _Verdict(Cause.MODULE_NOT_MOVED, evidence=weights[0])
     if stray.copied_at:
         return _Verdict(Cause.ONLY_COPY_MOVED, stray.copied_at)
     if entries := [path for path in paths if _is_in_batch(path)]:
         return _Verdict(Cause.BATCH_NOT_MOVED, evidence=entries[0])
     return _Verdict(Cause.DEVICE_MISMATCH, _how_to_place(stray.facts))
+
+
+def _is_weight_of_cpu_module(path: Path, stray: Suspect) -> bool:
+    """A module with other weights on the GPU was moved, and this one was replaced afterwards."""
+    if not path.is_weight:
+        return False
+    module = path.steps[-1].holder
+    return not any(map(stray.on_gpu, (*module.parameters(), *module.buffers())))
 
 
 def _how_to_place(stray: TensorFacts) -> str:

@@ -30,6 +30,9 @@ class Owner(IntEnum):
     USER = 3
 
 
+_USER, _LIBRARY = Owner.USER, Owner.LIBRARY  # looking up a member is slow, for a hot loop
+
+
 def _folders(*paths: str | Path) -> tuple[str, ...]:
     return tuple(os.path.normcase(os.path.join(path, "")) for path in paths)
 
@@ -40,7 +43,7 @@ _LIBRARIES = _folders(_PACKAGE, sysconfig.get_path("scripts"), site.getusersitep
 _STANDARD_LIBRARY = _folders(sysconfig.get_path("stdlib"))
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.cache
 def owner_of(file: str) -> Owner:
     if file == "<string>":  # generated code, or the line that starts a spawned process
         return Owner.LIBRARY
@@ -67,9 +70,9 @@ def call_sites() -> tuple[Site | None, Site | None]:
     while frame is not None:
         code = frame.f_code
         owner = owner_of(code.co_filename)
-        if owner is Owner.USER:
+        if owner is _USER:
             return (code, frame.f_lasti), library
-        if owner is Owner.LIBRARY and library is None:
+        if owner is _LIBRARY and library is None:
             library = code, frame.f_lasti
         frame = frame.f_back
     return library, None

@@ -19,7 +19,8 @@ from samedevice.simulator.core.tags import tensors_in
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
-_WATCHED = {*rules.READS, *rules.NUMBERS, *rules.MAY_LACK_KERNEL, *rules.MATCHING_TYPES}
+_WATCHED = {*rules.READS, *rules.NUMBERS, *rules.NO_KERNEL}
+_TYPED = rules.MAY_LACK_KERNEL | rules.MATCHING_TYPES
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
@@ -35,8 +36,10 @@ class Api:
     is_random: bool
     takes_device: bool
     needs_host: bool
-    is_ordinary: bool
-    """Whether, with every operand on one GPU, it simply runs."""
+    is_special: bool
+    """Whether there is more to do than run it, even with every operand on one GPU."""
+    depends_on_types: bool
+    """Whether CUDA lacks it for some types other than float32."""
 
     def recurrent_state(self, args: Args) -> list[Tensor]:
         return tensors_in(args[1:2]) if self.name.removesuffix("_cell") in _RECURRENT else []
@@ -88,10 +91,10 @@ def describe(func: Callable[..., Any]) -> Api:
         for argument in op._schema.arguments
     )
     needs_host = rule is not None and rule.needs_host
-    is_special = is_random or needs_host or name in _WATCHED
+    is_special = needs_host or name in _WATCHED
     if rule is not None and (rule.operator_only or not all(map(is_composite, overloads))):
         rule = None  # it has a kernel, and is judged when that is reached
-    return Api(func, name, rule, is_random, takes_device, needs_host, not is_special)
+    return Api(func, name, rule, is_random, takes_device, needs_host, is_special, name in _TYPED)
 
 
 @functools.cache

@@ -18,12 +18,12 @@ from samedevice.findings.frames import callers
 from samedevice.simulator.core import autocast, generators, kernels, mixing, traffic
 from samedevice.simulator.core.api import Api, Args, Kwargs, handles
 from samedevice.simulator.core.faults import recorded
-from samedevice.simulator.core.tags import Tag, operands, shared_tag, stamp
+from samedevice.simulator.core.tags import Tag, operands, shared_tag, stamp, tensors_in
 from samedevice.simulator.state import CPU, machine
 
 
 def compute(api: Api, args: Args, kwargs: Kwargs) -> Any:
-    tensors = operands(args, kwargs)
+    tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
     if not tensors:
         return api.func(*args, **kwargs)
     tag = shared_tag(tensors)
@@ -36,12 +36,10 @@ def run(api: Api, args: Args, kwargs: Kwargs, tag: Tag, mixed: bool = False) -> 
     """Run a call whose results belong to `tag`."""
     machine.journal.counts[tag.device + 1] += 1
     try:
-        if not (mixed or api.is_random) and (
-            tag.device == CPU or (api.is_ordinary and not (kwargs or _is_unusual()))
-        ):
-            result = api.func(*args, **kwargs)
-        else:
+        if mixed or api.is_random or (tag.device != CPU and _needs_care(api, args, kwargs)):
             result = _run_with_care(api, args, kwargs, tag, mixed)
+        else:
+            result = api.func(*args, **kwargs)
     except RuntimeError as error:
         if tag.device == CPU or not kernels.is_missing_on_cpu(api.name, error):
             raise
@@ -50,14 +48,26 @@ def run(api: Api, args: Args, kwargs: Kwargs, tag: Tag, mixed: bool = False) -> 
     return result
 
 
+def _needs_care(api: Api, args: Args, kwargs: Kwargs) -> bool:
+    """Whether a call with every operand on one GPU could go otherwise than on the CPU."""
+    return (
+        api.is_special
+        or (api.depends_on_types and not _is_float32(args))
+        or (bool(kwargs) and not traffic.NUMBER_KEYWORDS.isdisjoint(kwargs))
+        or _is_any_autocast_enabled()
+        or _get_deterministic_algorithms()
+        or machine.bad_fork
+    )
+
+
+def _is_float32(args: Args) -> bool:
+    return bool(args) and getattr(args[0], "dtype", None) is torch.float32
+
+
 def running_tag() -> Tag | None:
     """The tag of the innermost call in progress, looked up so that calls need not record it."""
     frames = (frame for frame in callers(sys._getframe()) if frame.f_code is run.__code__)
     return next((frame.f_locals["tag"] for frame in frames), None)
-
-
-def _is_unusual() -> bool:
-    return _is_any_autocast_enabled() or _get_deterministic_algorithms() or machine.bad_fork
 
 
 def _run_with_care(api: Api, args: Args, kwargs: Kwargs, tag: Tag, judged: bool) -> Any:

@@ -101,7 +101,12 @@ def suspect(tensor: Tensor, is_recurrent_state: bool = False) -> Suspect:
         missed_default_device=tag.missed_default_device,
         is_recurrent_state=is_recurrent_state,
         related=related,
+        on_gpu=_is_on_gpu,
     )
+
+
+def _is_on_gpu(tensor: Tensor) -> bool:
+    return device_of(tensor) != CPU
 
 
 def _result_is_dropped(site: Site) -> bool:
@@ -122,7 +127,7 @@ def recognise(error: BaseException) -> Finding | None:
         if cause is Cause.GRADIENT_DEVICE:
             tensors = list(machine.returned_gradients)
         elif cause is not None:
-            tensors = tensors_behind(cause, stack, lambda tensor: device_of(tensor) != CPU)
+            tensors = tensors_behind(cause, stack, _is_on_gpu)
         elif (copy := _copy_without_gradient(error)) is not None:
             cause, tensors = Cause.MOVED_LEAF, [copy]
         else:

@@ -44,7 +44,7 @@ class Interceptor(Layer):
         kwargs = kwargs or {}
         if not machine.active:  # in a thread that has outlived the simulation
             return func(*args, **kwargs)
-        if not PLAIN_TYPES.issuperset(types) and _has_override(types):
+        if types and not PLAIN_TYPES.issuperset(types) and _has_override(types):
             return NotImplemented  # the subclass goes first, and the calls it makes come back
         try:
             handler, api = _routes[func]

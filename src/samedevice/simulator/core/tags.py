@@ -26,6 +26,7 @@ PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 _storage_of = torch._C.TensorBase.untyped_storage
 _storageless = WeakIdKeyDictionary()
 _SEQUENCES = (tuple, list)
+_NUMBERS = frozenset({int, float, bool, type(None)})
 
 
 class Tag(NamedTuple):
@@ -62,11 +63,13 @@ def labels(tensor: Tensor) -> dict[str, Any]:
 
 
 def tag_of(tensor: Tensor) -> Tag:
+    if type(tensor) in PLAIN_TYPES:  # what `labels` does, without a second call on the hot path
+        try:
+            return _storage_of(tensor).__dict__[TAG]
+        except (KeyError, RuntimeError):
+            pass
     found = labels(tensor)
-    try:
-        return found[TAG]
-    except KeyError:
-        return thread.gradient_tag or found.setdefault(TAG, UNSEEN)
+    return found.get(TAG) or thread.gradient_tag or found.setdefault(TAG, UNSEEN)
 
 
 def device_of(tensor: Tensor) -> int:
@@ -103,10 +106,11 @@ def amend(tensor: Tensor, **history: Any) -> None:
 
 def stamp(result: Any, tag: Tag) -> None:
     """Tag the new tensors in a call's result. Views and operands keep the tag they have."""
-    if isinstance(result, Tensor):
+    if type(result) is Tensor:
         labels(result).setdefault(TAG, tag)
-        if type(result) not in PLAIN_TYPES:
-            _stamp_parts(result, tag)
+    elif isinstance(result, Tensor):
+        labels(result).setdefault(TAG, tag)
+        _stamp_parts(result, tag)
     elif isinstance(result, _SEQUENCES):
         for item in result:
             stamp(item, tag)
@@ -123,10 +127,15 @@ def _stamp_parts(wrapper: Tensor, tag: Tag) -> None:
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     found = []
     for value in values:
-        if isinstance(value, Tensor):
+        kind = type(value)  # `isinstance` is slow for Tensor, which has a metaclass
+        if kind in PLAIN_TYPES:
             found.append(value)
+        elif kind in _NUMBERS:
+            continue
         elif isinstance(value, _SEQUENCES):
             found += tensors_in(value)
+        elif isinstance(value, Tensor):
+            found.append(value)
     return found
 
 

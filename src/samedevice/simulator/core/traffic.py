@@ -15,6 +15,9 @@ from samedevice.simulator.core.tags import device_of, tensors_in
 from samedevice.simulator.rules import NUMBERS, READS
 from samedevice.simulator.state import CPU, machine
 
+NUMBER_KEYWORDS = frozenset({"alpha", "beta", "value"})
+"""Parameters that take a number, which the host must read if it is given a GPU tensor."""
+
 _MASK_TYPES = (torch.bool, torch.uint8)
 _BASIC_INDICES = (int, slice, type(None), type(Ellipsis))
 
@@ -82,7 +85,7 @@ def count_hidden(name: str, args: Args, kwargs: Kwargs) -> None:
     """Count the reads that a call on GPU tensors makes before it can return."""
     if kwargs or name in NUMBERS:
         numbers = [args[position] for position in NUMBERS.get(name, ()) if position < len(args)]
-        numbers += map(kwargs.get, ("alpha", "beta", "value"))
+        numbers += map(kwargs.get, NUMBER_KEYWORDS)
         count_reads(sum(t.dim() == 0 and device_of(t) != CPU for t in tensors_in(numbers)))
     if name in READS and _reads_with(name, args, kwargs):
         count_reads(READS[name])

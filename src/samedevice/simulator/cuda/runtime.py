@@ -94,6 +94,11 @@ def _memory_stats(index: int | None = None) -> dict[str, Any]:
 
 def _group_by_device(group: Callable[..., Any], lists: Any, with_indices: bool = False) -> Any:
     """What the optimizers use to split their tensors; the native one sees only the CPU."""
+    with torch._C.DisableTorchFunction():
+        return _grouped(group, lists, with_indices)
+
+
+def _grouped(group: Callable[..., Any], lists: Any, with_indices: bool) -> Any:
     devices = [CPU if tensor is None else device_of(tensor) for tensor in lists[0]]
     for tensors in lists[1:]:
         for first, device, tensor in zip(lists[0], devices, tensors, strict=False):

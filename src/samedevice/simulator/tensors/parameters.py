@@ -23,7 +23,7 @@ from samedevice.findings.diagnosis import explain
 from samedevice.findings.frames import callers, current_stack, locations
 from samedevice.findings.naming import parameter_names
 from samedevice.simulator.core.faults import suspect
-from samedevice.simulator.core.tags import UNSEEN, amend, begin_at, tag_of
+from samedevice.simulator.core.tags import UNSEEN, amend, begin_at, device_of, tag_of, tensors_in
 from samedevice.simulator.patching import Patches
 from samedevice.simulator.state import machine
 
@@ -44,13 +44,17 @@ class Watch:
         self.parameters = WeakIdKeyDictionary()
         self.held = WeakIdKeyDictionary()
         self.forwards = WeakIdKeyDictionary()
+        self.stepped = WeakIdKeyDictionary()
         self.steps = 0
         self.warned: list[tuple[Finding, weakref.ref[Tensor], float]] = []
 
     def after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if optimizer not in self.stepped:
+            self.stepped[optimizer] = True
+            self.hold(optimizer)
+            _begin_state(optimizer)
         self.steps += 1
         if self.steps.bit_count() == 1:  # ever more rarely, so that the cost vanishes
-            self.hold(optimizer)
             self.review()
             self._warn_of_idle_parameters()
 
@@ -86,6 +90,16 @@ class Watch:
                 )
                 machine.journal.add(warning, "warning")
                 self.warned.append((warning, weakref.ref(parameter), _fingerprint(parameter)))
+
+
+def _begin_state(optimizer: Optimizer) -> None:
+    """State that is cloned from a gradient begins at the step, and not where its parameter did."""
+    with DisableTorchFunction():
+        for parameter, state in optimizer.state.items():
+            if isinstance(parameter, Tensor) and isinstance(state, dict):
+                for tensor in tensors_in(state.values()):
+                    if tag_of(tensor) is tag_of(parameter):
+                        begin_at(tensor, device_of(tensor), "step")
 
 
 def _fingerprint(parameter: Tensor) -> float:
