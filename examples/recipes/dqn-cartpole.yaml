@@ -1,6 +1,9 @@
-# After RL Baselines3 Zoo:  samedevice train dqn CartPole-v1 --config THIS_FILE
+# After RL Baselines3 Zoo, with a smaller network, 3-step returns and a falling learning rate:
+#   samedevice train dqn CartPole-v1 --config THIS_FILE
 steps: 50k
-net_arch: [256, 256]
+net_arch: [128, 128]
+norm_obs: false
+n_steps: 3
 learning_rate: lin_2.3e-3
 batch_size: 64
 buffer_size: 100k

@@ -186,3 +186,12 @@ def test_a_step_past_the_end_of_a_schedule_still_learns_and_says_so():
     trainer = small("DQN", Counter, learning_rate="lin_0.1").learn(200)
     with pytest.warns(sd.SamedeviceWarning, match="past its 200 steps"):
         assert trainer.step()["learning_rate"] == pytest.approx(0.001)
+
+
+def test_defaults_follow_the_task_and_never_override_what_was_given():
+    def options(action, **given):
+        return sd.PPO(lambda: Strict(action=action), **given).options
+
+    assert (options("discrete").n_steps, options("box").n_steps) == (128, 256)
+    assert (options("discrete").gae_lambda, options("multidiscrete").gae_lambda) == (0.95, 0.8)
+    assert options("box", n_steps=128).n_steps == 128

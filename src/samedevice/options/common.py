@@ -1,7 +1,7 @@
 """The options that every algorithm has."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -49,6 +49,14 @@ def _split_networks(value: Any) -> Any:
     if not isinstance(value, Mapping):
         return {"pi": value, "vf": value}
     return {"vf" if key == "qf" else key: widths for key, widths in value.items()}
+
+
+class Task(NamedTuple):
+    """What defaults may depend on."""
+
+    only_images: bool
+    continuous: bool
+    branches: int
 
 
 class NetArch(BaseModel):
@@ -139,17 +147,15 @@ class Options(BaseModel):
     env_replay_limit: Whole = 10_000
     """Longest episode, in steps, that a resumed run rebuilds."""
 
-    @classmethod
-    def defaults_for(cls, *, only_images: bool, continuous: bool) -> dict[str, Any]:
+    def defaults_for(self, task: Task) -> dict[str, Any]:
         """The defaults that depend on the environment's spaces."""
         # An image's encoder ends in a hidden layer already.
-        return {"net_arch": [] if only_images else [64, 64]}
+        return {"net_arch": [] if task.only_images else [64, 64]}
 
-    def suited_to(self, *, only_images: bool, continuous: bool) -> Self:
+    def suited_to(self, task: Task) -> Self:
         """Return these options with those defaults wherever nothing was given."""
-        defaults = self.defaults_for(only_images=only_images, continuous=continuous)
         given = self.model_fields_set - ({"net_arch"} if self.net_arch is None else set())
-        return self.parse(defaults | {name: getattr(self, name) for name in given})
+        return self.parse(self.defaults_for(task) | {name: getattr(self, name) for name in given})
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from samedevice.options.common import Options
+from samedevice.options.common import Options, Task
 from samedevice.options.values import (
     AnyCase,
     Count,
@@ -104,6 +104,5 @@ class SACOptions(OffPolicyOptions):
     batch_size: Count = 256
     """Steps in a minibatch."""
 
-    @classmethod
-    def defaults_for(cls, *, only_images: bool, continuous: bool) -> dict[str, Any]:
+    def defaults_for(self, task: Task) -> dict[str, Any]:
         return {"net_arch": [256, 256]}

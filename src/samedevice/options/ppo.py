@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from samedevice.options.common import Activation, Options
+from samedevice.options.common import Activation, Options, Task
 from samedevice.options.values import (
     Count,
     Fixed,
@@ -25,8 +25,8 @@ class PPOOptions(Options):
     """Steps in a minibatch."""
     n_epochs: Count = 10
     """Passes over each rollout."""
-    gae_lambda: Fraction = 0.8
-    """Trade between bias (0) and variance (1) in the advantages."""
+    gae_lambda: Fraction = 0.95
+    """Trades bias (0) for variance (1). With memory or several branches, 0.8 by default."""
     clip_range: Scheduled = 0.2
     """How far from 1 the probability ratio can still earn a gain. Takes lin_X."""
     clip_range_vf: Scheduled | None = None
@@ -50,13 +50,16 @@ class PPOOptions(Options):
     max_grad_norm: Positive | None = 0.5
     """Gradients are scaled down to this norm."""
 
-    @classmethod
-    def defaults_for(cls, *, only_images: bool, continuous: bool) -> dict[str, Any]:
-        defaults = super().defaults_for(only_images=only_images, continuous=continuous)
-        if only_images:
+    def defaults_for(self, task: Task) -> dict[str, Any]:
+        defaults = super().defaults_for(task)
+        if task.only_images:
             defaults |= {"learning_rate": 1e-3}
-        if continuous:
-            # A narrow Gaussian leaves the clip range in one large step, and a bonus widens one
-            # whose samples are clipped without limit.
+        if task.continuous:
+            # A narrow Gaussian leaves the clip range in one large step, and an entropy bonus
+            # widens one without limit once its samples are clipped.
             defaults |= {"learning_rate": 1e-3, "n_steps": 256, "ent_coef": 0.0}
+        if task.branches > 1 or self.memory:
+            # Branches share one advantage, and a sequence's steps are correlated. Both make the
+            # gradient noisier, which a shorter trace offsets.
+            defaults |= {"gae_lambda": 0.8}
         return defaults

@@ -17,6 +17,7 @@ from samedevice.envs.recipe import EnvRecipe
 from samedevice.envs.spaces import Arrays, describe
 from samedevice.errors import DivergedError, EnvError
 from samedevice.options import Options, references
+from samedevice.options.common import Task
 from samedevice.placement import (
     HOST,
     building_on_host,
@@ -66,10 +67,9 @@ class Engine:
         building: np.random.Generator,
     ) -> None:
         kind.check_actions(self.envs.action_codec)
-        options = self.envs.options = options.suited_to(
-            only_images=self.envs.observation_codec.only_images,
-            continuous=bool(self.envs.action_codec.real_width),
-        )
+        observations, actions = self.envs.observation_codec, self.envs.action_codec
+        task = Task(observations.only_images, bool(actions.real_width), len(actions.branches))
+        options = self.envs.options = options.suited_to(task)
         if spec is not None:
             _check_still_fits(spec, self.envs)
         spec = spec or _specify(kind, self.envs, options)
