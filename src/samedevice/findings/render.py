@@ -102,7 +102,8 @@ def _package(place: Location) -> str:
     path = Path(place.short_file)
     if "site-packages" in place.file:
         return path.parts[0].removesuffix(".py")
-    return "python" if owner_of(place.file) is Owner.RUNTIME else path.parent.name
+    is_python = owner_of(place.file) is Owner.RUNTIME or not path.parent.name
+    return "python" if is_python else path.parent.name
 
 
 def _note(label: str, text: str) -> list[str]:

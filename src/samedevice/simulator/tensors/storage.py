@@ -7,7 +7,8 @@ GPU would tag them.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -35,6 +36,9 @@ from samedevice.simulator.patching import Patches
 from samedevice.simulator.state import CPU, thread
 from samedevice.simulator.tensors import unpickling
 
+_DLPACK_CPU = 1
+_exported: dict[int, Tag] = {}
+"""The tags of DLPack capsules that have not been taken up yet, by `id`."""
 _real_device = vars(StorageBase)["device"].__get__
 
 
@@ -100,9 +104,6 @@ def _export(api: Api, args: Args, kwargs: Kwargs) -> Any:
     return api.func(*args, **kwargs)
 
 
-_DLPACK_CPU = 1
-
-
 def _from_dlpack(load: Callable[..., Tensor], source: Any, **options: Any) -> Tensor:
     wanted = options.pop("device", None)
     with DisableTorchFunction():
@@ -112,13 +113,20 @@ def _from_dlpack(load: Callable[..., Tensor], source: Any, **options: Any) -> Te
     return tensor if wanted is None else tensor.to(wanted)
 
 
-_exported: dict[int, Tag] = {}
-
-
 def _to_dlpack(export: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     capsule = export(tensor, *args, **kwargs)
     _exported[id(capsule)] = tag_of(tensor)
     return capsule
+
+
+@contextmanager
+def _as_cpu_memory() -> Iterator[None]:
+    thread.sharing = True
+    try:
+        with DisableTorchFunction():
+            yield
+    finally:
+        thread.sharing = False
 
 
 def _reduce_tensor(tensor: Tensor) -> Any:
@@ -127,24 +135,16 @@ def _reduce_tensor(tensor: Tensor) -> Any:
     if device == CPU:
         return reductions.reduce_tensor(tensor)
     calls.require_working_gpu()
-    thread.sharing = True
-    try:
-        with DisableTorchFunction():
-            payload = ForkingPickler.dumps(reductions.reduce_tensor(tensor))
-    finally:
-        thread.sharing = False
+    with _as_cpu_memory():
+        payload = ForkingPickler.dumps(reductions.reduce_tensor(tensor))
     return unpickling.shared_tensor, (device, bytes(payload))
 
 
 def receive_tensor(device: int, payload: bytes) -> Tensor:
     checked_gpu(device)
-    thread.sharing = True
-    try:
-        with DisableTorchFunction():
-            rebuild, args = ForkingPickler.loads(payload)
-            return begin_at(rebuild(*args), device, "another process")
-    finally:
-        thread.sharing = False
+    with _as_cpu_memory():
+        rebuild, args = ForkingPickler.loads(payload)
+        return begin_at(rebuild(*args), device, "another process")
 
 
 def install(patches: Patches) -> None:
