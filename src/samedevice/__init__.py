@@ -1,6 +1,8 @@
 """Reinforcement learning with device placement that is right by construction, and a simulated GPU.
 
 Names are imported on first use, so `import samedevice` loads neither torch nor Gymnasium.
+
+PYTEST_DONT_REWRITE: under `check`, this package is imported before pytest is.
 """
 
 from importlib import import_module
