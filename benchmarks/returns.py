@@ -7,6 +7,7 @@ over training seeds is held against the target, and a miss makes the exit status
 """
 
 import argparse
+import math
 import sys
 import time
 from pathlib import Path
@@ -39,6 +40,9 @@ def recipe(name):
 DIALS = example("envs/dials.py:DialsEnv")
 RECALL = example("envs/recall.py:RecallEnv")
 STREAMING = example("envs/streaming.py:StreamingEnv")
+SACRIFICE = example("envs/sacrifice.py:SacrificeEnv")
+SPREAD = "mpe2.simple_spread_v3:parallel_env"
+NONE = -math.inf
 
 TASKS = {
     "ppo-cartpole": Task("PPO", "CartPole-v1", 100_000, 475),
@@ -65,6 +69,11 @@ TASKS = {
     "dqn-cartpole": Task("DQN", "CartPole-v1", 50_000, 475, recipe("dqn-cartpole.yaml")),
     "dqn-acrobot": Task("DQN", "Acrobot-v1", 100_000, -90, recipe("dqn-acrobot.yaml")),
     "sac-pendulum": Task("SAC", "Pendulum-v1", 20_000, -180),
+    "ppo-recall-threaded": Task("PPO", RECALL, 50_000, 1.4, {"memory": "lstm", "threaded": True}),
+    "poca-sacrifice": Task("POCA", SACRIFICE, 200_000, 0.8),
+    "ppo-sacrifice": Task("PPO", SACRIFICE, 200_000, NONE),
+    "poca-spread": Task("POCA", SPREAD, 100_000, NONE),
+    "ppo-spread": Task("PPO", SPREAD, 100_000, NONE),
 }
 
 

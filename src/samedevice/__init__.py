@@ -12,47 +12,59 @@ if TYPE_CHECKING:
     from samedevice.errors import SamedeviceError, SamedeviceWarning
     from samedevice.findings import audit
     from samedevice.placement import to_device
-    from samedevice.policy.agent import Agent
+    from samedevice.policy.agent import Agent, TeamAgent
     from samedevice.simulator import simulate
-    from samedevice.trainers import DQN, PPO, SAC, load, resume
+    from samedevice.trainers import DQN, POCA, PPO, SAC, load, resume
+    from samedevice.trainers.trainer import Trainer
     from samedevice.training.callbacks import Callback
+    from samedevice.training.demonstrating import record
     from samedevice.training.evaluation import evaluate
-    from samedevice.training.trainer import Trainer
+    from samedevice.tuning import trainable, tune
 
 __version__ = "0.1.0"
 
 __all__ = [
     "DQN",
+    "POCA",
     "PPO",
     "SAC",
     "Agent",
     "Callback",
     "SamedeviceError",
     "SamedeviceWarning",
+    "TeamAgent",
     "Trainer",
     "audit",
     "evaluate",
     "load",
+    "record",
     "resume",
     "simulate",
     "to_device",
+    "trainable",
+    "tune",
 ]
 
 _HOMES = {
     "DQN": "trainers",
+    "POCA": "trainers",
     "PPO": "trainers",
     "SAC": "trainers",
     "Agent": "policy.agent",
     "Callback": "training.callbacks",
     "SamedeviceError": "errors",
     "SamedeviceWarning": "errors",
-    "Trainer": "training.trainer",
+    "TeamAgent": "policy.agent",
+    "Trainer": "trainers.trainer",
     "audit": "findings",
     "evaluate": "training.evaluation",
     "load": "trainers",
+    "record": "training.demonstrating",
     "resume": "trainers",
     "simulate": "simulator",
     "to_device": "placement",
+    "trainable": "tuning",
+    "tune": "tuning",
 }
 
 

@@ -1,6 +1,7 @@
 """Faults in what the user supplied. Each message names the cause and the remedy."""
 
 import difflib
+import importlib.util
 import warnings
 from collections.abc import Iterable
 
@@ -46,12 +47,43 @@ class RunError(SamedeviceError):
     """A run folder that cannot be read or written."""
 
 
+class ClusterError(SamedeviceError):
+    """Processes or machines that a run needs, and cannot have or keep."""
+
+
 class SamedeviceWarning(UserWarning):
     """Something that lets the run go on, but that the user should know."""
 
 
+def require_extra(extra: str, feature: str, *modules: str) -> None:
+    """Name the install command for a feature whose packages are missing."""
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        raise SamedeviceError(
+            f'{feature} needs the "{extra}" extra, for {missing[0]}. In the project\'s folder: '
+            f'pip install ".[{extra}]"'
+        )
+
+
 def warn(message: str) -> None:
     warnings.warn(message, SamedeviceWarning, stacklevel=2)
+
+
+class Restarts:
+    """Counts the processes that a run has replaced."""
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    def count(self, loss: str, limit: int) -> int:
+        """Warn of one more and return its number, or raise if that is past the limit."""
+        self._count += 1
+        if self._count > limit:
+            raise ClusterError(
+                f"{loss}, and max_restarts ({limit}) allows no further replacement. The last "
+                "checkpoint is untouched."
+            )
+        warn(f"{loss}, and is being replaced ({self._count} of max_restarts={limit}).")
+        return self._count
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from samedevice.algorithms.base import Clock
+from samedevice.algorithms.batch import Batch
 from samedevice.algorithms.dqn import action_values
 from samedevice.algorithms.minibatches import deal
 from samedevice.algorithms.optimizer import Adam
@@ -69,7 +70,7 @@ def test_schedules_follow_the_runs_progress(device):
 
 def test_exploration_falls_over_its_part_of_the_run():
     options = {"exploration_fraction": 0.5, "exploration_final_eps": 0.2}
-    learner = small("DQN", Strict, **options)._engine.algorithm
+    learner = small("DQN", Strict, **options)._learner.algorithms[0]
     rates = [learner.sampling(Clock(steps, 1000)).epsilon for steps in (0, 250, 900)]
     assert rates == pytest.approx([1, 0.6, 0.2])
 
@@ -119,10 +120,11 @@ def test_adam_equals_pytorchs_with_clipping_and_every_layout(device):
 def test_an_epoch_holds_each_row_once_and_no_sequence_crosses_an_episode(seed, steps, size, length):
     rng = np.random.default_rng(seed)
     starts = rng.random((steps, 3)) < 0.3
-    plans = deal(starts, size, length, rng)
-    assert sorted(np.concatenate([plan["rows"] for plan in plans])) == list(range(starts.size))
-    assert all(len(plan["rows"]) == size for plan in plans[:-1]) and len(plans[-1]["rows"]) > 1
-    for plan in plans if length else ():
-        rows, goes_on = plan["rows"], ~np.isin(plan["rows"], plan["first_rows"])
-        assert not goes_on[0] and not starts.ravel()[rows[goes_on]].any()
-        assert (np.diff(rows)[goes_on[1:]] == 3).all() and len(plan["padded_rows"]) <= length
+    batch = Batch({}, np.concatenate([starts, starts[:1]]), {}, np.zeros(starts.shape), starts)
+    plans = deal(batch, size, length, rng)
+    assert sorted(np.concatenate([rows for rows, _ in plans])) == list(range(starts.size))
+    assert all(len(rows) == size for rows, _ in plans[:-1]) and len(plans[-1][0]) > 1
+    for rows, firsts in plans if length else ():
+        assert firsts[0] and not starts.ravel()[rows[~firsts]].any()
+        assert (np.diff(rows)[~firsts[1:]] == 3).all()
+        assert np.diff(np.flatnonzero(firsts), append=len(rows)).max() <= length

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import samedevice as sd
+from samedevice.algorithms.peers import Peers
 from samedevice.algorithms.priorities import SumTree
 from tests.support.envs import Strict
 from tests.support.training import assert_same_weights, next_batch, small
@@ -36,14 +37,14 @@ class Ledger(gym.Env):
 
 def filled(batches, **options):
     trainer = small("DQN", Ledger, norm_obs=False, train_freq=3, gamma=0.5, **options)
-    replay = trainer._engine.algorithm.replay
+    replay = trainer._learner.algorithms[0].replay
     for _ in range(batches):
         replay.add(next_batch(trainer))
     return trainer, replay
 
 
 def sample(trainer, replay):
-    draw = replay.draw(trainer.options, 0.0, 1.0, np.random.default_rng(0))
+    draw = replay.draw(trainer.options, 0.0, 1.0, np.random.default_rng(0), Peers())
     return draw, replay.on_device(draw, {})
 
 
@@ -119,7 +120,7 @@ def test_large_errors_are_replayed_more_and_weigh_less():
 
 
 def test_images_are_kept_once_as_bytes():
-    replay = small("DQN", lambda: Strict("image"), buffer_size=200)._engine.algorithm.replay
+    replay = small("DQN", lambda: Strict("image"), buffer_size=200)._learner.algorithms[0].replay
     columns = replay.columns.on_host(slice(None))
     assert {name: array.nbytes for name, array in columns.items()} == {
         "image0": 202 * 12 * 10 * 3,

@@ -164,9 +164,9 @@ def declaring(**spaces_):
         (Counter, {"env_kwargs": {"lenght": 2}}, "Did you mean length?"),
         ("Pendulum-v1", {"env_kwargs": {"gg": 2}}, "Did you mean g?"),
         (Counter(), {"n_envs": 2}, "an instance is one environment"),
-        (Counter(), {"eval_every": 10}, "needs a second copy"),
+        (Counter(), {"eval_every": 10}, "needs a further copy"),
         (lambda env=Counter(): env, {"n_envs": 2}, "the same environment every time"),  # noqa: B008
-        (lambda: gym.make_vec("CartPole-v1", 2), {}, "vector environment"),
+        (lambda: gym.make_vec("CartPole-v1", 3), {}, "has 3 copies"),
         (dict, {}, "expected a gymnasium.Env"),
         (declaring(action_space=spaces.Text(3)), {}, "action has the unsupported space Text"),
         (declaring(observation_space=spaces.Dict(a=spaces.Text(3))), {}, "observation['a'] has"),

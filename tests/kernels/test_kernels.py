@@ -7,7 +7,7 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from samedevice.algorithms.base import Clock
+from samedevice.algorithms.learnable import Clock
 from samedevice.algorithms.minibatches import Minibatches
 from samedevice.algorithms.ppo import ppo_loss
 from samedevice.kernels.ppo import LossSettings, backpropagate
@@ -29,7 +29,6 @@ SETTINGS = st.builds(
     LossSettings,
     clip=st.sampled_from([0.05, 0.3]),
     value_clip=st.sampled_from([None, 0.1]),
-    normalize_advantage=st.booleans(),
     vf_coef=st.sampled_from([0.0, 0.5]),
     ent_coef=st.sampled_from([0.0, 0.3]),
     kl_coef=st.sampled_from([0.0, 2.0]),
@@ -46,12 +45,12 @@ def assert_close(actual, expected):
 def test_ppo_gradients(network, action, mask, settings, logit_scale):
     trainer = small("PPO", lambda: Strict(FLAT, action, mask), **network)
     trainer.step()
-    learner, policy = trainer._engine.algorithm, trainer.agent.policy
+    learner, policy = trainer._learner.algorithms[0], trainer.agent.policy
     policy.actor.layers[-1][0].data[:, : policy.head.scores] *= logit_scale
     batch = next_batch(trainer)
     shifts = np.random.default_rng(0).normal(0, 0.2, (2, *batch.rewards.shape))
-    targets = learner._targets(batch)
-    targets["old_log_probs"] = targets["old_log_probs"] + shifts[0]
+    targets = learner.targets(batch)
+    targets["old_log_probs"] = batch.estimates["log_probs"] + shifts[0]
     targets["old_values"] = batch.estimates["values"] + shifts[1]
     minibatches = Minibatches(batch, targets, learner, batch_size=32)
 
@@ -77,8 +76,8 @@ def test_dqn_gradients(network, action, mask, options):
     options = options | network | {"max_grad_norm": None, "learning_rate": 0.05}
     trainer = small("DQN", lambda: Strict(FLAT, action, mask), **options)
     trainer.step()
-    learner = trainer._engine.algorithm
-    draw = learner.replay.draw(trainer.options, 0.0, 1.0, learner.rng)
+    learner = trainer._learner.algorithms[0]
+    draw = learner.replay.draw(trainer.options, 0.0, 1.0, learner.rng, learner.peers)
     results = []
     for fused in True, False:
         trainer.set(fused=fused, learning_rate=0)

@@ -57,7 +57,7 @@ def test_ppos_first_ratio_is_one_with_batchnorm_and_dropout(device):
 def test_target_networks_get_the_running_statistics(algorithm, device):
     trainer = small(algorithm, Strict, encoder=Unruly, device=device)
     trainer.step()
-    learner = trainer._engine.algorithm
+    learner = trainer._learner.algorithms[0]
     learner._follower.follow(0.01)
     (target,) = (m for m in learner.networks.modules() if isinstance(m, nn.BatchNorm1d))
     online = trainer.agent.policy.trunk.encoder.module.norm

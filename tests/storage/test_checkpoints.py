@@ -218,7 +218,7 @@ def test_runs_of_every_format_version_open_whole(run, tmp_path):
     trainer = sd.resume(tmp_path, Strict)
     trainer.set(learning_rate=0)
     assert trainer.steps == expected["steps"] < trainer.step()["steps"]
-    assert trainer._engine.algorithm.optimizer.count > expected["gradient_steps"]
+    assert trainer._learner.algorithms[0].optimizer.count > expected["gradient_steps"]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege there")

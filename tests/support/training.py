@@ -15,7 +15,9 @@ ALGORITHMS = ["PPO", "DQN", "SAC"]
 COMMON = {"seed": 0, "progress": False, "device": "cpu", "net_arch": [8], "features_dim": 8}
 COMMON |= {"n_envs": 2, "batch_size": 16, "memory_size": 4, "sequence_length": 4}
 OFF_POLICY = {"learning_starts": 40, "train_freq": 25, "buffer_size": 300, "burn_in": 2}
-SMALL = {"PPO": {"n_steps": 16, "n_epochs": 2}, "DQN": OFF_POLICY, "SAC": OFF_POLICY}
+ON_POLICY = {"n_steps": 16, "n_epochs": 2}
+SMALL = {"PPO": ON_POLICY, "DQN": OFF_POLICY, "SAC": OFF_POLICY}
+SMALL["POCA"] = ON_POLICY | {"attention_size": 8}
 
 
 def small(algorithm, env, **options):
@@ -30,12 +32,18 @@ def assert_same_weights(one, other, tolerance=0.0):
     torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=tolerance)
 
 
+def assert_stepped_on(trainer, device):
+    for part in trainer._learner._parts:
+        steps_taken = part.optimizer.count
+        assert steps_taken.device == torch.device(device) and steps_taken.item() > 0
+
+
 def next_batch(trainer):
     """Collect as the trainer would, without learning."""
-    from samedevice.algorithms.base import Clock
+    from samedevice.algorithms.learnable import Clock
 
     engine = trainer._engine
-    return engine.collector.collect(engine.algorithm.sampling(Clock(trainer.steps, None)))
+    return engine.collector.collect(engine.learner.sampling(Clock(trainer.steps, None))).batches[0]
 
 
 def command(*arguments, **options):

@@ -83,7 +83,7 @@ def test_a_run_moves_between_devices_in_every_direction(simulated, algorithm, tm
         trainer.close()
         trainer = sd.resume(tmp_path, Strict, device=device)
         trainer.step()
-        assert str(trainer._engine.algorithm.optimizer.count.device) == device
+        assert str(trainer._learner.algorithms[0].optimizer.count.device) == device
     stayed = small(algorithm, Strict, **options)
     for _ in tour[1:]:
         stayed.step()

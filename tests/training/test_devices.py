@@ -10,7 +10,7 @@ from gymnasium import spaces
 import samedevice as sd
 from samedevice.algorithms import ppo
 from tests.support.envs import ACTIONS, OBSERVATIONS, Counter, Strict
-from tests.support.training import ALGORITHMS, ROOT, assert_same_weights, small
+from tests.support.training import ALGORITHMS, ROOT, assert_same_weights, assert_stepped_on, small
 
 PLACES = [("cuda:0", None), ("cuda:1", None), ("cuda:1", "cpu")]
 TASKS = [
@@ -19,11 +19,6 @@ TASKS = [
     f"{ROOT}/examples/envs/packing.py:PackingEnv",
     f"{ROOT}/examples/envs/dials.py:DialsEnv",
 ]
-
-
-def assert_stepped_on(trainer, device):
-    steps_taken = trainer._engine.algorithm.optimizer.count
-    assert steps_taken.device == torch.device(device) and steps_taken.item() > 0
 
 
 @pytest.mark.parametrize(("device", "actor_device"), PLACES)

@@ -123,7 +123,7 @@ def test_an_endless_episode_is_cut_with_a_warning():
     ("use", "message"),
     [
         (lambda t: sd.evaluate(t.agent, "CartPole-v1"), r"observation is a Box of shape \(4,\)"),
-        (lambda t: sd.evaluate(t.agent, Strict(action="box")), "its action space is Box"),
+        (lambda t: sd.evaluate(t.agent, Strict(action="box")), "the action space is Box"),
         (lambda t: sd.evaluate(t.agent, episodes=0), "episodes cannot be 0"),
         (lambda t: t.agent.act([0.0, 0.0, 0.0]), r"mask=env.action_masks\(\)"),
         (lambda t: t.agent.act([0.0, 0.0], mask=[1] * 4), r"has shape \(2,\)"),

@@ -80,7 +80,7 @@ def test_masks_apply_to_the_loss(device):
 @pytest.mark.parametrize("double", [True, False])
 def test_masks_apply_to_dqns_target(double, device):
     trainer = small("DQN", only(1), double=double, dueling=False, device=device)
-    for network in trainer.agent.policy, trainer._engine.algorithm.target:
+    for network in trainer.agent.policy, trainer._learner.algorithms[0].target:
         network.actor.bias1.data[0] = 1e6
     assert trainer.step()["value_loss"] < 10
 

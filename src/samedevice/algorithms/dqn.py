@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from samedevice.algorithms.base import Clock
 from samedevice.algorithms.batch import Batch, Sampling
+from samedevice.algorithms.learnable import Clock
 from samedevice.algorithms.off_policy import Follower, OffPolicyAlgorithm, frozen_copy
 from samedevice.algorithms.replay import Draw
 from samedevice.envs.actions import CHOICES, ActionCodec
@@ -81,14 +81,14 @@ class DQNAlgorithm(OffPolicyAlgorithm[DQNOptions]):
 
     def update(self, batch: Batch, clock: Clock) -> None:
         interval = self.options.target_update_interval
-        if (clock.steps + batch.rewards.size) // interval > clock.steps // interval:
+        if (clock.steps + batch.steps) // interval > clock.steps // interval:
             self._follower.follow(self.options.tau)
         super().update(batch, clock)
 
     def learn(self, draw: Draw, clock: Clock) -> Tensor:
         if self.options.fused and self._plain and self._plain_target:
             return self._learn_in_numpy(self._plain, self._plain_target, draw, clock)
-        policy, steps = self.policy, self.replay.on_device(draw, {})
+        policy, steps = self.policy, self.transitions(draw, {})
         with torch.no_grad():
             after, best = policy.normaliser(steps.next), None
             if self.options.double:

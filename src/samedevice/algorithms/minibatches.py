@@ -1,12 +1,13 @@
 """Dealing a rollout into minibatches of fixed sizes, with or without memory."""
 
+import math
 from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 
-from samedevice.algorithms.base import Algorithm
 from samedevice.algorithms.batch import Batch
+from samedevice.algorithms.learnable import Learnable
 from samedevice.envs.spaces import Arrays
 from samedevice.placement import upload
 from samedevice.policy.memory import STATE, plan_sequences
@@ -23,76 +24,105 @@ class Minibatches:
         self,
         batch: Batch,
         targets: Arrays,
-        algorithm: Algorithm,
+        algorithm: Learnable,
         *,
         batch_size: int,
         epochs: int = 1,
+        standardise: str | None = None,
     ) -> None:
-        """A minibatch holds observations, masks, actions, and the [T, N] `targets` as float32."""
+        """A minibatch holds observations, masks, actions, and the [T, N] `targets` as float32.
+
+        The target named by `standardise` gets mean 0 and deviation 1 in each. Gaps are left out.
+        """
         targets = {name: array.astype(np.float32) for name, array in targets.items()}
         observations = {name: array[:-1] for name, array in batch.observations.items()}
         columns = observations | batch.actions | targets
+        standardised = columns.pop(standardise).ravel() if standardise else None
         self._columns = list(columns)
         if batch.memory is not None:
             columns[STATE] = batch.memory
-        arrays = {name: array.reshape(-1, *array.shape[2:]) for name, array in columns.items()}
+        self._arrays = {name: a.reshape(-1, *a.shape[2:]) for name, a in columns.items()}
+        self._device, self._peers = algorithm.device, algorithm.peers
 
         length = None if batch.memory is None else algorithm.options.sequence_length
-        self._plans = [
-            deal(batch.starts[:-1], batch_size, length, algorithm.rng) for _ in range(epochs)
-        ]
-        for epoch, plans in enumerate(self._plans):
-            for index, plan in enumerate(plans):
-                arrays |= {f"{epoch}/{index}/{name}": array for name, array in plan.items()}
-        self._arrays, self._device = arrays, algorithm.policy.device
+        self._plans: list[list[tuple[Arrays, float | None]]] = [[] for _ in range(epochs)]
+        for plans in self._plans:
+            for rows, firsts in deal(batch, batch_size, length, algorithm.rng):
+                cuts = np.arange(len(rows)) if firsts is None else np.flatnonzero(firsts)
+                own, share = self._peers.part(cuts, len(rows))
+                plan = {ROWS: rows[own]}
+                if firsts is not None:
+                    plan |= {FIRST_ROWS: rows[own][firsts[own]], **plan_sequences(firsts[own])}
+                if standardise and standardised is not None:
+                    plan[standardise] = _standard(standardised[rows])[own]
+                plans.append((plan, share))
 
     @cached_property
     def _tensors(self) -> Tensors:
-        return upload(self._arrays, self._device)
+        plans = {
+            f"{epoch}/{index}/{name}": array
+            for epoch, plans in enumerate(self._plans)
+            for index, (plan, _) in enumerate(plans)
+            for name, array in plan.items()
+        }
+        return upload(self._arrays | plans, self._device)
 
     def epoch_on_host(self, epoch: int) -> Iterator[Arrays]:
         """The same minibatches for a kernel, which takes no memory."""
-        for plan in self._plans[epoch]:
-            yield {name: self._arrays[name].take(plan[ROWS], 0) for name in self._columns}
+        for plan, share in self._plans[epoch]:
+            self._peers.share = share
+            yield plan | {name: self._arrays[name].take(plan[ROWS], 0) for name in self._columns}
+        self._peers.share = None
 
     def epoch(self, epoch: int = 0) -> Iterator[Tensors]:
         tensors = self._tensors
-        for index, names in enumerate(self._plans[epoch]):
+        for index, (names, share) in enumerate(self._plans[epoch]):
+            self._peers.share = share
             minibatch = {name: tensors[f"{epoch}/{index}/{name}"] for name in names}
             rows = minibatch.pop(ROWS)
             minibatch |= {name: tensors[name].index_select(0, rows) for name in self._columns}
             if STATE in tensors:
                 minibatch[STATE] = tensors[STATE].index_select(0, minibatch.pop(FIRST_ROWS))
             yield minibatch
+        self._peers.share = None
+
+
+def _standard(values: np.ndarray) -> np.ndarray:
+    if len(values) == 1:
+        return values
+    centred = values - values.sum() / len(values)
+    return centred / np.float32(math.sqrt(centred.dot(centred) / (len(values) - 1)) + 1e-8)
 
 
 def deal(
-    starts: np.ndarray, batch_size: int, sequence_length: int | None, rng: np.random.Generator
-) -> list[Arrays]:
-    """Plan one epoch over a [T, N] rollout, whose row t·N + n is step t of environment n.
+    batch: Batch, batch_size: int, sequence_length: int | None, rng: np.random.Generator
+) -> list[tuple[np.ndarray, np.ndarray | None]]:
+    """Plan one epoch over a [T, N] batch, whose row t·N + n is step t of agent n.
 
-    Each plan has the minibatch's rows. With a `sequence_length` these are pieces of episodes,
-    end to end, and the plan also says how to unroll them and where each takes its state from.
+    Return each minibatch's rows. With a `sequence_length` these are pieces of episodes, end to
+    end, and flags beside them say where each piece begins.
     """
-    count = starts.size
+    starts = batch.starts[:-1]
+    every = np.arange(starts.size).reshape(starts.shape)
+    steps = batch.without_gaps(every)
+    if not (count := len(steps)):
+        return []
     # A last minibatch of one row would have no deviation to normalise by.
     cuts = list(range(batch_size, count - 1, batch_size))
     if sequence_length is None:
-        return [{ROWS: rows} for rows in np.split(rng.permutation(count), cuts)]
+        return [(rows, None) for rows in np.split(steps[rng.permutation(count)], cuts)]
 
-    by_env = np.arange(count).reshape(starts.shape).T.ravel()
-    begins = starts.copy()
-    begins[0] = True
-    begins = begins.T.ravel()
+    by_agent = every.T.ravel() if batch.present is None else every.T[batch.present[:-1].T]
+    begins = starts.ravel()[by_agent] | (by_agent < starts.shape[1])
     position = np.arange(count)
     since_begin = position - np.maximum.accumulate(np.where(begins, position, 0))
     begins = since_begin % sequence_length == 0
     sequence = np.cumsum(begins) - 1
     order = np.argsort(rng.permutation(sequence[-1] + 1)[sequence], kind="stable")
 
-    plans = []
+    plans: list[tuple[np.ndarray, np.ndarray | None]] = []
     for places in np.split(order, cuts):
-        rows, firsts = by_env[places], begins[places]
+        firsts = begins[places]
         firsts[0] = True
-        plans.append({ROWS: rows, FIRST_ROWS: rows[firsts], **plan_sequences(firsts)})
+        plans.append((by_agent[places], firsts))
     return plans

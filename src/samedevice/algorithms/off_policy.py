@@ -2,17 +2,21 @@
 
 import copy
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from samedevice.algorithms.base import Algorithm, Clock
+from samedevice.algorithms.base import Algorithm
 from samedevice.algorithms.batch import Batch, Sampling
-from samedevice.algorithms.replay import Draw, Replay
+from samedevice.algorithms.learnable import Clock
+from samedevice.algorithms.replay import Draw, Replay, Transitions
+from samedevice.envs.spaces import Arrays
 from samedevice.options import OffPolicyOptions
 from samedevice.placement import download
+from samedevice.policy.normaliser import Tensors
 from samedevice.policy.statistics import Moments
 
 OptionsT = TypeVar("OptionsT", bound=OffPolicyOptions)
@@ -42,6 +46,8 @@ class Follower:
 
 class OffPolicyAlgorithm(Algorithm[OptionsT]):
     iteration_steps = 200
+    learned_reward: Callable[[Tensors], Tensor] | None = None
+    """Set by GAIL. It is asked when a step is replayed, because it changes as it learns."""
 
     def prepare(self) -> None:
         super().prepare()
@@ -64,18 +70,27 @@ class OffPolicyAlgorithm(Algorithm[OptionsT]):
     def update(self, batch: Batch, clock: Clock) -> None:
         options = self.options
         self.replay.add(batch)
-        if clock.steps + batch.rewards.size <= options.learning_starts:
+        if clock.steps + batch.steps <= options.learning_starts:
+            return
+        if batch.present is not None and not self.replay.ring.has_steps():
             return
         sizes = self.reward_sizes
         scale = float(sizes.mean) if options.norm_reward and sizes.count else 1.0
-        for _ in range(
-            batch.rewards.size if options.gradient_steps < 0 else options.gradient_steps
-        ):
-            draw = self.replay.draw(options, clock.progress, scale, self.rng)
+        for _ in range(batch.steps if options.gradient_steps < 0 else options.gradient_steps):
+            draw = self.replay.draw(options, clock.progress, scale, self.rng, self.peers)
             errors = self.learn(draw, clock)
             if options.prioritized_replay:
+                assert draw.all_weights is not None
+                errors = self.peers.assemble(errors, draw.own, len(draw.all_weights))
                 on_host = download({"errors": errors})["errors"]
                 self.replay.reprioritise(draw, on_host, options.prioritized_replay_alpha)
+
+    def transitions(self, draw: Draw, along: Arrays) -> Transitions:
+        steps = self.replay.on_device(draw, along)
+        if self.learned_reward is None:
+            return steps
+        learned = self.replay.summed(self.learned_reward, draw, self.options)
+        return steps._replace(rewards=steps.rewards + learned)
 
     @abstractmethod
     def learn(self, draw: Draw, clock: Clock) -> Tensor:

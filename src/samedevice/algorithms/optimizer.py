@@ -62,6 +62,11 @@ class Adam:
             maximize=False,
         )
 
+    def forget(self) -> None:
+        """Start afresh, as for another loss."""
+        for tensor in self._moments().values():
+            tensor.zero_()
+
     def _moments(self) -> dict[str, Tensor]:
         means = {f"mean{index}": mean for index, mean in enumerate(self.means)}
         squares = {f"square{index}": square for index, square in enumerate(self.squares)}

@@ -1,22 +1,23 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from samedevice.algorithms.base import Algorithm, Clock
+from samedevice.algorithms.base import Algorithm
 from samedevice.algorithms.batch import Batch, Sampling
+from samedevice.algorithms.learnable import Clock
 from samedevice.algorithms.minibatches import Minibatches
 from samedevice.algorithms.returns import generalised_advantages
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
 from samedevice.kernels import ppo as kernel
 from samedevice.kernels.ppo import LossSettings
-from samedevice.options import PPOOptions
+from samedevice.options import ClippedOptions, PPOOptions
 from samedevice.placement import HOST, download, upload
 from samedevice.policy.custom import refreshing, running_norms
 from samedevice.policy.network import Policy
@@ -24,7 +25,6 @@ from samedevice.policy.normaliser import Tensors
 from samedevice.policy.plain import plain_view
 from samedevice.policy.statistics import RewardScale
 
-REWARD_CLIP = 10.0
 KL_TOLERANCE = 1.5
 
 
@@ -50,37 +50,32 @@ def ppo_loss(policy: Policy, rows: Tensors, settings: LossSettings) -> tuple[Ten
     log_probs, choices = policy.head.log_prob(policy.actor(features.policy), rows.get(MASK), rows)
     log_ratio = log_probs - rows["old_log_probs"]
 
-    advantages = rows["advantages"]
-    if settings.normalize_advantage and len(advantages) > 1:
-        deviation, mean = torch.std_mean(advantages)
-        advantages = (advantages - mean).div_(deviation.add_(1e-8))
-    policy_loss = clipped_surrogate(log_ratio.exp(), advantages, settings.clip)
-
-    values = policy.critic(features.value).squeeze(1)
-    if (reach := settings.value_clip) is not None:
-        values = rows["old_values"] + (values - rows["old_values"]).clamp(-reach, reach)
-    value_loss = F.mse_loss(values, rows["returns"])
-
-    loss = policy_loss.add(value_loss, alpha=settings.vf_coef)
+    loss = clipped_surrogate(log_ratio.exp(), rows["advantages"], settings.clip)
+    parts = {"policy_loss": loss}
+    if "returns" in rows:
+        values = policy.critic(features.value).squeeze(1)
+        if (reach := settings.value_clip) is not None:
+            values = rows["old_values"] + (values - rows["old_values"]).clamp(-reach, reach)
+        parts["value_loss"] = F.mse_loss(values, rows["returns"])
+        loss = loss.add(parts["value_loss"], alpha=settings.vf_coef)
     with torch.set_grad_enabled(settings.ent_coef > 0):
         entropy = policy.head.mean_entropy(choices)
     if settings.ent_coef:
         loss = loss.sub(entropy, alpha=settings.ent_coef)
     if settings.kl_coef:
         loss = loss.add(approximate_kl(log_ratio), alpha=settings.kl_coef)
-    parts = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
-    return loss, parts | {"log_ratio": log_ratio.detach()}
+    return loss, parts | {"entropy": entropy, "log_ratio": log_ratio.detach()}
 
 
-class PPOAlgorithm(Algorithm[PPOOptions]):
+class PPOAlgorithm(Algorithm[ClippedOptions]):
     name = "ppo"
-    options_type = PPOOptions
+    options_type: ClassVar[type[ClippedOptions]] = PPOOptions
     head = "gaussian"
     default_n_envs = 8
     adam_eps = 1e-5
 
     def __init__(
-        self, policy: Policy, options: PPOOptions, n_envs: int, rng: np.random.Generator
+        self, policy: Policy, options: ClippedOptions, n_envs: int, rng: np.random.Generator
     ) -> None:
         super().__init__(policy, options, n_envs, rng)
         policy.initialise_for_policy_gradients(options.log_std_init)
@@ -97,22 +92,25 @@ class PPOAlgorithm(Algorithm[PPOOptions]):
 
     def update(self, batch: Batch, clock: Clock) -> None:
         options, policy, settings = self.options, self.policy, self._settings(clock)
+        if batch.present is not None and not batch.present[:-1].any():
+            return
         minibatches = Minibatches(
             batch,
-            self._targets(batch),
+            self.targets(batch) | {"old_log_probs": batch.estimates["log_probs"]},
             self,
             batch_size=options.batch_size,
             epochs=options.n_epochs,
+            standardise="advantages" if options.normalize_advantage else None,
         )
         with policy.learning(repeatable=True):
             for epoch in range(options.n_epochs):
                 log_ratios = []
-                for parts in self._gradients(minibatches, epoch, settings):
+                for parts in self._gradients(minibatches, epoch, settings, clock):
                     self.apply_gradients(clock)
                     log_ratios.append(parts.pop("log_ratio"))
                     self.log(**parts)
                 limit = options.target_kl
-                if limit is not None and _kl_on_host(log_ratios) > KL_TOLERANCE * limit:
+                if limit is not None and self._kl_on_host(log_ratios) > KL_TOLERANCE * limit:
                     break
         if policy.spec.custom_encoder and (norms := running_norms(policy)):
             with refreshing(norms):
@@ -125,24 +123,28 @@ class PPOAlgorithm(Algorithm[PPOOptions]):
         self.log(clip_range=settings.clip, epochs=epoch + 1)
 
     def _gradients(
-        self, minibatches: Minibatches, epoch: int, settings: LossSettings
+        self, minibatches: Minibatches, epoch: int, settings: LossSettings, clock: Clock
     ) -> Iterator[Tensors]:
         """Give the optimizer each minibatch's gradient in turn, and yield the loss's parts."""
-        if self.options.fused and self._plain:
+        if self.options.fused and self._plain and not self.amend_loss:
             for arrays in minibatches.epoch_on_host(epoch):
                 yield upload(kernel.backpropagate(self._plain, arrays, settings), HOST)
         else:
             for rows in minibatches.epoch(epoch):
                 loss, parts = ppo_loss(self.policy, rows, settings)
-                self.optimizer.backpropagate(loss)
+                self.backpropagate(loss, clock)
                 yield parts
+
+    def _kl_on_host(self, log_ratios: list[Tensor]) -> float:
+        kl = approximate_kl(torch.cat(log_ratios))
+        self.peers.average([kl])  # all learners have to stop after the same epoch
+        return float(download({"kl": kl})["kl"])
 
     def _settings(self, clock: Clock) -> LossSettings:
         options = self.options
         return LossSettings(
             clip=clock.read(options.clip_range),
             value_clip=None if options.clip_range_vf is None else clock.read(options.clip_range_vf),
-            normalize_advantage=options.normalize_advantage,
             vf_coef=options.vf_coef,
             ent_coef=clock.read(options.ent_coef),
             kl_coef=options.kl_coef * self.kl_multiple,
@@ -150,7 +152,8 @@ class PPOAlgorithm(Algorithm[PPOOptions]):
 
     def end_iteration(self, batches: list[Batch]) -> dict[str, float]:
         metrics = super().end_iteration(batches)
-        if self.options.kl_coef:  # adapted here, where the divergence has crossed anyway
+        # Adapted here, where the divergence has crossed anyway.
+        if self.options.kl_coef and "approx_kl" in metrics:
             metrics["kl_coef"] = self.options.kl_coef * self.kl_multiple
             multiple = adapted_kl_weight(
                 self.kl_multiple, metrics["approx_kl"], self.options.kl_target
@@ -158,20 +161,21 @@ class PPOAlgorithm(Algorithm[PPOOptions]):
             self.kl_multiple = min(max(multiple, 2.0**-10), 2.0**20)
         return metrics
 
-    def _targets(self, batch: Batch) -> Arrays:
+    def targets(self, batch: Batch) -> Arrays:
+        """Return the advantages, and what the critic needs, as [T, N] arrays."""
         options, values = self.options, batch.estimates["values"]
         rewards = batch.rewards
         if options.norm_reward:
-            self.reward_scale.update(rewards, batch.ended, options.gamma)
-            rewards = (rewards / self.reward_scale.deviation).clip(-REWARD_CLIP, REWARD_CLIP)
+            present = None if batch.present is None else batch.present[:-1]
+            rewards = self.reward_scale.scaled(rewards, batch.ended, options.gamma, present)
         next_values = batch.estimates["next_values"]
         advantages = generalised_advantages(
             rewards, values, next_values, batch.ended, options.gamma, options.gae_lambda
         )
         returns = advantages + values
-        self.log(explained_variance=float(1 - advantages.var() / max(returns.var(), 1e-12)))
+        unexplained, spread = (float(batch.without_gaps(a).var()) for a in (advantages, returns))
+        self.log(explained_variance=1 - unexplained / max(spread, 1e-12))
         targets = {"advantages": advantages, "returns": returns}
-        targets["old_log_probs"] = batch.estimates["log_probs"]
         if options.clip_range_vf is not None:
             targets["old_values"] = values
         return targets
@@ -187,7 +191,3 @@ class PPOAlgorithm(Algorithm[PPOOptions]):
         super().restore(state)
         self.kl_multiple = state["kl_multiple"]
         self.reward_scale.restore(state["reward_scale"])
-
-
-def _kl_on_host(log_ratios: list[Tensor]) -> float:
-    return float(download({"kl": approximate_kl(torch.cat(log_ratios))})["kl"])

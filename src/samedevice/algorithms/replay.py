@@ -1,11 +1,13 @@
 """The one replay buffer, for every space, with or without masks, memory and priorities."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from samedevice.algorithms.batch import Batch
+from samedevice.algorithms.peers import Peers
 from samedevice.algorithms.priorities import SumTree
 from samedevice.algorithms.ring import FLAGS, Ring
 from samedevice.envs.actions import CHOICES, CONTROLS
@@ -25,6 +27,7 @@ CHUNK_BYTES = 16 * 2**20
 # A reward, three flags and a priority.
 BOOKKEEPING_BYTES = 16
 MIN_PRIORITY = 1e-6
+TERMINAL = "terminal"
 
 
 class Draw(NamedTuple):
@@ -39,6 +42,12 @@ class Draw(NamedTuple):
     next_plan: Arrays
     targets: Arrays
     """The rewards, discounts and weights of `Transitions`."""
+    steps: np.ndarray
+    """The row of each step, and in `lengths` how many rewards are summed from there."""
+    lengths: np.ndarray
+    own: slice
+    """Which of all the learners' steps these are. `rows` and `all_weights` cover all of them."""
+    all_weights: np.ndarray | None
 
 
 class Transitions(NamedTuple):
@@ -101,6 +110,7 @@ class Replay:
         progress: float,
         reward_scale: float,
         rng: np.random.Generator,
+        peers: Peers,
     ) -> Draw:
         length = min(options.sequence_length, options.batch_size) if self._has_memory else 1
         count = options.batch_size // length
@@ -111,17 +121,19 @@ class Replay:
             weights = share if weights is None else share * np.repeat(weights, length)
         else:
             rows = drawn
+        own, peers.share = peers.part(np.arange(0, len(rows), length), len(rows))
+        rows, firsts = rows[own], drawn[own.start // length : own.stop // length]
         rewards, discounts, lengths = self.ring.returns(rows, options.n_steps, options.gamma)
         targets = {"rewards": rewards / np.float32(reward_scale), "discounts": discounts}
         if weights is not None:
-            targets["weights"] = weights.astype(np.float32)
+            targets["weights"] = weights[own].astype(np.float32)
 
         next_rows = self.ring.ahead(rows, lengths)
         if self._has_memory:
-            steps = np.tile(np.arange(length), count)
-            now, now_plan = self._window(drawn, steps, length, options.burn_in)
+            steps = np.tile(np.arange(length), len(firsts))
+            now, now_plan = self._window(firsts, steps, length, options.burn_in)
             after, next_plan = self._window(
-                drawn, steps + lengths, length + options.n_steps, options.burn_in
+                firsts, steps + lengths, length + options.n_steps, options.burn_in
             )
         else:
             now, after = (dict.fromkeys(self._observed, r) for r in (rows, next_rows))
@@ -129,13 +141,29 @@ class Replay:
         now |= dict.fromkeys(self._per_step, rows)
         if MASK in now:
             after[MASK] = next_rows
-        return Draw(drawn, now, after, now_plan, next_plan, targets)
+        return Draw(drawn, now, after, now_plan, next_plan, targets, rows, lengths, own, weights)
 
     def on_device(self, draw: Draw, along: Arrays) -> Transitions:
         """`along` crosses with the minibatch, and arrives in `now`."""
         requests = (draw.now, draw.now_plan | along), (draw.next, draw.next_plan)
         now, after, sent = self.columns.read([*requests, ({}, draw.targets)], self.device)
         return Transitions(now, after, sent["rewards"], sent["discounts"], sent.get("weights"))
+
+    def steps_at(self, rows: np.ndarray, along: Arrays) -> Tensors:
+        """Return single steps on the device: observations, actions, and which are terminal."""
+        wanted = dict.fromkeys([*self._observed, *self._per_step], rows)
+        along = along | {TERMINAL: self.ring.is_terminal[rows]}
+        return self.columns.read([(wanted, along)], self.device)[0]
+
+    def summed(
+        self, reward: Callable[[Tensors], Tensor], draw: Draw, options: OffPolicyOptions
+    ) -> Tensor:
+        """Sum another reward over the same steps as the draw's own rewards are summed over."""
+        later, lengths = np.arange(options.n_steps), draw.lengths[:, None]
+        rows = self.ring.ahead(draw.steps[:, None], np.minimum(later, lengths - 1))
+        discounts = (options.gamma**later * (later < lengths)).astype(np.float32)
+        steps = self.steps_at(rows.ravel(), {"discounts": discounts})
+        return (reward(steps).view(rows.shape) * steps["discounts"]).sum(1)
 
     def _first_rows(
         self, count: int, options: OffPolicyOptions, progress: float, rng: np.random.Generator
@@ -174,10 +202,10 @@ class Replay:
 
     def reprioritise(self, draw: Draw, errors: np.ndarray, alpha: float) -> None:
         """A sequence's priority is the mean error of its steps."""
-        assert self._tree is not None
+        assert self._tree is not None and draw.all_weights is not None
         # Divergence is reported with the metrics. Until then the tree has to stay usable.
         sizes = np.nan_to_num(np.abs(errors, dtype=np.float64), posinf=0.0)
-        sizes, weights = (a.reshape(len(draw.rows), -1) for a in (sizes, draw.targets["weights"]))
+        sizes, weights = (a.reshape(len(draw.rows), -1) for a in (sizes, draw.all_weights))
         priorities = (np.average(sizes, axis=1, weights=weights) + MIN_PRIORITY) ** alpha
         self._tree.set(draw.rows, priorities)
         self._top_priority = max(self._top_priority, float(priorities.max()))

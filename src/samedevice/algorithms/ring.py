@@ -1,8 +1,8 @@
 """The order of steps in a replay buffer: which row follows which, and what each step earned.
 
 A row is an observation, and the step taken from it if there was one. Each environment fills its own
-ring, in which the next row is always what the step led to, so no observation is stored twice. Two
-kinds of row have no step: the last observation of a truncated episode, and the newest of all.
+ring, in which the next row is always what the step led to, so no observation is stored twice. Three
+kinds of row have no step: the last observation of a truncated episode, a gap, and the newest.
 """
 
 from typing import NamedTuple
@@ -55,7 +55,8 @@ class Ring:
         self.rewards[steps] = batch.rewards
         self.is_terminal[steps] = batch.terminated
         self.is_first[rows] = batch.starts
-        self.is_step[steps], self.is_step[rows[-1]] = True, False
+        self.is_step[steps] = True if batch.present is None else batch.present[:-1]
+        self.is_step[rows[-1]] = False
         if len(last_rows):
             self.is_step[last_rows] = self.is_first[last_rows] = False
         return rows, last_rows
@@ -71,6 +72,14 @@ class Ring:
         newest = self.newest[rows % self.n_envs]
         after = (newest - rows // self.n_envs) % self.length
         return np.minimum(newest, self.length - 1) - after, after
+
+    def has_steps(self) -> bool:
+        return bool(self.is_step[: self.rows_in_use].any())
+
+    def ending_rate(self) -> float:
+        """The share of steps that are terminal."""
+        is_step = self.is_step[: self.rows_in_use]
+        return float(self.is_terminal[: self.rows_in_use][is_step].mean())
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Draw rows that have a step, uniformly."""

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from samedevice.algorithms.base import Clock
+from samedevice.algorithms.learnable import Clock
 from samedevice.algorithms.off_policy import Follower, OffPolicyAlgorithm, frozen_copy
 from samedevice.algorithms.replay import Draw
 from samedevice.envs.actions import CHOICES, CONTROLS, NORMAL, ActionCodec
@@ -86,8 +86,9 @@ class SACAlgorithm(OffPolicyAlgorithm[SACOptions]):
 
     def learn(self, draw: Draw, clock: Clock) -> Tensor:
         """One backward pass serves all three losses, since each reaches only its own weights."""
-        shape = 2, len(draw.targets["rewards"]), self.policy.head.reals
-        steps = self.replay.on_device(draw, {NORMAL: self.rng.standard_normal(shape, np.float32)})
+        shape = 2, self.options.batch_size, self.policy.head.reals
+        normal = self.rng.standard_normal(shape, np.float32)[:, draw.own]
+        steps = self.transitions(draw, {NORMAL: normal})
         policy, options, now = self.policy, self.options, steps.now
         is_learned = isinstance(options.ent_coef, str)
         temperature: Any = self.log_temperature.detach().exp() if is_learned else options.ent_coef

@@ -18,6 +18,9 @@ def main(argv: list[str]) -> int:
     parser = Parser("export", DESCRIPTION, EXAMPLES, "DIR [options]")
     parser.add_run()
     parser.add_argument("--out", metavar="FILE", help="The file to write. [DIR/agent.onnx]")
+    parser.add_argument(
+        "--agent", metavar="NAME", help="Of a team, the agent whose policy to write."
+    )
     parser.add_options({"encoder": Options.model_fields["encoder"]})
     flags = parser.read(argv)
     out = Path(flags.get("out", flags["run"])).expanduser()
@@ -32,7 +35,12 @@ def main(argv: list[str]) -> int:
 
         trust_code = "trust_code" in flags
         agent = load(flags["run"], "cpu", encoder=flags.get("encoder"), trust_code=trust_code)
-        names = export_onnx(agent.policy, out)
-        print(f"Wrote {out}: {', '.join(names['inputs'])} -> {', '.join(names['outputs'])}")
+        if len(agent.policy.members) > 1 and "agent" not in flags:
+            names = ", ".join(agent.policy.spec.agents)
+            raise OptionError(f"the team has several policies. Choose with --agent: {names}.")
+        if hasattr(agent, "member"):
+            agent = agent.member(flags.get("agent"))
+        ports = export_onnx(agent.policy, out)
+        print(f"Wrote {out}: {', '.join(ports['inputs'])} -> {', '.join(ports['outputs'])}")
 
     return run(job, flags, simulate=False)

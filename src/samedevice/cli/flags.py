@@ -15,8 +15,9 @@ from samedevice.options.files import read_options
 from samedevice.options.plain_yaml import read_value
 
 # Taken as they are typed: a folder may well be called 2024 or none.
-TEXT = {"out", "encoder"}
-LISTS = {"net_arch": "WIDTH", "wrappers": "NAME", "env_kwargs": "KEY=VALUE"}
+TEXT = {"out", "encoder", "demos", "ray_address"}
+WIDTHS = ("net_arch", "discriminator_arch")
+LISTS = {**dict.fromkeys(WIDTHS, "WIDTH"), "wrappers": "NAME", "env_kwargs": "KEY=VALUE"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -109,7 +110,7 @@ def _value(name: str, given: Any) -> Any:
         if bad := [pair for pair in given if "=" not in pair]:
             raise OptionError(f"--env-kwargs takes KEY=VALUE, not {bad[0]!r}.")
         return {key: read_value(text) for key, _, text in (pair.partition("=") for pair in given)}
-    return joined if name == "net_arch" else [read_value(word) for word in given]
+    return joined if name in WIDTHS else [read_value(word) for word in given]
 
 
 @contextmanager

@@ -11,6 +11,8 @@ COMMANDS = {
     "train": ("train", "train an agent"),
     "resume": ("resume", "continue a run from its last checkpoint"),
     "eval": ("evaluate", "measure a trained agent"),
+    "tune": ("tune", "search for options with a population of trials"),
+    "record": ("record", "write an agent's episodes as demonstrations"),
     "export": ("export", "write an agent as ONNX"),
     "check": ("check", "run any PyTorch program on a simulated GPU"),
 }

@@ -1,7 +1,7 @@
 """`samedevice resume DIR`."""
 
 from samedevice.cli.flags import Parser, naming_lines, with_config
-from samedevice.cli.running import run, train_to_the_end
+from samedevice.cli.running import MAX_SIMULATED_GPUS, run, train_to_the_end
 from samedevice.errors import OptionError
 from samedevice.options import BY_ALGORITHM
 
@@ -40,4 +40,5 @@ def main(argv: list[str]) -> int:
         else:
             train_to_the_end(trainer, options.get("out") or folder)
 
-    return run(job, options, simulate=simulate)
+    # The run itself may ask for several, and they cost nothing.
+    return run(job, options, simulate=simulate, gpus_wanted=MAX_SIMULATED_GPUS)

@@ -1,5 +1,6 @@
 """Running a command's job, on a simulated GPU if asked, and talking to the person who ran it."""
 
+import math
 import os
 import re
 import shlex
@@ -10,14 +11,17 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from samedevice.errors import OptionError, SamedeviceError, SamedeviceWarning
+from samedevice.options import Options
 
 if TYPE_CHECKING:
-    from samedevice.training.trainer import Trainer
+    from samedevice.trainers.trainer import Trainer
 
 MAX_SIMULATED_GPUS = 16
 
 
-def run(job: Callable[[], object], options: dict[str, Any], *, simulate: bool) -> int:
+def run(
+    job: Callable[[], object], options: dict[str, Any], *, simulate: bool, gpus_wanted: int = 1
+) -> int:
     """Return the exit status. For a simulation, this sets the device in `options` first."""
     with warnings.catch_warnings():
         warnings.showwarning = _plainly(warnings.showwarning)
@@ -28,12 +32,18 @@ def run(job: Callable[[], object], options: dict[str, Any], *, simulate: bool) -
             options["device"] = "cuda:0"
         named = f"{options['device']} {options.get('actor_device')}"
         gpus = 1 + max(map(int, re.findall(r"\d+", named)), default=0)
+        gpus = max(gpus, gpus_wanted)
         if gpus > MAX_SIMULATED_GPUS:
             raise OptionError(f"--simulate offers cuda:0 to cuda:{MAX_SIMULATED_GPUS - 1}.")
 
         from samedevice.checker import run_simulated
 
         return run_simulated(job, gpus=gpus, expected=(SamedeviceError,))
+
+
+def gpus_for(options: Options) -> int:
+    """How many GPUs a simulation of this run needs, for its learners and for its runners."""
+    return options.learners + math.ceil(options.runners * options.gpus_per_runner)
 
 
 def _plainly(show_others: Callable[..., None]) -> Callable[..., None]:

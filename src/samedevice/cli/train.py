@@ -5,7 +5,7 @@ from itertools import count
 from pathlib import Path
 
 from samedevice.cli.flags import Parser, naming_lines, with_config
-from samedevice.cli.running import run, train_to_the_end
+from samedevice.cli.running import gpus_for, run, train_to_the_end
 from samedevice.errors import OptionError, did_you_mean
 from samedevice.options import BY_ALGORITHM
 
@@ -52,7 +52,7 @@ def main(argv: list[str]) -> int:
             trainer = trainer_named(algorithm)(env, **options)
         train_to_the_end(trainer, options["out"])
 
-    return run(job, options, simulate=simulate)
+    return run(job, options, simulate=simulate, gpus_wanted=gpus_for(parsed))
 
 
 def _new_folder(algorithm: str, env: str) -> str:

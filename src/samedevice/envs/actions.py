@@ -5,6 +5,8 @@ MultiDiscrete or MultiBinary) and "controls" (the Box entries, with bounds mappe
 """
 
 import math
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -87,6 +89,20 @@ class ActionCodec:
                 values = values.round()
         values = values.astype(space.dtype).reshape(len(chosen), *space.shape)
         return [values[row, ...] for row in range(len(values))]
+
+    def encode(self, action: Any) -> Arrays:
+        """The inverse of `decode`, for an action whose leaves have any number of rows."""
+        parts: dict[str, list[np.ndarray]] = {}
+        for field in self.fields:
+            at = field.columns
+            values = np.asarray(reduce(getitem, field.path, action)).reshape(-1, at.stop - at.start)
+            if field.array == CHOICES:
+                values = values.astype(np.int64) - self.starts[at]
+            else:
+                radius = np.where(self.radius[at] > 0, self.radius[at], 1)
+                values = ((values - self.centre[at]) / radius).astype(np.float32)
+            parts.setdefault(field.array, []).append(values)
+        return {name: np.concatenate(columns, axis=1) for name, columns in parts.items()}
 
     def allows(self, actions: Arrays, masks: np.ndarray | None) -> bool:
         """Whether every row's choices are legal and its controls are finite."""

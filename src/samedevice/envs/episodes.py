@@ -24,6 +24,11 @@ def mean_info(infos: Sequence[Mapping[str, float]]) -> dict[str, float]:
     return {name: fmean(info[name] for info in infos if name in info) for name in names}
 
 
+def team_info(infos: Sequence[Any]) -> dict[str, float]:
+    """Average each number over the agents whose info has it."""
+    return mean_info([dict(_numbers(info, "")) for info in infos if isinstance(info, Mapping)])
+
+
 class Tally:
     """The running totals of an episode in progress."""
 

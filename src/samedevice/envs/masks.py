@@ -78,18 +78,18 @@ def expose_hidden_mask(env: gym.Env) -> None:
     """Where a wrapper flattens or drops the mask in the observation, copy it to `info` first."""
     layer = env
     while isinstance(layer, gym.Wrapper) and not isinstance(layer, _MaskToInfo):
-        if _declares_mask(layer.observation_space):
+        if declares_mask(layer.observation_space):
             return
-        if _declares_mask(layer.env.observation_space):
+        if declares_mask(layer.env.observation_space):
             layer.env = _MaskToInfo(layer.env)
             return
         layer = layer.env
 
 
-def _declares_mask(space: spaces.Space) -> bool:
+def declares_mask(space: spaces.Space) -> bool:
     if not isinstance(space, spaces.Dict | spaces.Tuple):
         return False
-    return any(key in MASK_KEYS or _declares_mask(child) for key, child in children(space))
+    return any(key in MASK_KEYS or declares_mask(child) for key, child in children(space))
 
 
 class _MaskToInfo(gym.Wrapper):

@@ -127,6 +127,13 @@ class ObservationCodec:
             arrays[image.array] = np.zeros((rows, *(image.space.shape or ())), dtype)
         return arrays
 
+    def blank(self) -> Arrays:
+        """One row that fits the space, to stand where no agent is."""
+        row = self.allocate(1)
+        if REAL in row:
+            row[REAL] = row[REAL].clip(self._low, self._high)
+        return row
+
     def write(self, observation: Any, arrays: Arrays, row: int) -> None:
         """Fill one row. Its values are judged by `check`, which is cheaper for many at once."""
         if (

@@ -1,15 +1,15 @@
 """How to make copies of an environment, from any of the ways to name one."""
 
-import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import gymnasium as gym
 
+from samedevice.envs.interfaces import checked_interface, is_env
 from samedevice.errors import EnvError, OptionError, did_you_mean, warn
 from samedevice.options import references
 
@@ -26,18 +26,18 @@ class EnvRecipe:
 
     @property
     def is_instance(self) -> bool:
-        return isinstance(self.source, gym.Env)
+        return is_env(self.source)
 
     @property
     def name(self) -> str:
         if isinstance(self.source, str):
             return self.source.rpartition(":")[2]
         if self.is_instance:
-            core = self.source.unwrapped
-            return core.spec.id if core.spec else type(core).__name__
+            core = getattr(self.source, "unwrapped", self.source)
+            return core.spec.id if getattr(core, "spec", None) else type(core).__name__
         return getattr(getattr(self.source, "func", self.source), "__name__", "<factory>")
 
-    def name_for(self, env: gym.Env) -> str:
+    def name_for(self, env: Any) -> str:
         """The name for messages: that of `env` itself, if a nameless function made it."""
         return EnvRecipe(env).name if self.name.startswith("<") else self.name
 
@@ -58,15 +58,29 @@ class EnvRecipe:
             self.wrappers if wrappers is None else wrappers,
         )
 
-    def make(self) -> gym.Env:
+    def make(self) -> Any:
+        """Return a Gymnasium environment or vector environment, or a PettingZoo parallel one."""
         env = self._make_bare()
         for wrapper in self.wrappers:
-            _check_is_env(env, self.name)
-            env = _resolve_wrapper(wrapper)(env)
-        _check_is_env(env, self.name)
-        return env
+            env = _resolve_wrapper(wrapper)(checked_interface(env, self.name))
+        return checked_interface(env, self.name)
 
-    def close(self, env: gym.Env) -> None:
+    def portable(self, *, abroad: bool = False) -> "EnvRecipe":
+        """The recipe for a process without this one's registry, and `abroad` without its files."""
+        if self.is_instance:
+            raise EnvError(
+                f"an instance of {self.name} lives in this process alone. For workers, runners or "
+                "tuning, pass its id, its class or a function that makes one."
+            )
+        source = self.source
+        if isinstance(source, str) and _names_code(source):
+            source = references.load(source) if abroad else source
+        elif isinstance(source, str) and self.name in gym.registry:
+            source = _Registered(self.name)
+        wrappers = [*map(_resolve_wrapper, self.wrappers)] if abroad else self.wrappers
+        return EnvRecipe(source, self.kwargs, wrappers)
+
+    def close(self, env: Any) -> None:
         if not self.is_instance:  # an instance is its owner's to close
             env.close()
 
@@ -91,7 +105,7 @@ def inherits(env: Any, name: str, *at_stake: object) -> bool:
 
     An instance is complete as it is. What was made by a nameless function can go by any name.
     """
-    if isinstance(env, gym.Env):
+    if is_env(env):
         return False
     if env is None or name.startswith("<") or EnvRecipe(env).name == name:
         return True
@@ -109,6 +123,21 @@ def _names_code(source: str) -> bool:
     if not home or re.search(r"[-/]", name):
         return False
     return hasattr(references.import_home(home), name) or name not in gym.registry
+
+
+class _Registered:
+    """A Gymnasium id together with its entry in the registry."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__, self._spec = name, gym.registry[name]
+        if isinstance(entry := self._spec.entry_point, str):
+            with _explained(name):
+                creator = gym.envs.registration.load_env_creator(entry)
+            self._spec = replace(self._spec, entry_point=creator)
+
+    def __call__(self, **kwargs: Any) -> gym.Env:
+        gym.registry.setdefault(self.__name__, self._spec)
+        return _make_registered(self.__name__, kwargs)
 
 
 def _make_registered(source: str, kwargs: Mapping[str, Any]) -> gym.Env:
@@ -141,29 +170,6 @@ def _explained(name: str) -> Iterator[None]:
             f"unknown environment {name!r}.{did_you_mean(name, gym.registry)} Name your own as "
             "file.py:Name, or one that a package registers as package:Name-v0."
         ) from None
-
-
-def _takes_a_seed(reset: Callable[..., Any]) -> bool:
-    parameters = inspect.signature(reset).parameters.values()
-    return any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters)
-
-
-def _check_is_env(env: Any, name: str) -> None:
-    if isinstance(env, gym.vector.VectorEnv) or hasattr(env, "step_wait"):
-        raise EnvError(f"{name} is a vector environment. Pass what makes one copy, and set n_envs.")
-    if not isinstance(env, gym.Env):
-        raise EnvError(
-            f"expected a gymnasium.Env, but got {type(env).__module__}.{type(env).__qualname__}. "
-            "Pass a Gymnasium id, an Env class or instance, or a function that returns one."
-        )
-    if not _takes_a_seed(env.unwrapped.reset):
-        raise EnvError(
-            f"the reset() of {name} takes no seed. Write `def reset(self, *, seed=None, "
-            "options=None)`, and call `super().reset(seed=seed)` in it."
-        )
-    for space in ("observation_space", "action_space"):
-        if getattr(env, space, None) is None:
-            raise EnvError(f"{name} has no {space}. Set it in __init__.")
 
 
 def split_wrapper(wrapper: Any) -> tuple[Any, Mapping[str, Any]]:

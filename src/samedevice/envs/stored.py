@@ -31,7 +31,7 @@ class StoredEnv(BaseModel):
         source, kwargs = recipe.source, dict(recipe.kwargs)
         if isinstance(source, partial) and not source.args:
             kwargs, source = source.keywords | kwargs, source.func
-        spec = source.spec if recipe.is_instance else None
+        spec = source.spec if isinstance(source, gym.Env) else None
         if spec and spec.id in gym.registry and not spec.additional_wrappers:
             limit = {"max_episode_steps": spec.max_episode_steps} if spec.max_episode_steps else {}
             source, kwargs = spec.id, {**spec.kwargs, **limit}

@@ -1,13 +1,18 @@
 """An episode in progress as its random start and its actions, which rebuild it with no pickle."""
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
 
+from samedevice.envs.layout import Copy, Layout, View
+from samedevice.envs.recipe import EnvRecipe
 from samedevice.envs.spaces import Arrays
+from samedevice.envs.table import Table
+from samedevice.options import Options
 
 
 @dataclass
@@ -52,6 +57,77 @@ class Tape:
             return cls(state["seed"], state["generator"], None)
         length = max(map(len, actions.values()), default=0)
         return cls(state["seed"], state["generator"], [(actions, row) for row in range(length)])
+
+
+class TapedGroup(ABC):
+    """Copies in this process, each of which keeps a tape and can be rebuilt from one."""
+
+    layout: Layout
+    views: list[View]
+    _players: Sequence[Any]
+    """For each copy, a `CheckedEnv` or a `CheckedTeam`."""
+    _tables: list[Table]
+    _tapes: list[Tape]
+
+    def __init__(self, recipe: EnvRecipe, copies: Sequence[Copy], options: Options) -> None:
+        self._recipe, self._copies, self._options = recipe, copies, options
+
+    @abstractmethod
+    def _restart(self, copy: int) -> None:
+        """Begin an episode from a seed."""
+
+    @abstractmethod
+    def _replay(self, copy: int, tape: Tape) -> bool:
+        """Return whether the tape could be played to its end."""
+
+    def set_options(self, options: Options) -> None:
+        self._options = options
+
+    def restart(self) -> None:
+        for copy in range(len(self._copies)):
+            self._restart(copy)
+        self._check()
+
+    def close(self) -> None:
+        for player in self._players:
+            self._recipe.close(player.env)
+
+    def state(self) -> list[dict[str, Any]]:
+        return [
+            {"tape": tape.state(), "episodes": player.episodes, "outcome": self._outcome(copy)}
+            for copy, (tape, player) in enumerate(zip(self._tapes, self._players, strict=True))
+        ]
+
+    def restore(self, state: list[dict[str, Any]]) -> list[bool]:
+        options, rebuilt = self._options, []
+        for copy, (player, saved) in enumerate(zip(self._players, state, strict=True)):
+            player.episodes = saved["episodes"] - 1
+            tape = self._tapes[copy] = Tape.from_state(saved["tape"])
+            rebuilt.append(
+                options.env_replay != "off"
+                and tape.steps is not None
+                and len(tape.steps) <= options.env_replay_limit
+                and self._replay(copy, tape)
+                and self._outcome(copy) == saved["outcome"]
+            )
+            if not rebuilt[-1]:
+                player.episodes = saved["episodes"]
+                self._restart(copy)
+        self._check()
+        return rebuilt
+
+    def _outcome(self, copy: int) -> list[Any]:
+        """The return so far, and what the agents see."""
+        seen = [table.digest(self._rows(kind, copy)) for kind, table in enumerate(self._tables)]
+        return [self._players[copy].tally.total_reward, *seen]
+
+    def _rows(self, kind: int, copy: int) -> slice:
+        seats = self.layout.kinds[kind].seats
+        return slice(copy * seats, (copy + 1) * seats)
+
+    def _check(self) -> None:
+        for table in self._tables:
+            table.check()
 
 
 def _bit_generator(env: gym.Env) -> np.random.BitGenerator | None:

@@ -19,7 +19,6 @@ class LossSettings(NamedTuple):
 
     clip: float
     value_clip: float | None
-    normalize_advantage: bool
     vf_coef: float
     ent_coef: float
     kl_coef: float
@@ -33,9 +32,6 @@ def backpropagate(policy: PlainPolicy, rows: Arrays, loss: LossSettings) -> Arra
     log_ratio = sum(part.log_prob for part in parts) - rows["old_log_probs"]
 
     advantages = rows["advantages"]
-    if loss.normalize_advantage and len(x) > 1:
-        advantages = advantages - advantages.sum() / len(x)
-        advantages /= math.sqrt(advantages.dot(advantages) / (len(x) - 1)) + 1e-8
     ratio = np.exp(log_ratio)
     gain = ratio * advantages
     surrogate = np.minimum(gain, ratio.clip(1 - loss.clip, 1 + loss.clip) * advantages)
@@ -44,10 +40,10 @@ def backpropagate(policy: PlainPolicy, rows: Arrays, loss: LossSettings) -> Arra
     gradients = [part.gradient(slopes, loss.ent_coef) for part in parts]
     policy.actor.backward(gradients[0] if len(parts) == 1 else np.concatenate(gradients, 1))
 
-    return {
+    value = {"value_loss": _backpropagate_values(policy, x, rows, loss)} if policy.critic else {}
+    return value | {
         "log_ratio": log_ratio,
         "policy_loss": np.array(-surrogate.sum() / len(x)),
-        "value_loss": _backpropagate_values(policy, x, rows, loss),
         "entropy": np.array(sum(part.entropy for part in parts), np.float32),
     }
 

@@ -1,20 +1,29 @@
 """What a run can be told: plain, validated Python values. Nothing here imports torch."""
 
 from samedevice.options.common import Options
+from samedevice.options.imitation import ImitationOptions
 from samedevice.options.off_policy import DQNOptions, OffPolicyOptions, SACOptions
-from samedevice.options.ppo import PPOOptions
+from samedevice.options.ppo import ClippedOptions, POCAOptions, PPOOptions
 from samedevice.options.values import Count, Fixed, Number, Scheduled, scheduled_value
 
-BY_ALGORITHM: dict[str, type[Options]] = {"ppo": PPOOptions, "dqn": DQNOptions, "sac": SACOptions}
+BY_ALGORITHM: dict[str, type[Options]] = {
+    "ppo": PPOOptions,
+    "dqn": DQNOptions,
+    "sac": SACOptions,
+    "poca": POCAOptions,
+}
 
 __all__ = [
     "BY_ALGORITHM",
+    "ClippedOptions",
     "Count",
     "DQNOptions",
     "Fixed",
+    "ImitationOptions",
     "Number",
     "OffPolicyOptions",
     "Options",
+    "POCAOptions",
     "PPOOptions",
     "SACOptions",
     "Scheduled",

@@ -13,6 +13,7 @@ from samedevice.options.values import (
     Fixed,
     Folder,
     Fraction,
+    NonNegative,
     Positive,
     Scheduled,
     Whole,
@@ -29,6 +30,9 @@ ELSEWHERE = {
     "tensorboard_log": ["out"],
     "verbose": ["progress"],
     "env_wrapper": ["wrappers"],
+    "num_env_runners": ["runners"],
+    "num_learners": ["learners"],
+    "num_workers": ["workers", "runners"],
     "normalize": ["norm_obs", "norm_reward"],
 }
 
@@ -93,8 +97,27 @@ class Options(BaseModel):
     fused: bool = True
     """Use NumPy kernels for built-in MLPs on the CPU, in place of autograd."""
 
+    threaded: bool = False
+    """Collect the next batch in a thread while learning from this one."""
+    workers: Annotated[Whole, Field(le=MAX_ENVS)] = 0
+    """Processes that step the environments; 0 steps them in this one."""
+    worker_timeout: Positive = 120.0
+    """Seconds without an answer after which a worker counts as hung."""
+    runners: Whole = 0
+    """Ray actors that step the environments and choose the actions; 0 for none."""
+    cpus_per_runner: NonNegative = 1.0
+    """CPUs that Ray reserves for a runner. A fraction lets runners share one."""
+    gpus_per_runner: Fraction = 0.0
+    """The share of a GPU on which a runner chooses actions; 0 for the CPU."""
+    learners: Whole = 1
+    """Processes that share each minibatch, this one included. The others are Ray actors."""
+    ray_address: Annotated[str, Field(min_length=1)] | None = None
+    """A Ray cluster to join, as HOST:PORT or auto. By default a local Ray is started."""
+    max_restarts: Whole = 3
+    """How many lost workers, runners or learners are replaced before the run stops."""
+
     n_envs: Annotated[Annotated[Count, Field(le=MAX_ENVS)] | None, Fixed] = None
-    """Copies of the environment. By default 8 for PPO, and otherwise 1, as for an instance."""
+    """Copies of the environment. By default 8 for PPO and POCA, else 1; at least one a process."""
     env_kwargs: Annotated[dict[str, Any], BeforeValidator(lambda kwargs: kwargs or {})] = {}
     """Arguments for the environment's constructor."""
     wrappers: Annotated[list[Any], BeforeValidator(_listed)] = []
@@ -146,6 +169,10 @@ class Options(BaseModel):
     """How a resumed run rebuilds episodes in progress: from np_random, from a seed, or not."""
     env_replay_limit: Whole = 10_000
     """Longest episode, in steps, that a resumed run rebuilds."""
+
+    def without_code(self) -> Self:
+        """These options for another process, which is sent the code that it needs apart."""
+        return self.model_copy(update={"env_kwargs": {}, "wrappers": [], "encoder": None})
 
     def defaults_for(self, task: Task) -> dict[str, Any]:
         """The defaults that depend on the environment's spaces."""

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from samedevice.options.common import Options, Task
+from samedevice.options.imitation import ImitationOptions
 from samedevice.options.values import (
     AnyCase,
     Count,
@@ -92,7 +93,7 @@ class DQNOptions(OffPolicyOptions):
     """Gradients are scaled down to this norm."""
 
 
-class SACOptions(OffPolicyOptions):
+class SACOptions(OffPolicyOptions, ImitationOptions):
     tau: Annotated[Positive, Field(le=1)] = 0.005
     """Share of the way that the target networks move when they are updated."""
     target_update_interval: Count = 1

@@ -1,8 +1,11 @@
-"""PPO's options. Names and meanings are Stable-Baselines3's wherever it has them."""
+"""The options of PPO and POCA. Names and meanings are Stable-Baselines3's wherever it has them."""
 
 from typing import Annotated, Any
 
+from pydantic import Field
+
 from samedevice.options.common import Activation, Options, Task
+from samedevice.options.imitation import ImitationOptions
 from samedevice.options.values import (
     Count,
     Fixed,
@@ -14,7 +17,9 @@ from samedevice.options.values import (
 )
 
 
-class PPOOptions(Options):
+class ClippedOptions(Options):
+    """What PPO and POCA share."""
+
     gamma: Fraction = 0.98
     """Discount factor."""
     learning_rate: Scheduled = 2e-3
@@ -63,3 +68,18 @@ class PPOOptions(Options):
             # gradient noisier, which a shorter trace offsets.
             defaults |= {"gae_lambda": 0.8}
         return defaults
+
+
+class PPOOptions(ClippedOptions, ImitationOptions):
+    pass
+
+
+class POCAOptions(ClippedOptions):
+    attention_size: Annotated[Count, Field(multiple_of=4), Fixed] = 32
+    """Width of an agent's embedding in the critic, which four heads share."""
+    batch_size: Count = 256
+    """Steps in a minibatch: of one agent for an actor, and of a whole team for the critic."""
+    n_epochs: Count = 4
+    """Passes over each rollout."""
+    clip_range_vf: Scheduled | None = 0.2
+    """How far a value or a baseline can move from its estimate in the rollout. Takes lin_X."""

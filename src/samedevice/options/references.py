@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
+import os
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Mapping
@@ -91,8 +92,24 @@ def name_of(code: Any) -> str | None:
     return f"{Path(file).resolve()}:{name}"
 
 
+def is_users_module(name: str, module: Any) -> bool:
+    """Whether a module is Python source that another machine would not have installed."""
+    names = getattr(module, "__dict__", {})
+    return (
+        isinstance(module, ModuleType)
+        and names.get("__name__") == name
+        and name.partition(".")[0] not in ("__main__", "samedevice")
+        and os.path.isabs(file := str(names.get("__file__")))
+        and file.endswith(".py")
+        and not _is_installed(file)
+    )
+
+
 def _is_installed(file: str) -> bool:
-    return any(Path(file).is_relative_to(sysconfig.get_path(key)) for key in ("purelib", "stdlib"))
+    path = Path(file)
+    return bool({"site-packages", "dist-packages"} & {*path.parts}) or any(
+        path.is_relative_to(sysconfig.get_path(key)) for key in ("purelib", "stdlib")
+    )
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -2,7 +2,7 @@
 
 from samedevice.placement.choice import HOST, Placement, choose, resolve
 from samedevice.placement.columns import Columns, require_room
-from samedevice.placement.crossing import download, load_weights, move, upload
+from samedevice.placement.crossing import copy_weights, download, load_weights, move, upload
 from samedevice.placement.nested import to_device
 from samedevice.placement.scopes import building_on_host, seeded_torch, threads_for
 
@@ -12,6 +12,7 @@ __all__ = [
     "Placement",
     "building_on_host",
     "choose",
+    "copy_weights",
     "download",
     "load_weights",
     "move",

@@ -56,6 +56,16 @@ def move(network: Network, device: torch.device) -> Network:
     return network.to(device)
 
 
+@torch.no_grad()
+def copy_weights(source: nn.Module, target: nn.Module) -> None:
+    """Set a network's parameters and buffers from those of its twin, on any device."""
+    ours, theirs = ([*each.parameters(), *each.buffers()] for each in (target, source))
+    if ours[0].device != theirs[0].device:
+        arrays = download({str(index): tensor for index, tensor in enumerate(theirs)})
+        theirs = list(upload(arrays, ours[0].device).values())
+    torch._foreach_copy_(ours, theirs)
+
+
 def load_weights(
     network: nn.Module, arrays: Mapping[str, np.ndarray], device: torch.device
 ) -> None:

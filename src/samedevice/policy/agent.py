@@ -14,7 +14,7 @@ from samedevice.envs.recipe import EnvRecipe
 from samedevice.errors import EnvError
 from samedevice.placement import download, upload
 from samedevice.policy.memory import STATE
-from samedevice.policy.network import Policy
+from samedevice.policy.network import AnyPolicy, Policy, TeamPolicy
 
 
 class Agent:
@@ -101,3 +101,63 @@ class Agent:
         legal = combine_masks(masks, spec.actions)
         check_open(legal, spec.actions)
         return {MASK: legal[None].copy()}
+
+
+class TeamAgent:
+    """Plays every agent of a PettingZoo environment, each from its own observations alone."""
+
+    def __init__(
+        self, policy: TeamPolicy, env_recipe: Callable[..., EnvRecipe], seed: int | None = None
+    ) -> None:
+        self.policy, self.env_recipe = policy, env_recipe
+        self._rng = np.random.default_rng(seed)
+        self._members: dict[Any, Agent] = {}
+
+    @property
+    def device(self) -> torch.device:
+        return self.policy.device
+
+    def member(self, name: Any) -> Agent:
+        """Return the agent that plays `name`, with a memory of its own."""
+        if name not in self._members:
+            policy = self.policy.members[self.policy.spec.member_for(name)]
+            self._members[name] = Agent(policy, self.env_recipe, int(self._rng.integers(2**63)))
+        return self._members[name]
+
+    def reset(self) -> None:
+        """Forget the episode so far."""
+        for member in self._members.values():
+            member.reset()
+
+    def act(
+        self, obs: Any, info: Any = None, *, mask: Any = None, deterministic: bool = True
+    ) -> dict[Any, Any]:
+        """Take dicts by agent, and return an action for each agent in `obs`.
+
+        An agent that is missing from `obs` has left, and starts afresh if it comes back.
+        """
+        if not isinstance(obs, Mapping):
+            raise EnvError(
+                "a team takes a dict of observations by agent. For one agent, use member(name).act."
+            )
+        for name in self._members.keys() - obs.keys():
+            self._members[name].reset()
+        infos, masks = info or {}, mask or {}
+        return {
+            name: self.member(name).act(
+                seen, infos.get(name), mask=masks.get(name), deterministic=deterministic
+            )
+            for name, seen in obs.items()
+        }
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Return a copy of every kind's weights and statistics, on the team's device."""
+        return {name: tensor.clone() for name, tensor in self.policy.state_dict().items()}
+
+
+def agent_for(
+    policy: AnyPolicy, env_recipe: Callable[..., EnvRecipe], seed: int | None = None
+) -> Agent | TeamAgent:
+    if isinstance(policy, TeamPolicy):
+        return TeamAgent(policy, env_recipe, seed)
+    return Agent(policy, env_recipe, seed)

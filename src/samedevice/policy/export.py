@@ -1,7 +1,6 @@
 """An agent as one ONNX graph, from raw observations to the actions that the environment takes."""
 
 import contextlib
-import importlib.util
 import io
 import logging
 import os
@@ -19,7 +18,7 @@ from samedevice.envs.actions import CHOICES
 from samedevice.envs.masks import MASK
 from samedevice.envs.observations import DISCRETE, MASK_KEYS, REAL, Field
 from samedevice.envs.spaces import choices, leaves
-from samedevice.errors import NetworkError, RunError, SamedeviceError
+from samedevice.errors import NetworkError, RunError, require_extra
 from samedevice.placement import HOST, upload
 from samedevice.policy.memory import STATE
 from samedevice.policy.network import Policy
@@ -108,10 +107,7 @@ def _constant(array: np.ndarray) -> Tensor:
 
 def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> dict[str, list[str]]:
     """Write a policy that is on the CPU, and return the names of its inputs and outputs."""
-    if not all(importlib.util.find_spec(name) for name in ("onnx", "onnxscript")):
-        raise SamedeviceError(
-            'exporting needs the "export" extra. In the project\'s folder: pip install ".[export]"'
-        )
+    require_extra("export", "exporting", "onnx", "onnxscript")
     agent = GreedyAgent(policy).eval()
     examples = tuple(upload(agent.examples, HOST).values())
     try:

@@ -38,6 +38,8 @@ class ActionHead(nn.Module):
         self.scores = actions.mask_width
         self.reals = actions.real_width
         self.width = self.scores + self.reals * (2 if kind == "squashed" else 1)
+        self.action_width = self.scores + self.reals
+        self.is_bounded = bool(actions.bounded.all())
         self.grid = (len(actions.branches), max(actions.branches, default=0))
         self.is_ragged = math.prod(self.grid) != self.scores
         if kind == "gaussian" and self.reals:
@@ -63,6 +65,17 @@ class ActionHead(nn.Module):
         if self.grid[0] == 1:
             return scores.gather(1, choices).squeeze(1)
         return scores.gather(1, choices + self.offsets).sum(1)
+
+    def as_input(self, actions: Tensors) -> Tensor:
+        """Return actions for a network to look at: choices one-hot, and controls as clipped."""
+        parts = []
+        if self.scores:
+            choices = actions[CHOICES] + self.offsets
+            one_hot = choices.new_zeros((len(choices), self.scores), dtype=torch.float32)
+            parts.append(one_hot.scatter_(1, choices, 1.0))
+        if self.reals:
+            parts.append(actions[CONTROLS].clamp(-1, 1) if self.is_bounded else actions[CONTROLS])
+        return torch.cat(parts, 1)
 
     def choose(self, outputs: Tensor, mask: Tensor | None, noise: Tensors) -> Tensors:
         """Return an action for each row: the likeliest if `noise` holds none."""

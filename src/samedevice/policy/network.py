@@ -13,7 +13,7 @@ from samedevice.policy.heads import ActionHead
 from samedevice.policy.layers import MLP, initialise_orthogonally
 from samedevice.policy.memory import PADDED_ROWS, STATE, Memory
 from samedevice.policy.normaliser import Normaliser, Tensors
-from samedevice.policy.spec import PolicySpec
+from samedevice.policy.spec import PolicySpec, TeamSpec
 
 
 class Features(NamedTuple):
@@ -74,6 +74,10 @@ class Policy(nn.Module):
     def device(self) -> torch.device:
         return self.normaliser.scale.device
 
+    @property
+    def members(self) -> list["Policy"]:
+        return [self]
+
     def features(self, observations: Tensors) -> Features:
         return self.trunk(self.normaliser(observations))
 
@@ -88,6 +92,30 @@ class Policy(nn.Module):
         if not self.spec.custom_encoder:
             initialise_orthogonally(self.trunk.encoder)
         initialise_orthogonally(self.actor, last_gain=0.01)
-        initialise_orthogonally(self.critic, last_gain=1.0)
+        if self.spec.critic_widths is not None:
+            initialise_orthogonally(self.critic, last_gain=1.0)
         if self.head.reals:
             nn.init.constant_(self.head.log_std, log_std)
+
+
+class TeamPolicy(nn.Module):
+    """A policy for each kind of agent."""
+
+    def __init__(self, spec: TeamSpec, encoder: Callable[..., nn.Module] | None = None) -> None:
+        super().__init__()
+        self.spec = spec
+        self.members = [Policy(member, encoder) for member in spec.members]
+        self.kinds = nn.ModuleList(self.members)
+
+    @property
+    def device(self) -> torch.device:
+        return self.members[0].device
+
+
+AnyPolicy = Policy | TeamPolicy
+
+
+def build_policy(
+    spec: PolicySpec | TeamSpec, encoder: Callable[..., nn.Module] | None
+) -> AnyPolicy:
+    return TeamPolicy(spec, encoder) if isinstance(spec, TeamSpec) else Policy(spec, encoder)

@@ -2,10 +2,10 @@
 
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from gymnasium import spaces
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
 from samedevice.envs.actions import ActionCodec
 from samedevice.envs.observations import REAL, ObservationCodec
@@ -47,22 +47,29 @@ class PolicySpec(BaseModel):
     def actions(self) -> ActionCodec:
         return ActionCodec(rebuild(self.action_space))
 
+    @property
+    def members(self) -> list["PolicySpec"]:
+        return [self]
+
     def check_spaces(self, name: str, observations: spaces.Space, actions: spaces.Space) -> None:
-        """Refuse an environment that this policy cannot act in. Dict keys are matched by name."""
+        """Refuse an environment that this policy cannot act in."""
+        # A flat mask follows the order of a Dict's keys.
+        if difference := self.difference(observations, actions, "training", ordered=self.masked):
+            raise EnvError(f"{name} does not suit this agent: {difference}. {SAME_AS_TRAINING}")
+
+    def difference(
+        self, observations: spaces.Space, actions: spaces.Space, here: str, *, ordered: bool
+    ) -> str | None:
+        """Say how other spaces differ from the policy's. Dict keys are matched by name."""
         ours, theirs = _inputs(self.observations), _inputs(ObservationCodec(observations))
         for key in ours | theirs:
             if ours.get(key) != theirs.get(key):
-                raise EnvError(
-                    f"{name} does not suit this agent: {key} is {theirs.get(key, 'missing')}, but "
-                    f"was {ours.get(key, 'missing')} in training. {SAME_AS_TRAINING}"
-                )
+                found, wanted = theirs.get(key, "missing"), ours.get(key, "missing")
+                return f"{key} is {found}, but was {wanted} in {here}"
         mine, other = _outputs(self.actions), _outputs(ActionCodec(actions))
-        # A flat mask follows the order of a Dict's keys.
-        if mine != other or (self.masked and list(mine) != list(other)):
-            raise EnvError(
-                f"{name} does not suit this agent: its action space is {actions}, but was "
-                f"{self.actions.space} in training. {SAME_AS_TRAINING}"
-            )
+        if mine != other or (ordered and list(mine) != list(other)):
+            return f"the action space is {actions}, but was {self.actions.space} in {here}"
+        return None
 
     def least_parameters(self) -> int:
         """A lower bound on the policy's size, to hold a stored spec against its stored weights."""
@@ -76,6 +83,39 @@ class PolicySpec(BaseModel):
         actor = [*trunk, *self.actor_widths, self.actions.mask_width + self.actions.real_width]
         critic = [trunk[-1], *(self.critic_widths or ())]
         return sum(a * b for widths in (actor, critic) for a, b in pairwise(widths))
+
+
+class TeamSpec(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    members: list[PolicySpec] = Field(min_length=1)
+    """A policy for each kind of agent."""
+    agents: dict[str, NonNegativeInt]
+    """The member that plays each agent."""
+
+    @model_validator(mode="after")
+    def _every_agent_has_a_policy(self) -> Self:
+        if set(self.agents.values()) != set(range(len(self.members))):
+            raise ValueError("agents and members do not match")
+        return self
+
+    @property
+    def custom_encoder(self) -> bool:
+        return self.members[0].custom_encoder
+
+    def member_for(self, agent: Any) -> int:
+        """A name that training never saw is played by the only kind, if there is only one."""
+        if str(agent) not in self.agents and len(self.members) > 1:
+            raise EnvError(
+                f"the agent {agent!r} is unknown. Training had {', '.join(self.agents)}."
+            )
+        return self.agents.get(str(agent), 0)
+
+    def least_parameters(self) -> int:
+        return sum(member.least_parameters() for member in self.members)
+
+
+AnySpec = PolicySpec | TeamSpec
 
 
 def _inputs(codec: ObservationCodec) -> dict[str, str]:

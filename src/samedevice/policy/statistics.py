@@ -12,6 +12,7 @@ from samedevice.policy.normaliser import Normaliser
 
 # Keeps an input that never varies from being divided by zero.
 MIN_DEVIATION = 1e-8
+REWARD_CLIP = 10.0
 
 
 class Moments:
@@ -88,13 +89,20 @@ class RewardScale:
         deviation = float(np.sqrt(self.moments.variance))
         return deviation if deviation > MIN_DEVIATION else 1.0
 
-    def update(self, rewards: np.ndarray, ended: np.ndarray, gamma: float) -> None:
-        """Take in rewards and episode ends of shape [T, N]."""
+    def scaled(
+        self,
+        rewards: np.ndarray,
+        ended: np.ndarray,
+        gamma: float,
+        present: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """Take in rewards and episode ends of shape [T, N], and return the rewards divided."""
         seen = np.empty(rewards.shape)
         for t, goes_on in enumerate(~ended):
             seen[t] = gamma * self.returns + rewards[t]
             self.returns = seen[t] * goes_on
-        self.moments.update(seen.ravel())
+        self.moments.update(seen.ravel() if present is None else seen[present])
+        return (rewards / self.deviation).clip(-REWARD_CLIP, REWARD_CLIP)
 
     def state(self) -> dict[str, Any]:
         return {"moments": self.moments.state(), "returns": self.returns}

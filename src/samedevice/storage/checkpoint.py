@@ -56,12 +56,16 @@ def _contents(weights: Arrays, state: dict[str, Any] | None) -> Iterator[tuple[s
     if state is None:
         return
     shards: list[Arrays] = [{}]
+    size = 0
 
     def set_aside(value: Any) -> Any:
+        nonlocal size
         if isinstance(value, np.generic):
             return value.item()
-        if sum(array.nbytes for array in shards[-1].values()) >= SHARD_BYTES:
+        if size >= SHARD_BYTES:
             shards.append({})
+            size = 0
+        size += value.nbytes
         key = str(len(shards[-1]))
         shards[-1][key] = value
         return {ARRAY: [f"state-{len(shards) - 1}.safetensors", key]}

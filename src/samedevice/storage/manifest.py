@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationErr
 
 from samedevice.envs.stored import StoredEnv
 from samedevice.errors import RunError
-from samedevice.policy.spec import PolicySpec
+from samedevice.policy.spec import AnySpec
 
 FORMAT = "samedevice-checkpoint"
 VERSION = 1
@@ -34,7 +34,7 @@ class Manifest(BaseModel):
     steps: NonNegativeInt
     options: dict[str, Any]
     env: StoredEnv
-    policy: PolicySpec
+    policy: AnySpec
     encoder: str | None
     """The name of a custom encoder, if it has one."""
     eval_return: float | None = None

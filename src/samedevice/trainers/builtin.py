@@ -1,9 +1,10 @@
 """Each trainer is the one loop with an algorithm."""
 
 from samedevice.algorithms.dqn import DQNAlgorithm
+from samedevice.algorithms.poca import POCAAlgorithm
 from samedevice.algorithms.ppo import PPOAlgorithm
 from samedevice.algorithms.sac import SACAlgorithm
-from samedevice.training.trainer import Trainer
+from samedevice.trainers.trainer import Trainer
 
 
 class PPO(Trainer):
@@ -25,3 +26,9 @@ class SAC(Trainer):
     """Soft actor-critic, for bounded continuous actions, discrete ones, or a mix."""
 
     algorithm = SACAlgorithm
+
+
+class POCA(Trainer):
+    """MA-POCA, for a cooperative PettingZoo environment whose agents may leave and join."""
+
+    algorithm = POCAAlgorithm

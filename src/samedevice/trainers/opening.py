@@ -10,12 +10,12 @@ import torch
 from samedevice.errors import DeviceError, RunError
 from samedevice.options import references
 from samedevice.placement import HOST, building_on_host, choose, load_weights, move, resolve
-from samedevice.policy.agent import Agent
-from samedevice.policy.network import Policy
+from samedevice.policy.agent import agent_for
+from samedevice.policy.network import build_policy
 from samedevice.storage.checkpoint import AGENT, Checkpoint
 from samedevice.storage.folder import RunFolder
 from samedevice.storage.manifest import Manifest
-from samedevice.training.trainer import NOT_PLAIN, Trainer
+from samedevice.trainers.trainer import NOT_PLAIN, Trainer
 
 
 def load(
@@ -24,8 +24,8 @@ def load(
     *,
     encoder: Any = None,
     trust_code: bool = False,
-) -> Agent:
-    """Return the agent of a run's newest checkpoint. `path` may also be the run's `best` folder.
+) -> Any:
+    """Return the `Agent` or `TeamAgent` of a run's newest checkpoint, or of its `best` folder.
 
     Nothing from the folder is executed. A custom encoder is imported only with `trust_code`, or
     is given again as `encoder`.
@@ -35,11 +35,11 @@ def load(
     factory = references.resolved(_encoder(manifest, encoder, trust_code))
     _check_sizes(checkpoint)
     with building_on_host(seed=0):
-        policy = Policy(manifest.policy, factory)
+        policy = build_policy(manifest.policy, factory)
     with checkpoint.blamed():
         load_weights(policy, checkpoint.weights(), HOST)
     move(policy, choose(device, policy).device)
-    return Agent(policy, partial(manifest.env.recipe, trust_code=trust_code))
+    return agent_for(policy, partial(manifest.env.recipe, trust_code=trust_code))
 
 
 def resume(
@@ -68,8 +68,16 @@ def resume(
     for name in ("device", "actor_device"):
         if not _exists(stored.get(name)):
             del stored[name]
+    if stored.get("gpus_per_runner") and not (code["ray_address"] or _exists("cuda")):
+        stored["gpus_per_runner"] = 0
+    if options.get("runners") in (0, "0"):
+        stored["gpus_per_runner"] = 0
     stored |= {"out": folder.path, "encoder": _encoder(manifest, code["encoder"], trust_code)}
-    given = {name: code[name] for name in ("env_kwargs", "wrappers") if code[name] is not None}
+    given = {
+        name: code[name]
+        for name in ("env_kwargs", "wrappers", "ray_address")
+        if code[name] is not None
+    }
     changed = trainer_type.algorithm.options_type.parse(stored).changed(options | given)
 
     kwargs, wrappers = (

@@ -16,6 +16,7 @@ from samedevice.policy.network import Features, Policy
 from samedevice.policy.normaliser import Tensors
 
 GOES_ON = "goes_on"
+LATER = "later_memory"
 
 
 class Actor:
@@ -70,7 +71,7 @@ class Actor:
         if trace:
             tensors = {STATE: torch.stack(trace[STATE])} if STATE in trace else {}
             arrays = download(tensors | (self._estimate(batch) if estimates else {}))
-            batch.memory = arrays.get(STATE)
+            batch.memory, batch.later_memory = arrays.get(STATE), arrays.get(LATER)
             batch.estimates = _by_step(arrays, batch) if estimates else {}
             trace.clear()
 
@@ -106,17 +107,21 @@ class Actor:
         inputs = self._upload(unseen, batch.starts[-1])
         if STATE in inputs:
             inputs[STATE] = torch.cat([inputs[STATE], *trace["last_states"]])
-        features = torch.cat([*trace["features"], policy.features(inputs).value])
-
         acted = {n: torch.cat(trace[n]) for n in ("outputs", MASK, *batch.actions) if n in trace}
         log_probs, _ = policy.head.log_prob(acted["outputs"], acted.get(MASK), acted)
-        return {"log_probs": log_probs, "values": policy.critic(features).squeeze(1)}
+        estimates = {"log_probs": log_probs}
+        if policy.spec.critic_widths is None:  # a central critic goes on from here
+            return estimates | ({LATER: inputs[STATE]} if STATE in inputs else {})
+        features = torch.cat([*trace["features"], policy.features(inputs).value])
+        return estimates | {"values": policy.critic(features).squeeze(1)}
 
 
 def _by_step(arrays: Arrays, batch: Batch) -> Arrays:
+    log_probs = arrays["log_probs"].reshape(batch.rewards.shape)
+    if "values" not in arrays:
+        return {"log_probs": log_probs}
     values, at_truncations = np.split(arrays["values"], [batch.starts.size])
     values = values.reshape(batch.starts.shape)
     next_values = np.where(batch.ended, np.float32(0), values[1:])
     next_values[batch.truncated] = at_truncations
-    log_probs = arrays["log_probs"].reshape(batch.rewards.shape)
     return {"log_probs": log_probs, "values": values[:-1], "next_values": next_values}

@@ -7,7 +7,7 @@ from samedevice.envs.episodes import Episode
 from samedevice.errors import OptionError
 
 if TYPE_CHECKING:
-    from samedevice.training.trainer import Trainer
+    from samedevice.trainers.trainer import Trainer
 
 Metrics = dict[str, float]
 

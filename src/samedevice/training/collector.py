@@ -1,104 +1,207 @@
 """Acting: a policy and its environments in, batches of NumPy arrays out."""
 
-from typing import Any
+import copy
+from typing import Any, Protocol
 
 import numpy as np
 
-from samedevice.algorithms.batch import Batch, Sampling
-from samedevice.envs.group import EnvGroup
+from samedevice.algorithms.batch import Batch, Rollout, Sampling
+from samedevice.envs.layout import Ending, Envs, Layout, View
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
-from samedevice.placement import download, upload
+from samedevice.envs.workers import WorkerReplaced
+from samedevice.options import Options
+from samedevice.placement import choose, copy_weights, download, move, upload
 from samedevice.policy.memory import STATE
-from samedevice.policy.network import Policy
+from samedevice.policy.network import AnyPolicy, Policy
 from samedevice.policy.plain import plain_view
 from samedevice.training.actor import Actor
 
 
-class Collector:
-    def __init__(self, envs: EnvGroup, policy: Policy) -> None:
-        self.envs = envs
-        self.policy = policy
-        self.rng = envs.rng
-        self._head = policy.head
-        self._actor = Actor(policy, len(envs))
-        self._kernel = plain_view(policy)
-        self._starts = np.ones(len(envs), bool)
+class Collector(Protocol):
+    """Steps the environments, here or elsewhere. One call runs at a time."""
 
-    def collect(self, order: Sampling) -> Batch:
-        envs, actor = self.envs, self._actor
-        shape = order.steps, len(envs)
-        batch = self._empty_batch(*shape)
-        if self._head.kind == "values":
-            noise = envs.action_codec.draw_epsilon_noise(self.rng, order.epsilon, *shape)
-        else:
-            noise = envs.action_codec.draw_noise(self.rng, *shape)
-        kernel = self._kernel if envs.options.fused else None
-        by_step = (batch.observations | noise).items()
-        actions, last_observations = [], []
+    layout: Layout
+    place: str
+    """Where actions are chosen, for people to read."""
 
-        for t in range(order.steps):
-            now = {name: array[t] for name, array in by_step}
-            if order.random:
-                if actor.state is not None:  # memory follows a warm-up too
-                    actor.observe(now, batch.starts[t])
-                actions.append(envs.action_codec.sample(len(envs), now.get(MASK), self.rng))
-            elif kernel is not None:
-                actions.append(kernel.act(now))
-            else:
-                actions.append(actor.act(now, batch.starts[t], keep=order.estimates))
+    def act_for(self, policy: AnyPolicy, options: Options) -> None:
+        """Called once, with the learner's policy."""
 
-            for ending in envs.step(actions[t], batch.rewards[t]):
-                batch.starts[t + 1, ending.row] = True
-                batch.episodes.append(ending.episode)
-                if ending.last_observation is not None:
-                    batch.truncated[t, ending.row] = True
-                    last_observations.append(ending.last_observation)
-                    actor.note_truncation(ending.row)
-            for name, array in envs.observations.items():
-                batch.observations[name][t + 1] = array
+    def catch_up(self) -> None:
+        """Take over that policy's weights and normaliser, whole. It is not changing meanwhile."""
 
-        self._starts = batch.starts[-1]
-        batch.actions, batch.last_observations = _stacked(actions), _stacked(last_observations)
-        if order.estimates and kernel is not None:
-            actor.review(batch)
-        actor.finish(batch, estimates=order.estimates)
-        return batch
-
-    def _empty_batch(self, steps: int, n_envs: int) -> Batch:
-        observations = {}
-        for name, array in self.envs.observations.items():
-            observations[name] = np.empty((steps + 1, *array.shape), array.dtype)
-            observations[name][0] = array
-        starts = np.zeros((steps + 1, n_envs), bool)
-        starts[0] = self._starts
-        shape = steps, n_envs
-        return Batch(observations, starts, {}, np.empty(shape), np.zeros(shape, bool))
+    def collect(self, order: Sampling) -> Rollout: ...
 
     def restart(self) -> None:
         """Begin new episodes, after an exception left the environments part of the way."""
-        self._actor.forget()
-        self.envs.restart(list(range(len(self.envs))))
-        self._starts = np.ones(len(self.envs), bool)
+
+    def set_options(self, options: Options) -> None: ...
 
     def state(self) -> dict[str, Any]:
-        memory = self._actor.state
-        return {
-            "envs": self.envs.state(),
-            "rng": self.rng.bit_generator.state,
-            "starts": self._starts,
-            "memory": {} if memory is None else download({STATE: memory}),
-        }
+        """The noise's generator as "rng", and an entry for each environment in "copies"."""
 
     def restore(self, state: dict[str, Any]) -> int:
         """Return how many environments could not rebuild their episode, and began a new one."""
+
+    def close(self) -> None: ...
+
+
+class LocalCollector:
+    def __init__(self, envs: Envs, rng: np.random.Generator) -> None:
+        self.envs, self.layout, self.rng = envs, envs.layout, rng
+
+    def act_for(self, policy: AnyPolicy, options: Options) -> None:
+        self._source = self.policy = policy
+        device = choose(options.actor_device, policy).device if options.actor_device else None
+        if options.threaded or device not in (None, policy.device):
+            self.policy = move(copy.deepcopy(policy), device or policy.device)
+        self.place, self._fused = str(self.policy.device), options.fused
+        members = zip(self.policy.members, self.envs.views, strict=True)
+        self._lanes = [_Lane(member, view) for member, view in members]
+
+    def catch_up(self) -> None:
+        if self.policy is not self._source:
+            copy_weights(self._source, self.policy)
+
+    def collect(self, order: Sampling) -> Rollout:
+        while True:
+            try:
+                return self._collect(order)
+            except WorkerReplaced:  # the step has no result, and none is made up
+                self.restart()
+
+    def _collect(self, order: Sampling) -> Rollout:
+        lanes, kinds = self._lanes, self.layout.kinds
+        batches = [lane.begin(order, self.rng, self._fused) for lane in lanes]
+        rollout = Rollout(batches, np.zeros((order.steps, self.layout.copies), bool), [])
+        for t in range(order.steps):
+            actions = [lane.act(t) for lane in lanes]
+            for ending in self.envs.step(actions, [batch.rewards[t] for batch in batches]):
+                lanes[ending.kind].end(t, ending)
+                if ending.episode is not None:
+                    rollout.ended[t, ending.row // kinds[ending.kind].seats] = True
+                    rollout.episodes.append(ending.episode)
+            for lane in lanes:
+                lane.observe(t + 1)
+        for lane, batch in zip(lanes, batches, strict=True):
+            lane.finish()
+            is_dense = self.layout.is_team or batch.present is None
+            batch.steps = rollout.ended.size if is_dense else len(batch.without_gaps(batch.rewards))
+        return rollout
+
+    def restart(self) -> None:
+        self.envs.restart()
+        for lane in self._lanes:
+            lane.actor.forget()
+            lane.starts[:] = True
+
+    def set_options(self, options: Options) -> None:
+        self._fused = options.fused
+        self.envs.set_options(options)
+
+    def state(self) -> dict[str, Any]:
+        copies = self.envs.state()
+        by_kind = [lane.state(len(copies)) for lane in self._lanes]
+        each = zip(copies, *by_kind, strict=True)
+        entries = [{"env": env, "agents": agents} for env, *agents in each]
+        return {"rng": self.rng.bit_generator.state, "copies": entries}
+
+    def restore(self, state: dict[str, Any]) -> int:
         self.rng.bit_generator.state = state["rng"]
-        if self._actor.state is not None:
-            self._actor.state.copy_(upload(state["memory"], self._actor.device)[STATE])
-        restarted = self.envs.restore(state["envs"])
-        self._starts = state["starts"].copy()
-        self._starts[restarted] = True
-        return len(restarted)
+        rebuilt = np.array(self.envs.restore([entry["env"] for entry in state["copies"]]))
+        for kind, lane in enumerate(self._lanes):
+            lane.restore([entry["agents"][kind] for entry in state["copies"]], rebuilt)
+        return int((~rebuilt).sum())
+
+    def close(self) -> None:
+        self.envs.close()
+
+
+class _Lane:
+    """Chooses the actions of one kind of agent, and fills its batch."""
+
+    def __init__(self, policy: Policy, view: View) -> None:
+        self._policy, self._view = policy, view
+        self._plain = plain_view(policy)
+        self.starts = np.ones(len(next(iter(view.observations.values()))), bool)
+        self.actor = Actor(policy, len(self.starts))
+
+    def begin(self, order: Sampling, rng: np.random.Generator, fused: bool) -> Batch:
+        steps, rows = shape = order.steps, len(self.starts)
+        observations = {
+            name: np.empty((steps + 1, *array.shape), array.dtype)
+            for name, array in self._view.observations.items()
+        }
+        starts = np.zeros((steps + 1, rows), bool)
+        starts[0] = self.starts
+        self._batch = Batch(observations, starts, {}, np.empty(shape), np.zeros(shape, bool))
+        if self._view.present is not None:
+            self._batch.present = np.empty(starts.shape, bool)
+        self.observe(0)
+
+        codec = self._policy.spec.actions
+        if self._policy.head.kind == "values":
+            noise = codec.draw_epsilon_noise(rng, order.epsilon, *shape)
+        else:
+            noise = codec.draw_noise(rng, *shape)
+        self._order, self._rng, self._kernel = order, rng, self._plain if fused else None
+        self._by_step = (observations | noise).items()
+        self._actions: list[Arrays] = []
+        self._lasts: list[Arrays] = []
+        return self._batch
+
+    def act(self, t: int) -> Arrays:
+        now = {name: array[t] for name, array in self._by_step}
+        if self._order.random:
+            if self.actor.state is not None:  # memory follows a warm-up too
+                self.actor.observe(now, self._batch.starts[t])
+            actions = self._policy.spec.actions.sample(len(self.starts), now.get(MASK), self._rng)
+        elif self._kernel is not None:
+            actions = self._kernel.act(now)
+        else:
+            actions = self.actor.act(now, self._batch.starts[t], keep=self._order.estimates)
+        self._actions.append(actions)
+        return actions
+
+    def end(self, t: int, ending: Ending) -> None:
+        self._batch.starts[t + 1, ending.row] = True
+        if ending.last_observation is not None:
+            self._batch.truncated[t, ending.row] = True
+            self._lasts.append(ending.last_observation)
+            self.actor.note_truncation(ending.row)
+
+    def observe(self, t: int) -> None:
+        batch = self._batch
+        for name, array in self._view.observations.items():
+            batch.observations[name][t] = array
+        if batch.present is not None:
+            batch.present[t] = self._view.present
+            if t:
+                batch.starts[t] |= ~batch.present[t - 1]
+
+    def finish(self) -> None:
+        batch = self._batch
+        self.starts = batch.starts[-1].copy()
+        batch.actions, batch.last_observations = _stacked(self._actions), _stacked(self._lasts)
+        if self._order.estimates and self._kernel is not None:
+            self.actor.review(batch)
+        self.actor.finish(batch, estimates=self._order.estimates)
+
+    def state(self, copies: int) -> list[dict[str, Any]]:
+        entries: list[dict[str, Any]]
+        entries = [{"starts": starts} for starts in self.starts.reshape(copies, -1).tolist()]
+        if self.actor.state is not None:
+            memory = download({STATE: self.actor.state})[STATE]
+            for entry, own in zip(entries, np.split(memory, copies), strict=True):
+                entry[STATE] = own
+        return entries
+
+    def restore(self, entries: list[dict[str, Any]], rebuilt: np.ndarray) -> None:
+        self.starts[:] = (np.array([e["starts"] for e in entries]) | ~rebuilt[:, None]).ravel()
+        if self.actor.state is not None:
+            memory = np.concatenate([entry[STATE] for entry in entries])
+            self.actor.state.copy_(upload({STATE: memory}, self.actor.device)[STATE])
 
 
 def _stacked(rows: list[Arrays]) -> Arrays:

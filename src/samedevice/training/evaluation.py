@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from statistics import fmean, pstdev
 from typing import Any
 
-from samedevice.envs.checked import CheckedEnv
 from samedevice.envs.episodes import Episode, mean_info
 from samedevice.envs.recipe import EnvRecipe
-from samedevice.errors import EnvError, OptionError, warn
+from samedevice.errors import OptionError, warn
 from samedevice.options import Options
 from samedevice.placement import threads_for
-from samedevice.policy.agent import Agent
+from samedevice.policy.agent import Agent, TeamAgent, agent_for
+from samedevice.training.players import Stage, choosing_with
 
 EVALUATIONS_IN_A_RUN = 10
 LEAST_DEFAULT_INTERVAL = 5_000
@@ -53,7 +53,7 @@ class Evaluation:
 
 
 def evaluate(
-    agent: Agent,
+    agent: Agent | TeamAgent,
     env: Any = None,
     episodes: int = 20,
     seed: int = 0,
@@ -65,11 +65,23 @@ def evaluate(
 ) -> Evaluation:
     """Play episodes reset with `seed`, `seed + 1`, ..., cutting each at `max_steps`.
 
+    A team's return is each step's mean reward over the agents present, summed.
+
     `env` is by default the environment that the agent was trained on. That one also gets the
     `env_kwargs` and `wrappers` of the training, unless others are given.
     """
-    if not isinstance(agent, Agent):
+    if not isinstance(agent, Agent | TeamAgent):
         raise OptionError("evaluate takes an agent: trainer.agent, or what sd.load returns.")
+    check_episodes(episodes, seed, max_steps)
+    recipe = agent.env_recipe(env, env_kwargs, wrappers)
+    with closing(Stage.for_policy(agent.policy, recipe, "evaluation")) as stage:
+        result = _play(agent, stage, range(seed, seed + episodes), max_steps, deterministic)
+    if cut := sum(episode.length == max_steps for episode in result.episodes):
+        warn(f"{cut} of {episodes} episodes were cut at max_steps, {max_steps:,} steps.")
+    return result
+
+
+def check_episodes(episodes: int, seed: int, max_steps: int) -> None:
     for name, value, least in (
         ("episodes", episodes, 1),
         ("seed", seed, 0),
@@ -77,80 +89,50 @@ def evaluate(
     ):
         if not hasattr(value, "__index__") or value < least:
             raise OptionError(f"{name} cannot be {value!r}: expected a whole number from {least}.")
-    with closing(Player(agent, agent.env_recipe(env, env_kwargs, wrappers))) as player:
-        result = player.play(episodes, int(seed), max_steps, deterministic=deterministic)
-    if cut := sum(episode.length == max_steps for episode in result.episodes):
-        warn(f"{cut} of {episodes} episodes were cut at max_steps, {max_steps:,} steps.")
-    return result
+
+
+def _play(
+    agent: Agent | TeamAgent, stage: Stage, seeds: range, max_steps: int, deterministic: bool
+) -> Evaluation:
+    # A second agent on the same policy, so that the caller's keeps its memory.
+    own = agent_for(agent.policy, agent.env_recipe, seeds[0])
+    choose = choosing_with(own, deterministic=deterministic)
+    with threads_for(agent.policy):
+        return Evaluation([stage.play(choose, seed, max_steps) for seed in seeds])
 
 
 class PeriodicEvaluation:
     """Evaluates during training, always on the same episodes, in an environment of its own."""
 
-    def __init__(self, recipe: EnvRecipe, options: Options) -> None:
+    def __init__(self, recipe: EnvRecipe, options: Options, *, is_vector: bool) -> None:
         self._recipe = recipe
-        self._player: Player | None = None
+        self._is_possible = not (recipe.is_instance or is_vector)
+        self._stage: Stage | None = None
         self.set_options(options)
 
     def set_options(self, options: Options) -> None:
-        if options.eval_every and self._recipe.is_instance:
+        if options.eval_every and not self._is_possible:
             raise OptionError(
-                "eval_every needs a second copy of the environment, and an instance is only one. "
-                "Pass its class, or call sd.evaluate on another instance from a callback."
+                "eval_every needs a further copy of the environment, which an instance or a vector "
+                "environment cannot give. Pass its class, or call sd.evaluate from a callback."
             )
         self._options = options
 
     def is_due(self, before: int, steps: int) -> bool:
         every, total = self._options.eval_every, self._options.steps or 0
-        if every is None and self._options.out and not self._recipe.is_instance:
+        if every is None and self._options.out and self._is_possible:
             every = max(total // EVALUATIONS_IN_A_RUN, LEAST_DEFAULT_INTERVAL)
         if not every:
             return False
         return steps // every > before // every or before < total <= steps
 
-    def run(self, agent: Agent) -> Evaluation:
-        if self._player is None:
-            self._player = Player(agent, self._recipe)
-        options = self._options
-        return self._player.play(options.eval_episodes, options.seed or 0, PERIODIC_MAX_STEPS)
+    def run(self, agent: Agent | TeamAgent) -> Evaluation:
+        if self._stage is None:
+            self._stage = Stage.for_policy(agent.policy, self._recipe, "evaluation")
+        first = self._options.seed or 0
+        seeds = range(first, first + self._options.eval_episodes)
+        return _play(agent, self._stage, seeds, PERIODIC_MAX_STEPS, deterministic=True)
 
     def close(self) -> None:
-        if self._player is not None:
-            self._player.close()
-
-
-class Player:
-    """An agent's policy and an environment for it to play in."""
-
-    def __init__(self, agent: Agent, recipe: EnvRecipe) -> None:
-        self._policy = agent.policy
-        self._recipe = recipe
-        env, spec = recipe.make(), agent.policy.spec
-        name = recipe.name_for(env)
-        spec.check_spaces(name, env.observation_space, env.action_space)
-        self._env = CheckedEnv(env, f"{name} (evaluation)", use_masking=spec.use_masking)
-
-    def play(
-        self, episodes: int, seed: int, max_steps: int, *, deterministic: bool = True
-    ) -> Evaluation:
-        # A second agent on the same policy, so that the caller's keeps its memory.
-        agent = Agent(self._policy, self._recipe.amended, seed)
-        with threads_for(self._policy):
-            seeds = range(seed, seed + episodes)
-            return Evaluation([self._episode(agent, s, max_steps, deterministic) for s in seeds])
-
-    def _episode(self, agent: Agent, seed: int, max_steps: int, deterministic: bool) -> Episode:
-        env, ended = self._env, False
-        env.reset(seed)
-        agent.reset()
-        while not ended and env.tally.length < max_steps:
-            mask = env.mask()
-            try:
-                action = agent.act(env.observation, mask=mask, deterministic=deterministic)
-            except EnvError as error:
-                raise env.fault(error) from None
-            ended = any(env.step(action)[1:])
-        return env.tally.episode()
-
-    def close(self) -> None:
-        self._recipe.close(self._env.env)
+        if self._stage is not None:
+            self._stage.close()

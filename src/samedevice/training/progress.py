@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from samedevice.training.callbacks import Callback, Metrics
 
 if TYPE_CHECKING:
-    from samedevice.training.trainer import Trainer
+    from samedevice.trainers.trainer import Trainer
 
 SECONDS_BETWEEN_LINES = 5.0
 

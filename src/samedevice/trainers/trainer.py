@@ -11,16 +11,18 @@ from typing import Any, ClassVar, Self
 import torch
 
 from samedevice.algorithms.base import Algorithm
+from samedevice.algorithms.batch import Batch
 from samedevice.envs.episodes import Episode
 from samedevice.envs.recipe import EnvRecipe
 from samedevice.envs.stored import StoredEnv
 from samedevice.errors import OptionError, RunError, warn
 from samedevice.options import Options, references
-from samedevice.policy.agent import Agent
-from samedevice.policy.spec import PolicySpec
+from samedevice.policy.agent import agent_for
+from samedevice.policy.spec import AnySpec
 from samedevice.storage.checkpoint import Checkpoint
 from samedevice.storage.folder import RunFolder
 from samedevice.storage.manifest import Manifest
+from samedevice.trainers.assembly import assemble
 from samedevice.training.callbacks import Metrics, as_callbacks
 from samedevice.training.engine import Engine
 from samedevice.training.evaluation import PeriodicEvaluation
@@ -29,39 +31,47 @@ from samedevice.training.interrupts import deferred_interrupts
 from samedevice.training.progress import ProgressDisplay
 from samedevice.training.recorder import Recorder
 
-# Stored apart from the other options, or not at all.
-NOT_PLAIN = {"env_kwargs", "wrappers", "encoder", "out"}
-SET_ONLY_AT_THE_START = {"device", "actor_device", "buffer_device", *NOT_PLAIN}
+# Stored apart from the other options, or not at all. A cluster runs code in whoever joins it.
+NOT_PLAIN = {"env_kwargs", "wrappers", "encoder", "out", "ray_address"}
+SET_ONLY_AT_THE_START = {
+    *("device", "actor_device", "buffer_device", "threaded", "workers", "learners"),
+    *("runners", "cpus_per_runner", "gpus_per_runner"),
+    *NOT_PLAIN,
+}
 
 
 class Trainer:
     """Trains one agent. A subclass names the algorithm.
 
     `env` is a Gymnasium id, an environment class or factory, its name as `module:Name` or
-    `file.py:Name`, or an instance. `samedevice train ALGO --help` lists the options.
+    `file.py:Name`, or an instance. It may be a PettingZoo or a vector environment.
+    `samedevice train ALGO --help` lists the options.
     """
 
     algorithm: ClassVar[type[Algorithm]]
 
     def __init__(self, env: Any, **options: Any) -> None:
         parsed = self.algorithm.options_type.parse(options)
-        self._recorder = None
+        self._recorder: Recorder | None = None
         if parsed.out is not None:
             self._recorder = Recorder(RunFolder(parsed.out))
             self._recorder.folder.require_unused()
         self._assemble(EnvRecipe(env, parsed.env_kwargs, parsed.wrappers), parsed, None)
 
-    def _assemble(self, recipe: EnvRecipe, options: Options, spec: PolicySpec | None) -> None:
-        n_envs = options.n_envs or (1 if recipe.is_instance else self.algorithm.default_n_envs)
-        seed = secrets.randbelow(2**31) if options.seed is None else options.seed
-        options = options.model_copy(update={"n_envs": n_envs, "seed": seed})
+    def _assemble(
+        self, recipe: EnvRecipe, options: Options, stored: tuple[AnySpec, Batch | None] | None
+    ) -> None:
+        if options.seed is None:
+            options = options.model_copy(update={"seed": secrets.randbelow(2**31)})
         self._recipe = recipe
         self._run_id = secrets.token_hex(8)
         self._history = History()
-        self._evaluation = PeriodicEvaluation(recipe, options)
-        self._engine = Engine(self.algorithm, recipe, options, spec)
-        self.agent = Agent(self._engine.policy, self._lend_environment, seed)
-        """The agent being trained. It shares the trainer's weights."""
+        self._engine = assemble(self.algorithm, recipe, options, stored)
+        self._learner, self._layout = self._engine.learner, self._engine.collector.layout
+        with _closed_on_failure(self._engine):
+            self._evaluation = PeriodicEvaluation(recipe, options, is_vector=self._layout.is_vector)
+        self.agent: Any = agent_for(self._learner.policy, self._lend_environment, options.seed)
+        """The `Agent` or `TeamAgent` being trained. It shares the trainer's weights."""
 
     def _lend_environment(self, *given: Any) -> EnvRecipe:
         """Evaluating in the very instance that trains ends the episode in progress there."""
@@ -72,36 +82,48 @@ class Trainer:
 
     @classmethod
     def _resumed(
-        cls, recipe: EnvRecipe, options: Options, checkpoint: Checkpoint, folder: RunFolder
+        cls, recipe: EnvRecipe, options: Options, checkpoint: Checkpoint, folder: RunFolder | None
     ) -> Self:
         """Continue from `checkpoint`, writing in `folder`."""
-        trainer = cls.__new__(cls)
-        trainer._assemble(recipe, options, checkpoint.manifest.policy)
-        trainer._run_id = checkpoint.manifest.run_id
-        trainer._recorder = Recorder(folder)
+        trainer, manifest = cls.__new__(cls), checkpoint.manifest
         with checkpoint.blamed():
             state = checkpoint.state()
-            trainer._history.restore(state["history"])
-            trainer._engine.restore_learning(checkpoint.weights(), state)
-            if folder.checkpoints():
-                trainer._recorder.continue_from(checkpoint.manifest, state["log_rows"])
-        if restarted := trainer._engine.collector.restore(state["collector"]):
+            demonstrations = state["demonstrations"] and Batch(**state["demonstrations"])
+        trainer._assemble(recipe, options, (manifest.policy, demonstrations))
+        trainer._run_id = manifest.run_id
+        trainer._recorder = folder and Recorder(folder)
+        with _closed_on_failure(trainer._engine):
+            with checkpoint.blamed():
+                trainer._history.restore(state["history"])
+                trainer._learner.restore(checkpoint.weights(), state)
+                trainer._engine.restore_ahead(state)
+                if trainer._recorder and trainer._recorder.folder.checkpoints():
+                    trainer._recorder.continue_from(manifest, state["log_rows"])
+            trainer._warn_if_inexact(trainer._engine.collector.restore(state["collector"]))
+        return trainer
+
+    def _warn_if_inexact(self, restarted: int) -> None:
+        if self._layout.is_vector:
             warn(
-                f"{restarted} of {options.n_envs} environments could not replay the episode in "
-                "progress and begin a new one, so the run goes on whole but not bit for bit. An "
+                "a vector environment cannot replay its episodes and begins new ones, so the run "
+                "goes on whole but not bit for bit."
+            )
+        elif restarted:
+            warn(
+                f"{restarted} of {self._layout.copies} environments could not replay the episode "
+                "in progress and begin a new one, so the run goes on whole but not bit for bit. An "
                 "environment with a generator of its own needs env_replay='seed' from the start."
             )
-        elif trainer._engine.envs.has_hidden_generator():
+        elif self._layout.has_hidden_generator and self.options.env_replay == "rng":
             warn(
                 "the environment has a random generator of its own, so later episodes may differ "
                 "from those of an unbroken run. env_replay='seed' from the start avoids that."
             )
-        return trainer
 
     @property
     def options(self) -> Options:
         """The options in force. Change them with `set`."""
-        return self._engine.algorithm.options
+        return self._learner.options
 
     @property
     def steps(self) -> int:
@@ -110,16 +132,22 @@ class Trainer:
 
     @property
     def device(self) -> torch.device:
-        return self._engine.placement.device
+        return self._learner.placement.device
 
     def __repr__(self) -> str:
-        actor = self._engine.collector.policy.device
-        masks = " with action masks" if self._engine.envs.masked else ""
-        acting = f", acting on {actor}" if actor != self.device else ""
-        return (
-            f"{type(self).__name__} on {self._engine.envs.name}{masks}, seed {self.options.seed}, "
-            f"device {self._engine.placement}{acting}"
-        )
+        kinds, options, place = self._layout.kinds, self.options, self._engine.collector.place
+        details = [
+            f"{type(self).__name__} on {self._layout.name}"
+            + " with action masks" * any(kind.masked for kind in kinds),
+            f"{sum(kind.seats for kind in kinds)} agents" * self._layout.is_team,
+            f"seed {options.seed}",
+            f"device {self._learner.placement}",
+            f"{options.learners} learners" * (options.learners > 1),
+            f"acting on {place}" * (place != str(self.device)),
+            f"{options.workers} workers" * bool(options.workers),
+            "threaded" * options.threaded,
+        ]
+        return ", ".join(filter(None, details))
 
     def set(self, **options: Any) -> None:
         """Change options. They hold from the next gradient step."""
@@ -194,7 +222,7 @@ class Trainer:
     def _evaluate(self) -> float:
         score = self._evaluation.run(self.agent).mean_return
         if self._recorder:
-            self._recorder.keep_if_best(self._manifest(score), self._engine.weights())
+            self._recorder.keep_if_best(self._manifest(score), self._learner.weights())
         return score
 
     @contextmanager
@@ -232,8 +260,8 @@ class Trainer:
         return folder.path
 
     def close(self) -> None:
-        """Close the environments, and let another process write the run."""
-        self._engine.envs.close()
+        """Close the environments and processes, and let another process write the run."""
+        self._engine.close()
         self._evaluation.close()
         if self._recorder:
             self._recorder.folder.unlock()
@@ -249,7 +277,7 @@ class Trainer:
 
     def _checkpoint(self, recorder: Recorder) -> None:
         state = self._engine.state() | {"history": self._history.state()}
-        weights = self._engine.weights()
+        weights = self._learner.weights()
         recorder.checkpoint(self._manifest(), weights, state, self.options.keep_checkpoints)
 
     def _names_code(self) -> bool:
@@ -266,7 +294,16 @@ class Trainer:
             steps=self.steps,
             options=self._plain_options(),
             env=StoredEnv.of(self._recipe),
-            policy=self._engine.policy.spec,
+            policy=self._learner.policy.spec,
             encoder=references.name_of(self.options.encoder),
             eval_return=eval_return,
         )
+
+
+@contextmanager
+def _closed_on_failure(engine: Engine) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        engine.close()
+        raise

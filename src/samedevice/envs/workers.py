@@ -1,0 +1,262 @@
+"""Environments that step in spawned processes, with the same results as in this one."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing.util import Finalize
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from samedevice.envs.layout import Copy, Ending, Envs, Layout, View, spans
+from samedevice.envs.opening import open_here
+from samedevice.envs.parcel import Parcel, Replier
+from samedevice.envs.recipe import EnvRecipe
+from samedevice.envs.spaces import Arrays
+from samedevice.errors import EnvError, Restarts
+from samedevice.options import Options
+
+# Imports can take long on a busy machine, whatever a step may take.
+LEAST_SECONDS_TO_START = 120.0
+SECONDS_TO_CLOSE = 3.0
+
+
+class WorkerReplaced(Exception):
+    """The step has no result. Episodes have to be restarted."""
+
+
+def open_envs(recipe: EnvRecipe, copies: Sequence[Copy], options: Options) -> Envs:
+    return (WorkerGroup if options.workers else open_here)(recipe, copies, options)
+
+
+class WorkerGroup:
+    def __init__(self, recipe: EnvRecipe, copies: Sequence[Copy], options: Options) -> None:
+        self._parcel = Parcel.of(f"the environment {recipe.name}", recipe.portable())
+        self._copies, self._options = copies, options
+        self._spans = spans(len(copies), options.workers)
+        self._restarts, self._has_replaced = Restarts(), False
+        self._workers: list[_Worker] = []
+        # Runs also when the group is dropped, and at exit before multiprocessing waits for them.
+        self.close = Finalize(self, _close, (self._workers,), exitpriority=1)
+        try:
+            self._workers += (self._start(span, life=0) for span in self._spans)
+            layouts, views = zip(
+                *(worker.started(options) for worker in self._workers), strict=True
+            )
+            self.layout = Layout.joined(layouts)
+        except BaseException:
+            self.close()
+            raise
+        self.views = [_joined(parts) for parts in zip(*views, strict=True)]
+        seats = [kind.seats for kind in self.layout.kinds]
+        self._rows = [[slice(s.start * n, s.stop * n) for n in seats] for s in self._spans]
+
+    def _start(self, span: slice, life: int) -> "_Worker":
+        copies = [copy.reborn(life) for copy in self._copies[span]]
+        return _Worker(self._parcel, copies, self._options)
+
+    def step(self, actions: list[Arrays], rewards: list[np.ndarray]) -> list[Ending]:
+        shares = [
+            [
+                {name: a[at] for name, a in own.items()}
+                for own, at in zip(actions, rows, strict=True)
+            ]
+            for rows in self._rows
+        ]
+        endings = []
+        for rows, (earned, ended) in zip(self._rows, self._ask("step", shares), strict=True):
+            for whole, part, at in zip(rewards, earned, rows, strict=True):
+                whole[at] = part
+            endings += [each._replace(row=each.row + rows[each.kind].start) for each in ended]
+        return endings
+
+    def restart(self) -> None:
+        self._insist("restart", [None] * len(self._workers))
+
+    def set_options(self, options: Options) -> None:
+        self._options = options
+        self._insist("set_options", [options.without_code()] * len(self._workers))
+
+    def state(self) -> list[dict[str, Any]]:
+        parts = self._insist("state", [None] * len(self._workers))
+        return [copy for part in parts for copy in part]
+
+    def restore(self, state: list[dict[str, Any]]) -> list[bool]:
+        parts = self._insist("restore", [state[span] for span in self._spans])
+        return [is_rebuilt for part in parts for is_rebuilt in part]
+
+    def _insist(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        while True:
+            with suppress(WorkerReplaced):
+                answers = self._ask(method, arguments)
+                self._has_replaced &= method != "restart"
+                return answers
+
+    def _ask(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        """Call all workers at once, and take in the observations that come with each answer."""
+        if self._has_replaced and method == "step":
+            raise WorkerReplaced
+        for worker, argument in zip(self._workers, arguments, strict=True):
+            worker.send(method, argument)
+        timeout = self._options.worker_timeout
+        if method == "restore":  # which replays whole episodes
+            timeout = max(timeout * 10, LEAST_SECONDS_TO_START)
+        replies = [worker.receive(timeout) for worker in self._workers]
+        if None in replies:
+            for index in (index for index, reply in enumerate(replies) if reply is None):
+                self._replace(index)
+            raise WorkerReplaced
+        answers = []
+        for rows, reply in zip(self._rows, replies, strict=True):
+            answer, views = reply.result()
+            answers.append(answer)
+            for whole, (observations, present), at in zip(self.views, views, rows, strict=True):
+                for name, array in observations.items():
+                    whole.observations[name][at] = array
+                if whole.present is not None:
+                    whole.present[at] = present
+        return answers
+
+    def _replace(self, index: int) -> None:
+        dead = self._workers[index]
+        _close([dead])
+        life = self._restarts.count(f"{dead.name} died ({dead.fate})", self._options.max_restarts)
+        self._has_replaced = True
+        self._workers[index] = self._start(self._spans[index], life)
+        self._workers[index].started(self._options)
+
+
+def _joined(parts: Sequence[View]) -> View:
+    observations = {
+        name: np.concatenate([part.observations[name] for part in parts])
+        for name in parts[0].observations
+    }
+    present = [part.present for part in parts if part.present is not None]
+    return View(observations, np.concatenate(present) if present else None)
+
+
+class _Worker:
+    """This process's end of one worker."""
+
+    def __init__(self, parcel: Parcel[EnvRecipe], copies: list[Copy], options: Options) -> None:
+        first, last = copies[0].number, copies[-1].number
+        which = f"copy {first}" if first == last else f"copies {first} to {last}"
+        self.name = f"the worker of environment {which}"
+        context = multiprocessing.get_context("spawn")
+        self.pipe, far_end = context.Pipe()
+        self.process = context.Process(target=_serve, args=(far_end, self.name))
+        with _without_main_script():
+            self.process.start()
+        far_end.close()
+        self._unanswered = 0
+        self.send("open", (parcel, copies, options.without_code()))
+
+    @property
+    def fate(self) -> str:
+        code = self.process.exitcode or 0
+        return f"signal {-code}" if code < 0 else f"exit status {code}"
+
+    def started(self, options: Options) -> tuple[Layout, list[View]]:
+        reply = self.receive(max(options.worker_timeout, LEAST_SECONDS_TO_START))
+        if reply is None:
+            self.process.join(SECONDS_TO_CLOSE)
+            raise EnvError(
+                f"{self.name} died ({self.fate}) while it made the environment. Try it with "
+                "workers=0, which shows the cause."
+            )
+        layout, views = reply.result()
+        return layout, [View(*view) for view in views]
+
+    def send(self, method: str, argument: Any) -> None:
+        self._unanswered += 1
+        with suppress(OSError):  # a death shows when the answer is due
+            self.pipe.send_bytes(pickle.dumps((method, argument), pickle.HIGHEST_PROTOCOL))
+
+    def receive(self, timeout: float) -> Any:
+        """Return the reply to the last call, or None if the worker is dead."""
+        try:
+            while self._unanswered:  # an interrupt can leave older replies behind
+                self._wait(timeout)
+                data = self.pipe.recv_bytes()
+                self._unanswered -= 1
+        except (EOFError, OSError):
+            return None
+        return pickle.loads(data)
+
+    def _wait(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while not self.pipe.poll(min(timeout, 1.0)):
+            if not self.process.is_alive():  # a child of its own may be holding the pipe open
+                raise EOFError
+            if time.monotonic() >= deadline:
+                self.process.kill()
+                raise EnvError(
+                    f"{self.name} has not answered for {timeout:g} s, and was stopped. If the "
+                    "environment is that slow rather than hung, raise worker_timeout."
+                )
+
+
+def _close(workers: list[_Worker]) -> None:
+    for worker in workers:
+        worker.pipe.close()
+    deadline = time.monotonic() + SECONDS_TO_CLOSE
+    for worker in workers:
+        worker.process.join(max(deadline - time.monotonic(), 0))
+        worker.process.kill()
+        worker.process.join()
+
+
+@contextmanager
+def _without_main_script() -> Iterator[None]:
+    """Spawning would run the script again, which needs a main guard and would import torch."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
+def _serve(pipe: Any, name: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the trainer decides what Ctrl-C means
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    server, reply = _Server(), Replier(name)
+    with suppress(EOFError, OSError):
+        while True:
+            answer = reply(server.answer, *pickle.loads(pipe.recv_bytes()))
+            pipe.send_bytes(pickle.dumps(answer, pickle.HIGHEST_PROTOCOL))
+    if hasattr(server, "envs"):
+        server.envs.close()
+
+
+def _end_with_parent() -> None:
+    """Even from inside a step that never returns."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    time.sleep(1.0)  # in which an idle worker closes its environments properly
+    os._exit(1)
+
+
+class _Server:
+    envs: Envs
+
+    def answer(self, method: str, argument: Any) -> tuple[Any, list[tuple[Any, ...]]]:
+        answer: Any
+        if method == "open":
+            parcel, copies, options = argument
+            self.envs = open_here(parcel.open(), copies, options)
+            answer = self.envs.layout
+        elif method == "step":
+            rewards = [np.empty(len(next(iter(actions.values())))) for actions in argument]
+            endings = self.envs.step(argument, rewards)
+            answer = [each.tolist() for each in rewards], endings
+        else:
+            answer = getattr(self.envs, method)(*([] if argument is None else [argument]))
+        return answer, [tuple(view) for view in self.envs.views]

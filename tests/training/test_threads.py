@@ -1,0 +1,67 @@
+"""Collecting in a thread while learning."""
+
+import threading
+from functools import partial
+
+import numpy as np
+import pytest
+
+import samedevice as sd
+from samedevice.algorithms import ppo
+from tests.support.envs import Counter, Faulty, Strict
+from tests.support.training import ALGORITHMS, ROOT, assert_same_weights, assert_stepped_on, small
+
+MASKED = partial(Strict, "nested", "multidiscrete", "info")
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_threaded_run_is_repeatable_and_resumes_exactly(device, tmp_path, algorithm):
+    trainer = small(algorithm, MASKED, threaded=True, memory="gru", device=device)
+    assert trainer.step()["policy_lag"] < 1
+    resumed = sd.resume(trainer.save(tmp_path), MASKED)
+    assert resumed.step()["policy_lag"] == trainer.step()["policy_lag"] == 1
+    assert_stepped_on(resumed, device)
+    assert_same_weights(resumed.agent, trainer.agent)
+
+
+def test_collection_overlaps_the_update(monkeypatch):
+    """Each side waits for the other, which would time out if they took turns."""
+    meeting, update = threading.Barrier(2, timeout=30), ppo.PPOAlgorithm.update
+
+    def meet(*result):
+        meeting.wait()
+        return result
+
+    monkeypatch.setattr(ppo.PPOAlgorithm, "update", lambda *given: update(*meet(*given)))
+    trainer = small("PPO", lambda: Faulty(Counter(), meet, at=20), n_envs=1, threaded=True)
+    assert trainer.step()["steps"] == 16
+
+
+def test_a_batch_carries_the_probabilities_of_the_weights_that_acted():
+    threaded, frozen = (small("PPO", Strict, threaded=True, learning_rate=r) for r in (0.1, 0.0))
+    for trainer in threaded, frozen:
+        trainer.step()
+    ahead, unlearned = (t._engine._ahead.batches[0].estimates for t in (threaded, frozen))
+    np.testing.assert_array_equal(ahead["log_probs"], unlearned["log_probs"])
+
+
+def test_an_exception_in_the_collecting_thread_reaches_the_caller():
+    trainer = small("PPO", lambda: Faulty(Counter(), lambda *_: 1 / 0, at=20), threaded=True)
+    with pytest.raises(ZeroDivisionError):
+        trainer.step()
+
+
+def test_an_exception_in_the_update_reaches_the_caller_and_training_can_go_on(monkeypatch):
+    trainer = small("PPO", Counter, threaded=True)
+    with monkeypatch.context() as patches, pytest.raises(ZeroDivisionError):
+        patches.setattr(ppo.PPOAlgorithm, "update", lambda *_: 1 / 0)
+        trainer.step()
+    assert trainer.step()["mean_return"] == 3
+
+
+@pytest.mark.slow
+def test_threaded_ppo_with_memory_masks_and_normalisation_learns_on_a_gpu(simulated):
+    env = f"{ROOT}/examples/envs/recall.py:RecallEnv"
+    trainer = sd.PPO(env, memory="lstm", threaded=True, device="cuda", seed=0, progress=False)
+    assert_stepped_on(trainer.learn(50_000), "cuda:0")
+    assert sd.evaluate(trainer.agent, episodes=200, seed=10_000).mean_return >= 1.4
