@@ -41,7 +41,7 @@ DIALS = example("envs/dials.py:DialsEnv")
 RECALL = example("envs/recall.py:RecallEnv")
 STREAMING = example("envs/streaming.py:StreamingEnv")
 SACRIFICE = example("envs/sacrifice.py:SacrificeEnv")
-SPREAD = "mpe2.simple_spread_v3:parallel_env"
+SPREAD = "mpe2.simple_spread_v4:parallel_env"
 NONE = -math.inf
 
 TASKS = {

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -37,3 +38,47 @@ def device(request):
         assert gpu.operators["cuda:0"], "nothing ran on the simulated GPU"
     else:
         yield "cpu" if request.param == "cpu" else "cuda:0"
+
+
+@pytest.fixture
+def loopback(tmp_path_factory):
+    """Variables that keep Ray and gloo on this machine.
+
+    Ray asks cloud metadata services where it is unless it finds a cluster's configuration.
+    """
+    home = tmp_path_factory.mktemp("home")
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    return {
+        "HOME": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_worker_niceness": "0",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+
+
+@pytest.fixture
+def local_ray(loopback, monkeypatch):
+    """For a test that starts Ray, in this process or a child. No process may outlive it."""
+    import psutil
+
+    for name, value in loopback.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent.parent), prepend=os.pathsep)
+
+    def survivors():
+        for process in psutil.process_iter(["environ", "status"]):
+            variables = process.info["environ"] or {}
+            if (
+                variables.get("TEST_HOME") == loopback["HOME"]
+                and process.info["status"] != "zombie"
+            ):
+                yield process
+
+    monkeypatch.setenv("TEST_HOME", loopback["HOME"])
+    yield
+    _, alive = psutil.wait_procs(list(survivors()), timeout=15)
+    names = [process.cmdline()[:3] for process in alive]
+    for process in alive:
+        process.kill()
+    assert names == []

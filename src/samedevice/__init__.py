@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from samedevice.training.callbacks import Callback
     from samedevice.training.demonstrating import record
     from samedevice.training.evaluation import evaluate
-    from samedevice.tuning import trainable, tune
+    from samedevice.tuning import resume_tuning, trainable, tune
 
 __version__ = "0.1.0"
 
@@ -39,6 +39,7 @@ __all__ = [
     "load",
     "record",
     "resume",
+    "resume_tuning",
     "simulate",
     "to_device",
     "trainable",
@@ -61,6 +62,7 @@ _HOMES = {
     "load": "trainers",
     "record": "training.demonstrating",
     "resume": "trainers",
+    "resume_tuning": "tuning",
     "simulate": "simulator",
     "to_device": "placement",
     "trainable": "tuning",

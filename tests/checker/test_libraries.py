@@ -14,22 +14,6 @@ def needs(package):
     return pytest.mark.skipif(not find_spec(package), reason=f"needs {package}, in `compat`")
 
 
-@pytest.fixture
-def loopback(tmp_path):
-    """Variables that keep Ray and gloo on this machine.
-
-    Ray asks cloud metadata services where it is unless it finds a cluster's configuration.
-    """
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    return {
-        "HOME": str(tmp_path),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "RAY_worker_niceness": "0",
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
-
-
 def assert_trained_on_gpu(result, warnings=()):
     assert (result.status, result.kinds()) == (0, []), result.stderr
     assert result.kinds("warnings") == list(warnings), result.stderr

@@ -1,13 +1,18 @@
 """`samedevice resume DIR`."""
 
+from functools import partial
+
 from samedevice.cli.flags import Parser, naming_lines, with_config
 from samedevice.cli.running import MAX_SIMULATED_GPUS, run, train_to_the_end
+from samedevice.cli.tune import tune_to_the_end
 from samedevice.errors import OptionError
 from samedevice.options import BY_ALGORITHM
+from samedevice.options.search import SearchOptions
 
 DESCRIPTION = """\
 Continue a run from its last checkpoint, up to its own --steps unless a new total is given.
-Options that are given hold from the first gradient step; the others stay as they were."""
+Options that are given hold from the first gradient step; the others stay as they were.
+A tuning run goes on from its last round."""
 
 EXAMPLES = """\
   samedevice resume runs/pole
@@ -22,6 +27,7 @@ def main(argv: list[str]) -> int:
     parser.add_simulate()
     # The run says which algorithm it is, and refuses the options of the others.
     fields = {k: v for kind in BY_ALGORITHM.values() for k, v in kind.model_fields.items()}
+    fields |= {k: v for k, v in SearchOptions.model_fields.items() if k.endswith("_per_trial")}
     parser.add_options(fields, show_defaults=False)
     flags = parser.read(argv)
     folder, env = flags.pop("run"), flags.pop("env", None)
@@ -29,8 +35,15 @@ def main(argv: list[str]) -> int:
     options, where = with_config(flags)
 
     def job() -> None:
+        from samedevice.storage.folder import RunFolder
         from samedevice.trainers import resume
+        from samedevice.tuning import resume_tuning
 
+        if RunFolder(folder).is_tuning:
+            given = {k: v for k, v in options.items() if k != "device" or not simulate}
+            go_on = partial(resume_tuning, folder, env, trust_code=trust_code, **given)
+            tune_to_the_end(go_on, folder)
+            return
         with naming_lines(where):
             trainer = resume(folder, env, trust_code=trust_code, **options)
         if trainer.options.steps is None:

@@ -64,12 +64,15 @@ def train_to_the_end(trainer: "Trainer", folder: str) -> None:
             trainer.learn()
         except KeyboardInterrupt:
             print(
-                f"Interrupted. Continue with: {_command('resume', folder, *trust)}", file=sys.stderr
+                f"Interrupted. Continue with: {command_line('resume', folder, *trust)}",
+                file=sys.stderr,
             )
             raise
-    print(f"Saved in {folder} at {trainer.steps:,} steps. Try: {_command('eval', folder, *trust)}")
+    print(
+        f"Saved in {folder} at {trainer.steps:,} steps. Try: {command_line('eval', folder, *trust)}"
+    )
 
 
-def _command(*words: str) -> str:
+def command_line(*words: str) -> str:
     quote = subprocess.list2cmdline if os.name == "nt" else shlex.join
     return quote(["samedevice", *words])

@@ -1,15 +1,14 @@
 """`samedevice train ALGO ENV`."""
 
 import re
-from itertools import count
 from pathlib import Path
+from typing import Any
 
-from samedevice.cli.flags import Parser, naming_lines, with_config
-from samedevice.cli.running import gpus_for, run, train_to_the_end
-from samedevice.errors import OptionError, did_you_mean
+from samedevice.cli.flags import naming_lines, with_config
+from samedevice.cli.running import command_line, gpus_for, run, train_to_the_end
+from samedevice.cli.training import DEFAULT_STEPS, TrainingParser, new_folder
+from samedevice.errors import OptionError
 from samedevice.options import BY_ALGORITHM
-
-DEFAULT_STEPS = 100_000
 
 DESCRIPTION = f"""\
 Train an agent: by default for {DEFAULT_STEPS:,} steps, in a new folder under runs/.
@@ -17,45 +16,46 @@ Train an agent: by default for {DEFAULT_STEPS:,} steps, in a new folder under ru
 
 EXAMPLES = """\
   samedevice train ppo CartPole-v1 --out runs/pole
+  samedevice train dqn Acrobot-v1 --seeds 0,1,2 --out runs/acrobot
   samedevice train ppo my_env.py:MyEnv --steps 50k --env-kwargs size=8 --simulate"""
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser("train", DESCRIPTION, EXAMPLES, "ALGO ENV [options]")
-    parser.add_argument("algorithm", metavar="ALGO", help=f"One of {', '.join(BY_ALGORITHM)}.")
-    parser.add_argument("env", metavar="ENV", help="A Gymnasium id, file.py:Name or module:Name.")
-    parser.add_argument("--config", metavar="FILE", help="Options in YAML or TOML. Flags win.")
-    parser.add_simulate()
-    algorithm = next((word.lower() for word in argv if word.lower() in BY_ALGORITHM), None)
-    if algorithm is not None:
-        parser.add_options(BY_ALGORITHM[algorithm].model_fields)
-    elif argv and not argv[0].startswith("-"):
-        raise OptionError(
-            f"unknown algorithm {argv[0]!r}.{did_you_mean(argv[0], BY_ALGORITHM)} Write "
-            f"`samedevice train ALGO ENV`, where ALGO is one of {', '.join(BY_ALGORITHM)}."
-        )
-    flags = parser.read(argv)
-    if algorithm is None or flags.pop("algorithm").lower() != algorithm:
-        parser.error("the algorithm comes first, and then the environment")
+    parser = TrainingParser("train", DESCRIPTION, EXAMPLES, "ALGO ENV [options]")
+    parser.add_argument(
+        "--seeds", nargs="+", metavar="S", help="A run for each, in turn, in OUT/seed-S."
+    )
+    algorithm, flags = parser.read_for_algorithm(argv)
     env, simulate = flags.pop("env"), flags.pop("simulate", False)
+    if "seeds" in flags and "seed" in flags:
+        parser.error("give --seed or --seeds, not both")
+    seeds = _seeds(flags.pop("seeds")) if "seeds" in flags else []
 
     options, where = with_config(flags)
     with naming_lines(where):
         parsed = BY_ALGORITHM[algorithm].parse(options)
     options["steps"] = parsed.steps or DEFAULT_STEPS
-    options["out"] = parsed.out or _new_folder(algorithm, env)
+    out = options["out"] = parsed.out or new_folder(algorithm, env)
+    runs: list[dict[str, Any]] = [{"seed": s, "out": str(Path(out, f"seed-{s}"))} for s in seeds]
 
     def job() -> None:
+        from samedevice.storage.folder import RunFolder
         from samedevice.trainers.opening import trainer_named
 
-        with naming_lines(where):
-            trainer = trainer_named(algorithm)(env, **options)
-        train_to_the_end(trainer, options["out"])
+        for folder in (out, *(own["out"] for own in runs)):
+            RunFolder(folder).require_unused()
+        for own in runs or [{"out": out}]:
+            with naming_lines(where):
+                trainer = trainer_named(algorithm)(env, **options | own)
+            train_to_the_end(trainer, own["out"])
+        if runs:
+            print(f"See them together: {command_line('report', out)}")
 
     return run(job, options, simulate=simulate, gpus_wanted=gpus_for(parsed))
 
 
-def _new_folder(algorithm: str, env: str) -> str:
-    name = re.sub(r"[^\w.-]", "-", env.rpartition(":")[2])
-    folders = (Path("runs", f"{algorithm}-{name}-{number}") for number in count(1))
-    return str(next(folder for folder in folders if not folder.exists()))
+def _seeds(words: list[str]) -> list[int]:
+    parts = re.findall(r"[^\s,\[\]]+", " ".join(words))
+    if not parts or not all(re.fullmatch(r"[0-9]{1,18}", part) for part in parts):
+        raise OptionError(f"--seeds takes whole numbers, as in 0,1,2, not {' '.join(words)!r:.80}.")
+    return list(dict.fromkeys(map(int, parts)))

@@ -38,6 +38,14 @@ ELSEWHERE = {
 
 MAX_ENVS = 4096
 
+# Stored apart from the other options, or not at all. A cluster runs code in whoever joins it.
+NOT_PLAIN = {"env_kwargs", "wrappers", "encoder", "out", "ray_address"}
+PLACEMENT_AND_CODE = {
+    *("device", "actor_device", "buffer_device", "threaded", "workers", "learners"),
+    *("runners", "cpus_per_runner", "gpus_per_runner"),
+    *NOT_PLAIN,
+}
+
 Activation = Annotated[Literal["tanh", "relu", "elu", "gelu", "silu", "leakyrelu"], AnyCase]
 
 
@@ -75,8 +83,8 @@ class NetArch(BaseModel):
         return str(self.pi if self.pi == self.vf else dict(self))
 
 
-class Options(BaseModel):
-    """An algorithm's options extend these. The docstring under each is its help text."""
+class Validated(BaseModel):
+    """Named values. The docstring under each is its help text."""
 
     model_config = ConfigDict(
         extra="forbid",
@@ -85,6 +93,31 @@ class Options(BaseModel):
         use_attribute_docstrings=True,
         defer_build=True,
     )
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validate `values`, and name the first that is wrong."""
+        try:
+            return cls.model_validate(dict(values))
+        except ValidationError as error:
+            problem = error.errors()[0]
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+        if not problem["loc"]:
+            raise OptionError(reason)
+        name = str(problem["loc"][0])
+        if name not in cls.model_fields:
+            raise OptionError(f"unknown option {name!r}.{cls.suggest(name)}", name)
+        raise OptionError(f"{name} cannot be {values.get(name)!r:.80}: {reason}.", name)
+
+    @classmethod
+    def suggest(cls, name: str) -> str:
+        if name in ELSEWHERE:
+            return f" Here that is {' or '.join(ELSEWHERE[name])}."
+        return did_you_mean(name, cls.model_fields) or " `--help` lists the options."
+
+
+class Options(Validated):
+    """An algorithm's options extend these."""
 
     steps: Count | None = None
     """Environment steps in the whole run, over which schedules run their course."""
@@ -183,27 +216,6 @@ class Options(BaseModel):
         """Return these options with those defaults wherever nothing was given."""
         given = self.model_fields_set - ({"net_arch"} if self.net_arch is None else set())
         return self.parse(self.defaults_for(task) | {name: getattr(self, name) for name in given})
-
-    @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
-        """Validate `values`, and name the first that is wrong."""
-        try:
-            return cls.model_validate(dict(values))
-        except ValidationError as error:
-            problem = error.errors()[0]
-        reason = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
-        if not problem["loc"]:
-            raise OptionError(reason)
-        name = str(problem["loc"][0])
-        if name not in cls.model_fields:
-            raise OptionError(f"unknown option {name!r}.{cls.suggest(name)}", name)
-        raise OptionError(f"{name} cannot be {values.get(name)!r:.80}: {reason}.", name)
-
-    @classmethod
-    def suggest(cls, name: str) -> str:
-        if name in ELSEWHERE:
-            return f" Here that is {' or '.join(ELSEWHERE[name])}."
-        return did_you_mean(name, cls.model_fields) or " `--help` lists the options."
 
     def changed(self, values: Mapping[str, Any]) -> Self:
         """Return these options with `values`, refusing what a run that has begun cannot change."""

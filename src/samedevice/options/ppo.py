@@ -77,6 +77,10 @@ class PPOOptions(ClippedOptions, ImitationOptions):
 class POCAOptions(ClippedOptions):
     attention_size: Annotated[Count, Field(multiple_of=4), Fixed] = 32
     """Width of an agent's embedding in the critic, which four heads share."""
+    # With tanh, which starts out nearly linear, agents that share weights settle on one behaviour
+    # before they can tell their roles apart.
+    activation: Annotated[Activation, Fixed] = "relu"
+    """Activation of the actors' hidden layers: tanh, relu, elu, gelu, silu or leakyrelu."""
     batch_size: Count = 256
     """Steps in a minibatch: of one agent for an actor, and of a whole team for the critic."""
     n_epochs: Count = 4

@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from samedevice.envs.spaces import Arrays
 from samedevice.errors import RunError, warn
 from samedevice.storage.checkpoint import Checkpoint, write_checkpoint
+from samedevice.storage.ledger import LEDGER
 from samedevice.storage.manifest import DamagedError, Manifest
 
 OPTIONS = "options.yaml"
@@ -36,6 +37,10 @@ class RunFolder:
     def is_one_checkpoint(self) -> bool:
         return CHECKPOINT_NAME.fullmatch(self.path.name) is not None
 
+    @property
+    def is_tuning(self) -> bool:
+        return (self.path / LEDGER).is_file()
+
     def checkpoints(self) -> list[tuple[int, Path]]:
         """Return each checkpoint's serial number and folder, oldest first."""
         names = ((CHECKPOINT_NAME.fullmatch(p.name), p) for p in self.path.glob("checkpoints/*"))
@@ -46,6 +51,11 @@ class RunFolder:
         if self.is_one_checkpoint:
             return self._open_alone(whole)
         found = self.checkpoints()
+        if self.is_tuning:
+            raise RunError(
+                f"{self.path} holds a tuning run. Its best agent is in {self.path / 'best'} once "
+                "it has ended; `samedevice resume` (sd.resume_tuning in Python) continues it."
+            )
         if not found:
             raise RunError(
                 f"{self.path} {'holds no run' if self.path.exists() else 'does not exist'}. Give "
@@ -72,7 +82,7 @@ class RunFolder:
 
     def require_unused(self) -> None:
         """Refuse, before any work is done, a folder that a new run could not have to itself."""
-        if self.checkpoints():
+        if self.checkpoints() or self.is_tuning:
             raise RunError(
                 f"{self.path} already holds a run. Choose another folder, or continue that run "
                 "with `samedevice resume` (sd.resume in Python)."
@@ -131,7 +141,7 @@ class RunFolder:
             self._lock = None
 
     def _refuse_links(self) -> None:
-        for name in (".lock", "checkpoints", "best/checkpoints", "tensorboard", *TABLES):
+        for name in (".lock", "checkpoints", "best/checkpoints", "tensorboard", "trials", *TABLES):
             if not (self.path / name).resolve().is_relative_to(self.path.resolve()):
                 raise RunError(f"{self.path / name} is a link that leads out of the run.")
 

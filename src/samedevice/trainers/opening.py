@@ -9,13 +9,14 @@ import torch
 
 from samedevice.errors import DeviceError, RunError
 from samedevice.options import references
+from samedevice.options.common import NOT_PLAIN
 from samedevice.placement import HOST, building_on_host, choose, load_weights, move, resolve
 from samedevice.policy.agent import agent_for
 from samedevice.policy.network import build_policy
 from samedevice.storage.checkpoint import AGENT, Checkpoint
 from samedevice.storage.folder import RunFolder
 from samedevice.storage.manifest import Manifest
-from samedevice.trainers.trainer import NOT_PLAIN, Trainer
+from samedevice.trainers.trainer import Trainer
 
 
 def load(
@@ -107,17 +108,19 @@ def _encoder(manifest: Manifest, given: Any, trust_code: bool) -> Any:
         if given is not None:
             raise RunError("the run has the default encoder, and another would change its network.")
         return None
-    if given is not None:
-        return given
+    return given if given is not None else trusted_encoder(manifest.encoder, trust_code)
+
+
+def trusted_encoder(name: str | None, trust_code: bool) -> str:
     again = "give it again with --encoder (encoder= in Python)"
-    if manifest.encoder is None:
+    if name is None:
         raise RunError(f"the run's encoder had no name to be stored by: {again}.")
     if not trust_code:
         raise RunError(
-            f"the run names code to import: its encoder is {manifest.encoder!r:.200}. If you "
+            f"the run names code to import: its encoder is {name!r:.200}. If you "
             f"trust it, pass --trust-code (trust_code=True), or {again}."
         )
-    return manifest.encoder
+    return name
 
 
 def _check_sizes(checkpoint: Checkpoint) -> None:

@@ -17,6 +17,7 @@ from samedevice.envs.recipe import EnvRecipe
 from samedevice.envs.stored import StoredEnv
 from samedevice.errors import OptionError, RunError, warn
 from samedevice.options import Options, references
+from samedevice.options.common import NOT_PLAIN, PLACEMENT_AND_CODE
 from samedevice.policy.agent import agent_for
 from samedevice.policy.spec import AnySpec
 from samedevice.storage.checkpoint import Checkpoint
@@ -30,14 +31,6 @@ from samedevice.training.history import History
 from samedevice.training.interrupts import deferred_interrupts
 from samedevice.training.progress import ProgressDisplay
 from samedevice.training.recorder import Recorder
-
-# Stored apart from the other options, or not at all. A cluster runs code in whoever joins it.
-NOT_PLAIN = {"env_kwargs", "wrappers", "encoder", "out", "ray_address"}
-SET_ONLY_AT_THE_START = {
-    *("device", "actor_device", "buffer_device", "threaded", "workers", "learners"),
-    *("runners", "cpus_per_runner", "gpus_per_runner"),
-    *NOT_PLAIN,
-}
 
 
 class Trainer:
@@ -151,7 +144,7 @@ class Trainer:
 
     def set(self, **options: Any) -> None:
         """Change options. They hold from the next gradient step."""
-        if refused := sorted(SET_ONLY_AT_THE_START & options.keys()):
+        if refused := sorted(PLACEMENT_AND_CODE & options.keys()):
             raise OptionError(
                 f"{refused[0]} cannot be set on a trainer. Save it and use sd.resume."
             )

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ from torch import Tensor
 from samedevice.findings.causes import Cause
 from samedevice.simulator.core.faults import warn
 from samedevice.simulator.patching import Patches
+
+NO_NCCL = "NCCL is not simulated: gloo carries the collectives"
 
 
 def _broadcast(tensor: Tensor, devices: Sequence[int]) -> list[Tensor]:
@@ -42,7 +46,7 @@ def _on_gloo(position: int) -> Callable[..., Any]:
     def create_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         backend = args[position] if len(args) > position else kwargs.get("backend")
         if "nccl" in str(backend).lower():
-            warn(Cause.NOT_SIMULATED, "NCCL is not simulated: gloo carries the collectives")
+            warn(Cause.NOT_SIMULATED, NO_NCCL)
         if "nccl" in str(backend).lower() or (backend is None and position == 0):
             if len(args) > position:
                 args = (*args[:position], "gloo", *args[position + 1 :])
@@ -53,6 +57,18 @@ def _on_gloo(position: int) -> Callable[..., Any]:
         return original(*args, **kwargs)
 
     return create_group
+
+
+class _NCCLGroup:
+    """A class, because programs also use it in `isinstance`."""
+
+    def __new__(cls, store: Any, rank: int, size: int, options: Any = None) -> Any:
+        warn(Cause.NOT_SIMULATED, NO_NCCL)
+        timeout = options if isinstance(options, timedelta) else timedelta(minutes=10)
+        return torch.distributed.ProcessGroupGloo(store, rank, size, timeout)
+
+    class Options(SimpleNamespace):
+        pass
 
 
 def _barrier(barrier: Callable[..., Any], *args: Any, device_ids: Any = None, **kw: Any) -> Any:
@@ -77,3 +93,4 @@ def install(patches: Patches) -> None:
             patches.wrap(module, "new_group", _on_gloo(2))
             patches.wrap(module, "barrier", _barrier)
             patches.set(module, is_nccl_available=lambda: True)
+        patches.set(torch.distributed, ProcessGroupNCCL=_NCCLGroup)

@@ -1,0 +1,1 @@
+"""Collecting and learning on Ray. Imported only when a run asks for it."""

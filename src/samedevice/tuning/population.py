@@ -1,0 +1,212 @@
+"""Running a search on Ray Tune, keeping its ledger, and choosing the best agent."""
+
+import json
+import math
+import random
+import shutil
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import ray
+from ray import tune
+
+from samedevice.cluster.session import Session, environment, require_free, require_room
+from samedevice.errors import RunError
+from samedevice.storage.files import retrying
+from samedevice.storage.folder import RunFolder
+from samedevice.storage.ledger import Ledger, Round
+from samedevice.training.evaluation import PERIODIC_MAX_STEPS, evaluate
+from samedevice.tuning.job import Job
+from samedevice.tuning.schedulers import Config, GivenTrials, first_configs, scheduler_for
+from samedevice.tuning.trial import NOTES, SCORE, START, trial_class
+
+FINAL_EPISODES = 20
+# The scheduler may still be copying from an older one, and a resume may go back to one.
+CHECKPOINTS_KEPT = 4
+NAME = "trial-"
+
+
+class Population(tune.Callback):
+    def __init__(self, job: Job, ledger: Ledger, folder: RunFolder, address: str | None) -> None:
+        self._job, self._ledger, self._folder, self._address = job, ledger, folder, address
+        self._rng = np.random.default_rng(ledger.options["seed"])
+        self._firsts = first_configs(ledger.space, ledger.search.population, self._rng)
+        for number, config in enumerate(self._firsts):
+            config.setdefault("seed", ledger.options["seed"] + number)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Tune pickles its callbacks for a resume of its own, which the ledger replaces."""
+        return tune.Callback, ()
+
+    def run(self, callbacks: Sequence[Any]) -> None:
+        ledger = self._ledger
+        trial = trial_class(self._job, abroad=self._address is not None)
+        self._job.trainer(self._firsts[0], None, device="cpu", actor_device=None).close()
+        if configs := self._remaining():
+            with closing(Session(self._address)):
+                sized = tune.with_resources(trial, self._resources(len(configs)))
+                with self._folder.locked():
+                    ledger.write(self._folder.path)
+                    self._fit(sized, configs, callbacks)
+        with self._folder.locked():
+            if len(ledger.finished) < ledger.search.population:
+                raise KeyboardInterrupt  # Tune takes Ctrl-C as a wish to stop, and returns
+            if configs or ledger.best_trial is None:
+                self._keep_best()
+
+    def _remaining(self) -> dict[int, Config]:
+        """Return each unfinished trial's config, with the checkpoint that it goes on from."""
+        ledger, configs = self._ledger, {}
+        ledger.rewind()
+        for trial in sorted({*range(ledger.search.population)} - {*ledger.finished}):
+            last = ledger.newest(trial)
+            start = last and str(self._checkpoint(ledger.source_for(last)))
+            configs[trial] = (last.config if last else self._firsts[trial]) | {START: start}
+        return configs
+
+    def _checkpoint(self, done: Round) -> Path:
+        path = self._folder.path / done.checkpoint
+        if not (path / NOTES).resolve().is_relative_to(self._folder.path.resolve()):
+            raise RunError(f"{path} is a link that leads out of the run.")
+        if not (path / NOTES).is_file():
+            raise RunError(f"trial {done.trial}'s checkpoint is missing from {path}.")
+        return path
+
+    def _resources(self, count: int) -> dict[str, float]:
+        """Trials that the scheduler compares in step all run at once, so each keeps its actor."""
+        search = self._ledger.search
+        at_once, gpus = count if search.exploits else 1, search.gpus_per_trial
+        cores = ray.cluster_resources().get("CPU", 1)
+        cpus = search.cpus_per_trial or min(max(100 * cores // at_once / 100, 0.01), 1)
+        remedy = "Lower population, gpus_per_trial or cpus_per_trial."
+        require_room(at_once, "trials", cpus, gpus, remedy)
+        require_free(at_once, "trials", cpus, gpus)
+        return {"cpu": cpus, "gpu": gpus}
+
+    def _fit(self, trial: Any, configs: dict[int, Config], callbacks: Sequence[Any]) -> None:
+        ledger, numbers, names = self._ledger, iter(configs), {}
+
+        def name(new: Any) -> str:
+            if new.trial_id not in names:
+                names[new.trial_id] = f"{NAME}{next(numbers)}"
+            return names[new.trial_id]
+
+        def tried() -> list[Config]:
+            return [*self._firsts, *(done.config for done in ledger.rounds)]
+
+        home = self._folder.path / "trials"
+        search = tune.TuneConfig(
+            scheduler=scheduler_for(ledger.search, ledger.space, tried, self._rng),
+            search_alg=GivenTrials(list(configs.values())),
+            num_samples=len(configs),
+            reuse_actors=True,
+            trial_name_creator=name,
+            trial_dirname_creator=name,
+        )
+        running = tune.RunConfig(
+            name=f"part-{1 + len(list(home.glob('part-*')))}",
+            storage_path=str(home),
+            callbacks=[self, *callbacks],
+            verbose=0,
+            failure_config=tune.FailureConfig(fail_fast=True),
+            checkpoint_config=tune.CheckpointConfig(
+                num_to_keep=CHECKPOINTS_KEPT, checkpoint_frequency=1, checkpoint_at_end=True
+            ),
+        )
+        keys = dict.fromkeys(next(iter(configs.values())), tune.choice([None]))
+        with _tune_settings(int(self._rng.integers(2**32)), len(configs)):
+            results = tune.Tuner(
+                trial, param_space=keys, tune_config=search, run_config=running
+            ).fit()
+        for error in results.errors:
+            error = getattr(error, "cause", error)
+            error.add_note(f"This was in a trial. Resume {self._folder.path} to go on.")
+            raise error
+
+    def on_trial_result(
+        self, iteration: int, trials: list[Any], trial: Any, result: Config, **info: Any
+    ) -> None:
+        ledger, score = self._ledger, result[SCORE]
+        done = Round(
+            trial=_number(trial),
+            parent=_number(result["parent"]),
+            score=None if math.isnan(score) else score,
+            **{name: result[name] for name in ("round", "steps", "options")},
+            config=json.loads(result["searched"]),
+        )
+        ledger.rounds = sorted([*ledger.rounds, done], key=lambda each: (each.round, each.trial))
+        if ledger.options.get("progress", True):
+            print(_described(done, ledger.search.rounds), file=sys.stderr, flush=True)
+
+    def on_checkpoint(
+        self, iteration: int, trials: list[Any], trial: Any, checkpoint: Any, **info: Any
+    ) -> None:
+        done, root = self._ledger.newest(_number(trial)), self._folder.path.resolve()
+        assert done is not None
+        done.checkpoint = Path(checkpoint.path).resolve().relative_to(root).as_posix()
+        self._ledger.write(self._folder.path)
+
+    def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        self._ledger.finished.append(_number(trial))
+        self._ledger.write(self._folder.path)
+
+    def _keep_best(self) -> None:
+        """All play the same episodes, since a score from training includes exploration."""
+        ledger, best = self._ledger, self._folder.path / "best"
+        lasts = [r for t in range(ledger.search.population) if (r := ledger.newest(t))]
+        returns = {}
+        for last in lasts:
+            if not last.checkpoint or not (self._checkpoint(last) / "checkpoints").is_dir():
+                continue  # it diverged
+            placed = {"device": "cpu", "actor_device": None, "workers": 0}
+            with self._job.trainer(last.config, self._checkpoint(last), **placed) as trainer:
+                played = evaluate(trainer.agent, None, FINAL_EPISODES, max_steps=PERIODIC_MAX_STEPS)
+                returns[last.trial] = played.mean_return, last.steps
+                if max(returns, key=returns.__getitem__) == last.trial:
+                    shutil.rmtree(best.with_name(".best"), ignore_errors=True)
+                    trainer.save(best.with_name(".best"))
+                    ledger.best_trial, ledger.best_return = last.trial, played.mean_return
+        if returns:
+            shutil.rmtree(best, ignore_errors=True)
+            retrying(lambda: best.with_name(".best").rename(best))
+        ledger.write(self._folder.path)
+
+
+def _number(trial: Any) -> int:
+    return int(str(trial).removeprefix(NAME))
+
+
+def _described(done: Round, rounds: int) -> str:
+    score = "-" if done.score is None else f"{done.score:.4g}"
+    values = (
+        f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}"
+        for name, value in done.options.items()
+        if name != "seed"
+    )
+    origin = f"  (from trial {done.parent})" * (done.parent != done.trial)
+    return (
+        f"round {done.round}/{rounds}  trial {done.trial}  {done.steps:,} steps  return {score}  "
+        f"{' '.join(values)}{origin}"
+    )
+
+
+@contextmanager
+def _tune_settings(seed: int, trials: int) -> Iterator[None]:
+    """The schedulers draw from the global generators, which are seeded and then given back."""
+    states: Any = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    variables = {"TUNE_MAX_PENDING_TRIALS_PG": str(trials), "RAY_AIR_NEW_OUTPUT": "0"}
+    variables["TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S"] = "0"
+    try:
+        with environment(variables), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="sklearn|scipy|ray")
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])

@@ -1,0 +1,191 @@
+"""Searching for options, on real Ray where a test says so."""
+
+import csv
+import json
+import signal
+import subprocess
+import sys
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+from ray import tune
+
+import samedevice as sd
+from samedevice.cli.main import main
+from samedevice.cluster.session import Session
+from samedevice.options import PPOOptions
+from samedevice.options.search import Dimension, options_in
+from samedevice.storage.ledger import Ledger
+from samedevice.tuning.schedulers import first_configs, perturbed
+from tests.support.envs import Counter, Faulty
+from tests.support.training import COMMON, ON_POLICY, ROOT, assert_same_weights, command
+
+SMALL = COMMON | ON_POLICY | {"device": "auto"}
+SPACE = {"learning_rate": "log:1e-5:1e-3", "gamma": "0.9:0.999"}
+STORED = ROOT / "tests/tuning/stored"
+
+
+def test_ranges_are_read_as_people_write_them():
+    assert Dimension.parse("x", "LOG: 1e-5 : 1e-3") == Dimension("log10_x", -5, -3)
+    assert Dimension.parse("x", (1, "2k")) == Dimension.parse("x", "1:2000")
+    assert Dimension.parse("x", "[64, 64],[8]").choices == ([64, 64], [8])
+    config = {"log10_learning_rate": -3, "n_epochs": 2.6, "gamma": 0.5}
+    assert options_in(config, PPOOptions) == {"learning_rate": 1e-3, "n_epochs": 3, "gamma": 0.5}
+
+
+def test_a_log_range_is_searched_in_log_space_and_never_left():
+    space, rng = [Dimension.parse("rate", "log:1e-5:1e-1")], np.random.default_rng(0)
+    configs = first_configs(space, 4, rng)
+    assert sorted(int(np.floor(each["log10_rate"])) for each in configs) == [-5, -4, -3, -2]
+    for _ in range(200):
+        configs.append(perturbed(configs[-1], space, rng))
+    assert all(-5 <= each["log10_rate"] <= -1 for each in configs)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--space learnig_rate=0:1", "Did you mean learning_rate?"),
+        ("--space gamma", "NAME=RANGE"),
+        ("--space gamma=0.9:1.5", "gamma cannot be 1.5"),
+        ("--space gamma=0.9:0.1", "LOW < HIGH"),
+        ("--space gamma=log:0:1", "0 < LOW"),
+        ("--space gamma=a:b", "is no range"),
+        ("--space gamma=0.9,0.99", "a range of numbers for pb2"),
+        ("--space memory_size=8:16", "The asha scheduler can"),
+        ("--space gamma=0:1 --population 1", "at least 2"),
+        ("--space gamma=0:1 --runners 2", "no runners"),
+        ("--space gamma=0:1 --device cuda", "gpus_per_trial"),
+        ("", "give a space"),
+    ],
+)
+def test_bad_input_is_refused_before_ray_starts(local_ray, tmp_path, capsys, flags, message):
+    assert main(["tune", "ppo", "CartPole-v1", "--out", f"{tmp_path}/o", *flags.split()]) == 2
+    assert message in capsys.readouterr().err and not (tmp_path / "o").exists()
+
+
+def test_a_new_config_holds_from_the_first_step_after_an_exploit(local_ray, tmp_path, monkeypatch):
+    kind = sd.trainable("ppo", "CartPole-v1", steps_per_report=64, **SMALL)
+    donor, heir = kind({"log10_learning_rate": -2, "seed": 1}), kind({"seed": 2})
+    donor.train()
+    donor.save_checkpoint(tmp_path)
+    heir.train()
+    assert heir.reset_config({"log10_learning_rate": -4, "gamma": 0.5, "seed": 2})
+    heir.load_checkpoint(tmp_path)
+    assert_same_weights(heir.trainer.agent, donor.trainer.agent)
+
+    rates, fused = [], torch._fused_adam_
+    heir.trainer.set(fused=False)
+    monkeypatch.setattr(
+        torch, "_fused_adam_", lambda *a, **k: (rates.append(k["lr"]), fused(*a, **k))
+    )
+    result = heir.train()
+    assert set(rates) == {1e-4} == {result["learning_rate"]}
+    assert result["options"] == {"learning_rate": 1e-4, "gamma": 0.5, "seed": 1}
+
+
+@pytest.mark.parametrize("folder", sorted(STORED.iterdir()), ids=lambda path: path.name)
+def test_ledgers_of_every_format_version_open_and_give_their_lineage(folder):
+    ledger = Ledger.read(folder)
+    with (folder / "schedules.csv").open() as file:
+        rows = [(int(r["of_trial"]), int(r["trial"])) for r in csv.DictReader(file)]
+    assert [(t, each.trial) for t in range(4) for each in ledger.schedule(t)] == rows
+    assert ledger.exploits
+
+
+def test_a_ledger_cannot_point_outside_its_folder(tmp_path):
+    whole = json.loads((STORED / "v1/tuning.json").read_text())
+    whole["content"]["rounds"][0]["checkpoint"] = "../elsewhere"
+    (tmp_path / "tuning.json").write_text(json.dumps(whole))
+    with pytest.raises(sd.SamedeviceError, match="is damaged"):
+        sd.resume_tuning(tmp_path)
+
+
+class Witness(tune.Callback):
+    def __init__(self):
+        self.results = []
+
+    def on_trial_result(self, iteration, trials, trial, result, **info):
+        self.results.append(result)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "env",
+    [
+        "CartPole-v1",
+        pytest.param(f"{ROOT}/examples/envs/dials.py:DialsEnv", marks=pytest.mark.sample),
+    ],
+    ids=["cartpole", "dials"],
+)
+def test_pb2_on_quarter_gpus(local_ray, tmp_path, env):
+    witness = Witness()
+    options = SMALL | {"steps": 640, "rounds": 5, "gpus_per_trial": 0.25, "callbacks": [witness]}
+    with sd.simulate() as gpu:
+        result = sd.tune("ppo", env, SPACE, out=tmp_path, **options)
+    assert not gpu.findings and gpu.operators["cuda:0"] and result.exploits >= 3
+    assert len(witness.results) == 20 and len({each["pid"] for each in witness.results}) == 4
+    for each in witness.results:  # the metric is the very number that the optimizer was given
+        proposed = 10 ** json.loads(each["searched"])["log10_learning_rate"]
+        assert each["learning_rate"] == each["options"]["learning_rate"] == pytest.approx(proposed)
+    assert [each["steps"] for each in result.schedule] == [128, 256, 384, 512, 640]
+    assert sd.evaluate(sd.load(result.best), env).mean_return == result.best_return
+
+
+@pytest.mark.slow
+def test_asha_stops_trials_and_searches_what_pbt_cannot(local_ray, tmp_path):
+    space = {"learning_rate": "log:1e-5:1e-1", "net_arch": [[4], [8, 8]]}
+    options = {k: v for k, v in SMALL.items() if k != "net_arch"} | {"steps": 1500, "rounds": 5}
+    sd.tune("ppo", "CartPole-v1", space, scheduler="asha", population=6, out=tmp_path, **options)
+    ledger = Ledger.read(tmp_path)
+    assert 6 <= len(ledger.rounds) < 30 and not ledger.exploits
+
+
+@pytest.mark.slow
+def test_a_trial_that_diverges_is_replaced(local_ray, tmp_path):
+    space, options = {"learning_rate": [1e-3, 1e30]}, {"population": 2, "steps": 256, "rounds": 4}
+    result = sd.tune("ppo", "Pendulum-v1", space, scheduler="pbt", out=tmp_path, **SMALL, **options)
+    assert result.exploits and Ledger.read(tmp_path).newest(result.best_trial).steps == 256
+
+
+@pytest.mark.slow
+def test_what_cannot_run_ends_the_search_with_its_cause(local_ray, tmp_path):
+    options = SMALL | {"steps": 64, "rounds": 2, "population": 2}
+    with closing(Session(None)):
+        with pytest.raises(sd.SamedeviceError, match="but the cluster has"):
+            sd.tune("ppo", Counter, SPACE, out=tmp_path, cpus_per_trial=4000, **options)
+        with pytest.raises(ZeroDivisionError):
+            sd.tune(
+                "ppo", lambda: Faulty(Counter(), lambda *_: 1 / 0), SPACE, out=tmp_path, **options
+            )
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
+@pytest.mark.parametrize(("ending", "scheduler"), [("SIGKILL", "pb2"), ("SIGINT", "none")])
+def test_a_search_that_was_stopped_resumes(local_ray, tmp_path, ending, scheduler):
+    words = [sys.executable, "-m", "samedevice", "tune", "ppo", "CartPole-v1", "--out", tmp_path]
+    words += f"--space gamma=0.9:0.99 --population 2 --steps 40k --scheduler {scheduler}".split()
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if line.startswith("round 4/"))
+        process.send_signal(getattr(signal, ending))
+        assert process.wait(120)
+    result = command("resume", tmp_path)
+    assert result.returncode == 0 and "round 10/10" in result.stderr, result.stderr
+    done = [(each.round, each.trial) for each in Ledger.read(tmp_path).rounds]
+    assert done == [(number, trial) for number in range(1, 11) for trial in range(2)]
+    assert sd.resume(tmp_path / "best").steps >= 40_000
+
+
+@pytest.mark.slow
+def test_the_trainable_runs_in_a_users_own_tuner(local_ray, tmp_path):
+    with closing(Session(None)):
+        results = tune.Tuner(
+            sd.trainable("ppo", Counter, steps=64, steps_per_report=32, **SMALL),
+            param_space={"gamma": tune.grid_search([0.5, 0.9])},
+            run_config=tune.RunConfig(storage_path=str(tmp_path), verbose=0),
+        ).fit()
+    assert {each.metrics["options"]["gamma"] for each in results} == {0.5, 0.9}
+    assert sd.resume(results[0].checkpoint.path, Counter).steps == 64
