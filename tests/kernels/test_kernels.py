@@ -1,5 +1,9 @@
 """Every kernel gives what autograd gives."""
 
+import os
+import shutil
+
+import numba
 import numpy as np
 import pytest
 import torch
@@ -7,13 +11,14 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
+import samedevice as sd
 from samedevice.algorithms.learnable import Clock
 from samedevice.algorithms.minibatches import Minibatches
-from samedevice.algorithms.ppo import ppo_loss
-from samedevice.kernels.ppo import LossSettings, backpropagate
+from samedevice.kernels.arrays import LossSettings
+from samedevice.kernels.layers import tanh
 from samedevice.policy.plain import plain_view
 from tests.support.envs import ACTIONS, VECTOR, Strict
-from tests.support.training import assert_same_weights, next_batch, small
+from tests.support.training import ROOT, assert_same_weights, command, next_batch, small
 
 FLAT = spaces.Dict(x=VECTOR, k=spaces.MultiDiscrete([2, 3]), b=spaces.MultiBinary(2))
 NETWORKS = st.fixed_dictionaries(
@@ -28,7 +33,7 @@ MASKS = st.sampled_from([None, "info"])
 SETTINGS = st.builds(
     LossSettings,
     clip=st.sampled_from([0.05, 0.3]),
-    value_clip=st.sampled_from([None, 0.1]),
+    value_clip=st.sampled_from([np.inf, 0.1]),
     vf_coef=st.sampled_from([0.0, 0.5]),
     ent_coef=st.sampled_from([0.0, 0.3]),
     kl_coef=st.sampled_from([0.0, 2.0]),
@@ -54,14 +59,15 @@ def test_ppo_gradients(network, action, mask, settings, logit_scale):
     targets["old_values"] = batch.estimates["values"] + shifts[1]
     minibatches = Minibatches(batch, targets, learner, batch_size=32)
 
-    loss, expected = ppo_loss(policy, next(minibatches.epoch()), settings)
-    learner.optimizer.backpropagate(loss)
-    (gradient,) = learner.optimizer.gradients
-    expected["gradient"] = gradient.clone()
-    gradient.fill_(torch.nan)
-    parts = backpropagate(plain_view(policy), next(minibatches.epoch_on_host(0)), settings)
-    for name, value in (parts | {"gradient": gradient}).items():
-        assert_close(value, expected[name])
+    trainer.set(learning_rate=0, max_grad_norm=None)
+    (gradient,), results = learner.optimizer.gradients, []
+    for run_epoch in learner._fused_epoch, learner._epoch:
+        gradient.fill_(torch.nan)
+        log_ratio = run_epoch(minibatches, 0, settings, Clock(0, None))
+        losses = [*map(learner.take_metrics().get, ["policy_loss", "value_loss", "entropy"])]
+        results.append((log_ratio, gradient.clone(), *torch.tensor(losses)))
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected)
 
 
 @given(
@@ -96,3 +102,54 @@ def test_a_run_acts_and_learns_the_same_on_both_paths(algorithm, action):
 
     assert plain_view(agent(True).policy) is not None
     assert_same_weights(agent(True), agent(False), tolerance=1e-5)
+
+
+@given(st.sampled_from([None, 0.01, 1e3]), st.integers(0, 99))
+def test_adam(max_grad_norm, seed):
+    fused, plain = (small("PPO", Strict)._learner.algorithms[0].optimizer for _ in range(2))
+    for gradient in np.random.default_rng(seed).normal(size=(5, len(fused.weights[0]))):
+        for optimizer, step in (fused, fused.step_in_kernel), (plain, plain.step):
+            optimizer.gradients[0].copy_(torch.from_numpy(gradient))
+            step(0.1, max_grad_norm)
+    for name in "weights", "means", "squares":
+        assert_close(getattr(fused, name)[0], getattr(plain, name)[0])
+
+
+def test_tanh_is_right_to_float32s_precision():
+    points = np.float32([0, 1e-20, -1e-4, *np.linspace(-12, 12, 999), np.inf, -np.inf, np.nan])
+    compiled = numba.njit(lambda x: tanh(x))
+    np.testing.assert_allclose([*map(compiled, points)], np.tanh(points), rtol=1e-6)
+
+
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+@pytest.mark.parametrize("algorithm", ["PPO", "DQN"])
+def test_a_weight_that_is_not_a_number_stops_the_run(algorithm, activation):
+    trainer = small(algorithm, lambda: Strict(mask="info"), activation=activation)
+    trainer.step()
+    trainer.agent.policy.actor.weight0.data[0, 0] = torch.nan
+    with pytest.raises(sd.SamedeviceError, match="diverged"):
+        trainer.step()
+
+
+@pytest.mark.parametrize(
+    ("options", "path"),
+    [
+        ({}, "fused kernels"),
+        ({"fused": False}, "autograd (as asked)"),
+        ({"memory": "gru"}, "autograd (for memory)"),
+    ],
+)
+def test_the_run_says_which_path_it_took(options, path):
+    assert path in repr(small("PPO", Strict, **options))
+
+
+@pytest.mark.slow
+def test_compiling_is_announced_and_cached_where_the_install_cannot_be_written(tmp_path):
+    ignored = shutil.ignore_patterns("__pycache__")
+    package = shutil.copytree(ROOT / "src/samedevice", tmp_path / "samedevice", ignore=ignored)
+    (package / "kernels/__pycache__").touch()  # which stops even an administrator
+    homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "LOCALAPPDATA", "PYTHONPATH"], str(tmp_path))
+    for is_first in True, False:
+        words = "train", "ppo", "CartPole-v1", "--steps", "1k"
+        result = command(*words, cwd=tmp_path, env=os.environ | homes)
+        assert result.returncode == 0 and ("kernels, once" in result.stderr) == is_first

@@ -63,6 +63,11 @@ class Algorithm(Learnable[OptionsT], ABC):
     def trained(self) -> list[nn.Module]:
         return [self.policy, self.networks]
 
+    @property
+    def kernel_obstacle(self) -> str | None:
+        """Why updates use autograd, or None if they use the kernels."""
+        return "for this algorithm"
+
     @abstractmethod
     def sampling(self, clock: Clock) -> Sampling:
         """Say how the next batch is to be collected."""

@@ -1,5 +1,8 @@
 """Deep Q-learning (Mnih et al., 2015): double, dueling, n-step, and with branching actions."""
 
+from collections.abc import Callable
+from functools import cached_property, partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,12 +15,11 @@ from samedevice.algorithms.replay import Draw
 from samedevice.envs.actions import CHOICES, ActionCodec
 from samedevice.envs.masks import MASK
 from samedevice.errors import EnvError
-from samedevice.kernels import dqn as kernel
-from samedevice.kernels.policy import PlainPolicy
+from samedevice.kernels.arrays import NO_REALS, Steps
 from samedevice.options import DQNOptions
 from samedevice.policy.network import Policy
 from samedevice.policy.normaliser import Tensors
-from samedevice.policy.plain import plain_view
+from samedevice.policy.plain import kernels, obstacle, plain_view
 
 # What exploration_fraction is a part of when the run has no stated length.
 ASSUMED_STEPS = 100_000
@@ -66,8 +68,14 @@ class DQNAlgorithm(OffPolicyAlgorithm[DQNOptions]):
 
     def prepare(self) -> None:
         super().prepare()
+        self._models = plain_view(self.policy), plain_view(self.target)
         self._follower = Follower(self.policy, self.target)
-        self._plain, self._plain_target = plain_view(self.policy), plain_view(self.target)
+
+    @property
+    def kernel_obstacle(self) -> str | None:
+        if not self.options.fused:
+            return "as asked"
+        return None if self._models[0] else obstacle(self.policy)
 
     def sampling(self, clock: Clock) -> Sampling:
         options = self.options
@@ -86,8 +94,8 @@ class DQNAlgorithm(OffPolicyAlgorithm[DQNOptions]):
         super().update(batch, clock)
 
     def learn(self, draw: Draw, clock: Clock) -> Tensor:
-        if self.options.fused and self._plain and self._plain_target:
-            return self._learn_in_numpy(self._plain, self._plain_target, draw, clock)
+        if not self.kernel_obstacle:
+            return self._learn_fused(draw, clock)
         policy, steps = self.policy, self.transitions(draw, {})
         with torch.no_grad():
             after, best = policy.normaliser(steps.next), None
@@ -105,13 +113,15 @@ class DQNAlgorithm(OffPolicyAlgorithm[DQNOptions]):
         self.log(value_loss=loss)
         return values.detach() - targets
 
-    def _learn_in_numpy(
-        self, online: PlainPolicy, target: PlainPolicy, draw: Draw, clock: Clock
-    ) -> Tensor:
-        now, after = map(self.replay.columns.gather, (draw.now, draw.next))
-        future = kernel.next_values(online, target, after, self.options.double)
-        targets = draw.targets["rewards"] + draw.targets["discounts"] * future
-        loss, errors = kernel.backpropagate(online, now, targets, draw.targets.get("weights"))
-        self.apply_gradients(clock)
-        self.log(value_loss=torch.from_numpy(loss))
+    def _learn_fused(self, draw: Draw, clock: Clock) -> Tensor:
+        weights = draw.targets.get("weights", NO_REALS.ravel())
+        targets = draw.targets["rewards"], draw.targets["discounts"], weights
+        loss, errors = self._kernel((draw.steps, draw.next_rows), targets, self.options.double)
+        self.apply_gradients(clock, fused=True)
+        self.log_sample("value_loss", loss)
         return torch.from_numpy(errors)
+
+    @cached_property
+    def _kernel(self) -> Callable[..., tuple[float, np.ndarray]]:
+        replay = Steps.of(self.replay.columns.on_host(slice(None)))
+        return partial(kernels("dqn").backpropagate, *self._models, replay)

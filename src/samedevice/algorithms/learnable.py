@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from samedevice.algorithms.optimizer import Adam
 from samedevice.algorithms.peers import Peers
 from samedevice.options import Options, scheduled_value
-from samedevice.placement import HOST, download, load_weights
+from samedevice.placement import HOST, download, load_weights, upload
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 
@@ -46,6 +46,7 @@ class Learnable(Generic[OptionsT]):
         self.peers = Peers()
         self.device = HOST
         self._tensors: dict[str, list[Tensor]] = defaultdict(list)
+        self._samples: dict[str, list[float]] = defaultdict(list)
         self._numbers: dict[str, float] = {}
 
     def trained(self) -> list[nn.Module]:
@@ -65,9 +66,10 @@ class Learnable(Generic[OptionsT]):
         self.optimizer.backpropagate(loss)
         self.apply_gradients(clock)
 
-    def apply_gradients(self, clock: Clock) -> None:
+    def apply_gradients(self, clock: Clock, *, fused: bool = False) -> None:
         self.peers.combine(self.optimizer.gradients)
-        self.optimizer.step(self.learning_rate(clock), self.options.max_grad_norm)
+        step = self.optimizer.step_in_kernel if fused else self.optimizer.step
+        step(self.learning_rate(clock), self.options.max_grad_norm)
 
     def learning_rate(self, clock: Clock) -> float:
         rate = self._numbers["learning_rate"] = clock.read(self.options.learning_rate)
@@ -81,12 +83,18 @@ class Learnable(Generic[OptionsT]):
             else:
                 self._numbers[name] = value
 
+    def log_sample(self, name: str, value: float) -> None:
+        """Report a number from a kernel, which is averaged as a tensor would be."""
+        self._samples[name].append(value)
+
     def take_metrics(self) -> dict[str, float]:
         """Return what was logged since the last call. The tensors cross in one copy."""
         means = {name: torch.stack(values).mean() for name, values in self._tensors.items()}
+        means |= upload({k: np.array(sum(v) / len(v)) for k, v in self._samples.items()}, HOST)
         self.peers.average(list(means.values()))
         metrics = {name: float(mean) for name, mean in download(means).items()} | self._numbers
         self._tensors.clear()
+        self._samples.clear()
         self._numbers = {}
         return metrics
 

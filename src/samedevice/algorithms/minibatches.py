@@ -41,7 +41,7 @@ class Minibatches:
         self._columns = list(columns)
         if batch.memory is not None:
             columns[STATE] = batch.memory
-        self._arrays = {name: a.reshape(-1, *a.shape[2:]) for name, a in columns.items()}
+        self.arrays = {name: a.reshape(-1, *a.shape[2:]) for name, a in columns.items()}
         self._device, self._peers = algorithm.device, algorithm.peers
 
         length = None if batch.memory is None else algorithm.options.sequence_length
@@ -65,13 +65,13 @@ class Minibatches:
             for index, (plan, _) in enumerate(plans)
             for name, array in plan.items()
         }
-        return upload(self._arrays | plans, self._device)
+        return upload(self.arrays | plans, self._device)
 
-    def epoch_on_host(self, epoch: int) -> Iterator[Arrays]:
-        """The same minibatches for a kernel, which takes no memory."""
+    def plans(self, epoch: int) -> Iterator[Arrays]:
+        """The same minibatches for a kernel: their rows of `arrays`, and what is standardised."""
         for plan, share in self._plans[epoch]:
             self._peers.share = share
-            yield plan | {name: self._arrays[name].take(plan[ROWS], 0) for name in self._columns}
+            yield plan
         self._peers.share = None
 
     def epoch(self, epoch: int = 0) -> Iterator[Tensors]:

@@ -4,13 +4,17 @@ With small networks a step costs its calls rather than its arithmetic. Here zero
 stepping are one call each. `torch.optim.Adam` would also take a second and 70 MiB to import.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from samedevice.placement import download, upload
+from samedevice.policy.layers import flatten
+from samedevice.policy.plain import kernels
 
 BETAS = (0.9, 0.999)
 
@@ -28,7 +32,8 @@ class Adam:
         recurrent = [m for m in network.modules() if isinstance(m, nn.RNNBase)]
         apart = [p for p in nn.ModuleList(recurrent).parameters() if p.requires_grad]
         known = set(apart)
-        flat = _flatten([p for p in network.parameters() if p.requires_grad and p not in known])
+        together = [p for p in network.parameters() if p.requires_grad and p not in known]
+        flat = flatten(together, with_gradients=True)
         for parameter in apart:
             parameter.grad = torch.zeros_like(parameter)
         self.weights = [flat, *apart]
@@ -62,6 +67,16 @@ class Adam:
             maximize=False,
         )
 
+    def step_in_kernel(self, learning_rate: float, max_grad_norm: float | None) -> None:
+        """The same step, for weights that are all in the flat buffer, on the CPU."""
+        self._kernel(learning_rate, max_grad_norm or math.inf)
+
+    @cached_property
+    def _kernel(self) -> Callable[[float, float], None]:
+        tensors = *self.weights, *self.gradients, *self.means, *self.squares, self.count.view(1)
+        state = tuple(tensor.numpy() for tensor in tensors)
+        return partial(kernels("adam").step, state, BETAS, self.eps)
+
     def forget(self) -> None:
         """Start afresh, as for another loss."""
         for tensor in self._moments().values():
@@ -79,17 +94,3 @@ class Adam:
         saved = upload(state, self.count.device)
         for name, tensor in self._moments().items():
             tensor.copy_(saved[name])
-
-
-def _flatten(parameters: list[nn.Parameter]) -> Tensor:
-    """Make the parameters views of one tensor, and their gradients views of its gradient."""
-    flat = parameters[0].new_zeros(sum(parameter.numel() for parameter in parameters))
-    flat.grad = torch.zeros_like(flat)
-    offset = 0
-    for parameter in parameters:
-        # The strides of a dense copy, so that channels-last weights stay channels-last.
-        layout = parameter.shape, torch.empty_like(parameter).stride(), offset
-        parameter.data = flat.as_strided(*layout).copy_(parameter.data)
-        parameter.grad = flat.grad.as_strided(*layout)
-        offset += parameter.numel()
-    return flat

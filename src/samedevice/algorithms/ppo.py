@@ -1,6 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
-from collections.abc import Iterator
+import math
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,18 +11,17 @@ from torch.nn import functional as F
 from samedevice.algorithms.base import Algorithm
 from samedevice.algorithms.batch import Batch, Sampling
 from samedevice.algorithms.learnable import Clock
-from samedevice.algorithms.minibatches import Minibatches
+from samedevice.algorithms.minibatches import ROWS, Minibatches
 from samedevice.algorithms.returns import generalised_advantages
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
-from samedevice.kernels import ppo as kernel
-from samedevice.kernels.ppo import LossSettings
+from samedevice.kernels.arrays import NO_REALS, LossSettings, Steps
 from samedevice.options import ClippedOptions, PPOOptions
-from samedevice.placement import HOST, download, upload
+from samedevice.placement import download
 from samedevice.policy.custom import refreshing, running_norms
 from samedevice.policy.network import Policy
 from samedevice.policy.normaliser import Tensors
-from samedevice.policy.plain import plain_view
+from samedevice.policy.plain import kernels, obstacle, plain_view
 from samedevice.policy.statistics import RewardScale
 
 KL_TOLERANCE = 1.5
@@ -54,7 +53,7 @@ def ppo_loss(policy: Policy, rows: Tensors, settings: LossSettings) -> tuple[Ten
     parts = {"policy_loss": loss}
     if "returns" in rows:
         values = policy.critic(features.value).squeeze(1)
-        if (reach := settings.value_clip) is not None:
+        if (reach := settings.value_clip) < math.inf:
             values = rows["old_values"] + (values - rows["old_values"]).clamp(-reach, reach)
         parts["value_loss"] = F.mse_loss(values, rows["returns"])
         loss = loss.add(parts["value_loss"], alpha=settings.vf_coef)
@@ -85,7 +84,13 @@ class PPOAlgorithm(Algorithm[ClippedOptions]):
 
     def prepare(self) -> None:
         super().prepare()
-        self._plain = plain_view(self.policy)
+        self._model = plain_view(self.policy)
+
+    @property
+    def kernel_obstacle(self) -> str | None:
+        if not self.options.fused or self.amend_loss:
+            return "for cloning" if self.options.fused else "as asked"
+        return None if self._model else obstacle(self.policy)
 
     def sampling(self, clock: Clock) -> Sampling:
         return Sampling(self.options.n_steps, estimates=True)
@@ -102,41 +107,57 @@ class PPOAlgorithm(Algorithm[ClippedOptions]):
             epochs=options.n_epochs,
             standardise="advantages" if options.normalize_advantage else None,
         )
+        run_epoch = self._epoch if self.kernel_obstacle else self._fused_epoch
         with policy.learning(repeatable=True):
             for epoch in range(options.n_epochs):
-                log_ratios = []
-                for parts in self._gradients(minibatches, epoch, settings, clock):
-                    self.apply_gradients(clock)
-                    log_ratios.append(parts.pop("log_ratio"))
-                    self.log(**parts)
+                log_ratio = run_epoch(minibatches, epoch, settings, clock)
                 limit = options.target_kl
-                if limit is not None and self._kl_on_host(log_ratios) > KL_TOLERANCE * limit:
+                if limit is not None and self._kl_on_host(log_ratio) > KL_TOLERANCE * limit:
                     break
         if policy.spec.custom_encoder and (norms := running_norms(policy)):
             with refreshing(norms):
                 for minibatch in minibatches.epoch():
                     policy.features(minibatch)
 
-        log_ratio = torch.cat(log_ratios)
         clipped = (log_ratio.expm1().abs() > settings.clip).float().mean()
         self.log(approx_kl=approximate_kl(log_ratio), clip_fraction=clipped)
         self.log(clip_range=settings.clip, epochs=epoch + 1)
 
-    def _gradients(
+    def _epoch(
         self, minibatches: Minibatches, epoch: int, settings: LossSettings, clock: Clock
-    ) -> Iterator[Tensors]:
-        """Give the optimizer each minibatch's gradient in turn, and yield the loss's parts."""
-        if self.options.fused and self._plain and not self.amend_loss:
-            for arrays in minibatches.epoch_on_host(epoch):
-                yield upload(kernel.backpropagate(self._plain, arrays, settings), HOST)
-        else:
-            for rows in minibatches.epoch(epoch):
-                loss, parts = ppo_loss(self.policy, rows, settings)
-                self.backpropagate(loss, clock)
-                yield parts
+    ) -> Tensor:
+        """Take a gradient step on each minibatch, and return the log of each row's ratio."""
+        log_ratios = []
+        for rows in minibatches.epoch(epoch):
+            loss, parts = ppo_loss(self.policy, rows, settings)
+            self.descend(loss, clock)
+            log_ratios.append(parts.pop("log_ratio"))
+            self.log(**parts)
+        return torch.cat(log_ratios)
 
-    def _kl_on_host(self, log_ratios: list[Tensor]) -> float:
-        kl = approximate_kl(torch.cat(log_ratios))
+    def _fused_epoch(
+        self, minibatches: Minibatches, epoch: int, settings: LossSettings, clock: Clock
+    ) -> Tensor:
+        arrays, backpropagate, log_ratios = minibatches.arrays, kernels("ppo").backpropagate, []
+        returns = arrays.get("returns", NO_REALS.ravel())
+        targets = arrays["old_log_probs"], returns, arrays.get("old_values", returns)
+        given = self._model, Steps.of(arrays), targets
+        for plan in minibatches.plans(epoch):
+            rows = plan[ROWS]
+            advantages = plan["advantages"] if "advantages" in plan else arrays["advantages"][rows]
+            policy_loss, value_loss, entropy, logs = backpropagate(
+                *given, rows, advantages, settings
+            )
+            self.apply_gradients(clock, fused=True)
+            log_ratios.append(logs)
+            self.log_sample("policy_loss", policy_loss)
+            if returns.size:
+                self.log_sample("value_loss", value_loss)
+            self.log_sample("entropy", entropy)
+        return torch.from_numpy(np.concatenate(log_ratios))
+
+    def _kl_on_host(self, log_ratio: Tensor) -> float:
+        kl = approximate_kl(log_ratio)
         self.peers.average([kl])  # all learners have to stop after the same epoch
         return float(download({"kl": kl})["kl"])
 
@@ -144,7 +165,9 @@ class PPOAlgorithm(Algorithm[ClippedOptions]):
         options = self.options
         return LossSettings(
             clip=clock.read(options.clip_range),
-            value_clip=None if options.clip_range_vf is None else clock.read(options.clip_range_vf),
+            value_clip=clock.read(
+                math.inf if options.clip_range_vf is None else options.clip_range_vf
+            ),
             vf_coef=options.vf_coef,
             ent_coef=clock.read(options.ent_coef),
             kl_coef=options.kl_coef * self.kl_multiple,

@@ -45,6 +45,7 @@ class Draw(NamedTuple):
     steps: np.ndarray
     """The row of each step, and in `lengths` how many rewards are summed from there."""
     lengths: np.ndarray
+    next_rows: np.ndarray
     own: slice
     """Which of all the learners' steps these are. `rows` and `all_weights` cover all of them."""
     all_weights: np.ndarray | None
@@ -141,7 +142,9 @@ class Replay:
         now |= dict.fromkeys(self._per_step, rows)
         if MASK in now:
             after[MASK] = next_rows
-        return Draw(drawn, now, after, now_plan, next_plan, targets, rows, lengths, own, weights)
+        return Draw(
+            drawn, now, after, now_plan, next_plan, targets, rows, lengths, next_rows, own, weights
+        )
 
     def on_device(self, draw: Draw, along: Arrays) -> Transitions:
         """`along` crosses with the minibatch, and arrives in `now`."""

@@ -63,6 +63,15 @@ class ActionCodec:
         lower, upper = np.where(self.bounded, self.low, -1), np.where(self.bounded, self.high, 1)
         self.centre, self.radius = (upper + lower) / 2, (upper - lower) / 2
 
+    def allocate(self, *shape: int) -> Arrays:
+        """Return room for actions."""
+        arrays: Arrays = {}
+        if self.branches:
+            arrays[CHOICES] = np.empty((*shape, len(self.branches)), np.int64)
+        if self.real_width:
+            arrays[CONTROLS] = np.empty((*shape, self.real_width), np.float32)
+        return arrays
+
     def decode(self, actions: Arrays, masks: np.ndarray | None = None) -> list[Any]:
         """Return one action for each row, clipped to the space and sharing no memory with it."""
         # The last guard. Only scores that have overflowed can lose to a masked one.

@@ -1,53 +1,69 @@
 """DQN's loss and its gradient. `algorithms.dqn` is the definition."""
 
 import numpy as np
+from numpy import float32, ndarray
 
-from samedevice.envs.actions import CHOICES
-from samedevice.envs.masks import MASK
-from samedevice.envs.spaces import Arrays
-from samedevice.kernels.policy import PlainPolicy
-
-
-def next_values(
-    online: PlainPolicy, target: PlainPolicy, after: Arrays, double: bool
-) -> np.ndarray:
-    """The target network's value of the best legal action."""
-    x = online.inputs(after)
-    scores = target.actor.forward(x)
-    best = online.best(online.actor.forward(x) if double else scores, after.get(MASK))
-    return _values(target, x, scores, _cells(target, best))
+from samedevice.kernels.acting import best
+from samedevice.kernels.arrays import Model, Steps
+from samedevice.kernels.compiling import inner, kernel
+from samedevice.kernels.layers import ONE, backward, clamp, forward, inputs
 
 
+@kernel
 def backpropagate(
-    online: PlainPolicy, now: Arrays, targets: np.ndarray, weights: np.ndarray | None
-) -> tuple[np.ndarray, np.ndarray]:
+    online: Model,
+    target: Model,
+    replay: Steps,
+    rows: tuple[ndarray, ndarray],
+    targets: tuple[ndarray, ndarray, ndarray],
+    double: bool,
+) -> tuple[float, ndarray]:
     """Write the gradient of the mean Huber loss. Return that loss and each step's error."""
-    x = online.inputs(now)
-    scores, cells = online.actor.forward(x), _cells(online, now[CHOICES])
-    errors = _values(online, x, scores, cells) - targets
+    (now, after), (rewards, discounts, weights) = rows, targets
+    count, branches = len(now), len(online.branches) - 1
+    picked = np.empty((count, branches), np.int64)
 
-    clipped = np.maximum(np.minimum(errors, 1.0), -1.0)
-    slopes = (clipped if weights is None else clipped * weights) / len(errors)
-    gradient = np.zeros(scores.shape, np.float32)
-    gradient.put(cells, slopes.repeat(cells.shape[1]))
-    if online.critic is not None:
-        gradient -= slopes[:, None] * (cells.shape[1] / scores.shape[1])
-        online.critic.backward(slopes[:, None])
-    online.actor.backward(gradient)
-    return np.array(slopes.dot(errors - 0.5 * clipped)), errors
+    x = inputs(online, replay, after)
+    scores = forward(target, target.actor, x)[-1]
+    judged = forward(online, online.actor, x)[-1] if double else scores
+    for i in range(count):
+        for k in range(branches):
+            picked[i, k] = best(online, judged[i], replay.mask, after[i], k)
+    future = _values(target, scores, forward(target, target.critic, x)[-1], picked)
+
+    x = inputs(online, replay, now)
+    actor, critic = forward(online, online.actor, x), forward(online, online.critic, x)
+    for i in range(count):
+        for k in range(branches):
+            picked[i, k] = online.branches[k] + replay.choices[now[i], k]
+    errors = _values(online, actor[-1], critic[-1], picked)
+
+    slopes, value_slopes, loss = np.empty_like(actor[-1]), np.empty((count, 1), float32), 0.0
+    centring = branches / slopes.shape[1] if len(online.critic) else 0.0
+    for i in range(count):
+        errors[i] -= rewards[i] + discounts[i] * future[i]
+        clipped = clamp(errors[i], ONE)
+        value_slopes[i, 0] = slope = clipped * (weights[i] if weights.size else ONE) / count
+        loss += slope * (errors[i] - 0.5 * clipped)
+        for j in range(slopes.shape[1]):
+            slopes[i, j] = -slope * centring
+        for k in range(branches):
+            slopes[i, picked[i, k]] += slope
+    backward(online, online.actor, actor, slopes)
+    backward(online, online.critic, critic, value_slopes)
+    return loss, errors
 
 
-def _cells(policy: PlainPolicy, choices: np.ndarray) -> np.ndarray:
-    """Where each choice lies in the flattened scores."""
-    width = policy.actions.mask_width
-    return choices + policy.actions.offsets + np.arange(0, len(choices) * width, width)[:, None]
-
-
-def _values(
-    policy: PlainPolicy, x: np.ndarray, scores: np.ndarray, cells: np.ndarray
-) -> np.ndarray:
-    chosen, branches = scores.take(cells), cells.shape[1]
-    values = chosen[:, 0] if branches == 1 else chosen.sum(1)
-    if policy.critic is None:
-        return values
-    return values - scores.sum(1) * (branches / scores.shape[1]) + policy.critic.forward(x)[:, 0]
+@inner
+def _values(model: Model, scores: ndarray, state_values: ndarray, picked: ndarray) -> ndarray:
+    """Q for the picked outputs. Without a critic, `state_values` is not read."""
+    values, centring = np.zeros(len(scores), float32), picked.shape[1] / scores.shape[1]
+    for i in range(len(scores)):
+        for k in range(picked.shape[1]):
+            values[i] += scores[i, picked[i, k]]
+        if len(model.critic):
+            total = 0.0
+            for j in range(scores.shape[1]):
+                total += scores[i, j]
+            values[i] += state_values[i, 0] - centring * total
+    return values

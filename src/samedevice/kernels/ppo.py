@@ -1,114 +1,109 @@
 """PPO's loss and its gradient. `algorithms.ppo` is the definition."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
+from numpy import float32, ndarray
 
-from samedevice.envs.actions import CHOICES, CONTROLS
-from samedevice.envs.masks import MASK
-from samedevice.envs.spaces import Arrays
-from samedevice.kernels.policy import PlainPolicy
+from samedevice.kernels.arrays import LossSettings, Model, Steps
+from samedevice.kernels.compiling import inner, kernel
+from samedevice.kernels.layers import backward, clamp, forward, inputs
 
-FORBIDDEN = np.float32(-1e30)
 LOG_SQRT_TAU = 0.5 * math.log(math.tau)
+FORBIDDEN = float32(-1e30)
 
 
-class LossSettings(NamedTuple):
-    """PPO's options as they stand at one moment of the run."""
+@kernel
+def backpropagate(
+    model: Model,
+    steps: Steps,
+    targets: tuple[ndarray, ndarray, ndarray],
+    rows: ndarray,
+    advantages: ndarray,
+    loss: LossSettings,
+) -> tuple[float, float, float, ndarray]:
+    """Write the gradients. Return the policy loss, value loss, entropy and the rows' log ratios.
 
-    clip: float
-    value_clip: float | None
-    vf_coef: float
-    ent_coef: float
-    kl_coef: float
+    `advantages` has an entry for each of `rows`; `targets` have one for each of `steps`.
+    """
+    old_log_probs, returns, old_values = targets
+    x, share = inputs(model, steps, rows), 1 / len(rows)
+    trace = forward(model, model.actor, x)
+    outputs, scores, reals = trace[-1], model.branches[-1], steps.controls.shape[1]
+    slopes, log_ratios = np.empty_like(outputs), np.empty(len(rows), float32)
+    log_std = model.weights[model.log_std : model.log_std + reals]
+    log_std_slopes = model.gradients[model.log_std : model.log_std + reals]
+    entropies, precisions = np.empty(len(model.branches) - 1), np.empty(reals)
+    policy_loss = entropy = 0.0
+    for j in range(reals):
+        precisions[j], log_std_slopes[j] = math.exp(-log_std[j]), -loss.ent_coef
+        entropy += log_std[j] + LOG_SQRT_TAU + 0.5
 
+    for i, row in enumerate(rows):
+        # Outputs become log-probabilities and standardised actions. Slopes hold probabilities.
+        log_prob = 0.0
+        for k in range(len(entropies)):
+            entropies[k] = _softmax(outputs, slopes, i, steps.mask, row, model.branches, k)
+            entropy += entropies[k] * share
+            log_prob += outputs[i, model.branches[k] + steps.choices[row, k]]
+        for j in range(reals):
+            standardised = (steps.controls[row, j] - outputs[i, scores + j]) * precisions[j]
+            outputs[i, scores + j] = standardised
+            log_prob -= 0.5 * standardised**2 + log_std[j] + LOG_SQRT_TAU
 
-def backpropagate(policy: PlainPolicy, rows: Arrays, loss: LossSettings) -> Arrays:
-    """Write the gradients. Return the parts of the loss, and the log of each row's ratio."""
-    x = policy.inputs(rows)
-    outputs = policy.actor.forward(x)
-    parts = _parts(policy, outputs, rows)
-    log_ratio = sum(part.log_prob for part in parts) - rows["old_log_probs"]
+        log_ratios[i] = log_prob - old_log_probs[row]
+        ratio = np.exp(log_ratios[i])
+        gain, limit = ratio * advantages[i], advantages[i] + abs(advantages[i]) * loss.clip
+        policy_loss -= share * (limit if gain > limit else gain)
+        # The loss's slope in this row's log-probability. A clipped gain has none.
+        slope = share * (loss.kl_coef * (ratio - 1) - (0 if gain > limit else gain))
 
-    advantages = rows["advantages"]
-    ratio = np.exp(log_ratio)
-    gain = ratio * advantages
-    surrogate = np.minimum(gain, ratio.clip(1 - loss.clip, 1 + loss.clip) * advantages)
-    # The loss's slope in each row's log-probability. A row that is clipped has none.
-    slopes = (loss.kl_coef * (ratio - 1) - gain * (gain == surrogate)) / len(x)
-    gradients = [part.gradient(slopes, loss.ent_coef) for part in parts]
-    policy.actor.backward(gradients[0] if len(parts) == 1 else np.concatenate(gradients, 1))
+        for k in range(len(entropies)):
+            for j in range(model.branches[k], model.branches[k + 1]):
+                slopes[i, j] *= share * loss.ent_coef * (outputs[i, j] + entropies[k]) - slope
+            slopes[i, model.branches[k] + steps.choices[row, k]] += slope
+        for j in range(reals):
+            slopes[i, scores + j] = slope * outputs[i, scores + j] * precisions[j]
+            log_std_slopes[j] += slope * (outputs[i, scores + j] ** 2 - 1)
 
-    value = {"value_loss": _backpropagate_values(policy, x, rows, loss)} if policy.critic else {}
-    return value | {
-        "log_ratio": log_ratio,
-        "policy_loss": np.array(-surrogate.sum() / len(x)),
-        "entropy": np.array(sum(part.entropy for part in parts), np.float32),
-    }
-
-
-def _backpropagate_values(
-    policy: PlainPolicy, x: np.ndarray, rows: Arrays, loss: LossSettings
-) -> np.ndarray:
-    assert policy.critic is not None
-    values = policy.critic.forward(x)[:, 0]
-    slopes = errors = values - rows["returns"]
-    if loss.value_clip is not None:
-        moved = values - rows["old_values"]
-        errors = (
-            rows["old_values"] + moved.clip(-loss.value_clip, loss.value_clip) - rows["returns"]
-        )
-        slopes = errors * (np.abs(moved) <= loss.value_clip)
-    policy.critic.backward(slopes[:, None] * (2 * loss.vf_coef / len(x)))
-    return np.array(errors.dot(errors) / len(x))
-
-
-class _Branch:
-    """A masked categorical distribution. Its arrays are [choices, B], which sums fastest."""
-
-    def __init__(self, logits: np.ndarray, mask: np.ndarray | None, chosen: np.ndarray) -> None:
-        logits = (logits if mask is None else np.where(mask, logits, FORBIDDEN)).T.copy()
-        logits -= logits.max(0)
-        self._probs = np.exp(logits)
-        total = self._probs.sum(0)
-        self._probs /= total
-        self._log_probs = logits - np.log(total)
-        self._taken = chosen, np.arange(len(chosen))
-        self._entropies = -(self._probs * self._log_probs).sum(0)
-        self.log_prob = self._log_probs[self._taken]
-        self.entropy = self._entropies.sum() / len(chosen)
-
-    def gradient(self, slopes: np.ndarray, ent_coef: float) -> np.ndarray:
-        gradient = self._probs * -slopes
-        gradient[self._taken] += slopes
-        if ent_coef:
-            gradient += self._probs * (self._log_probs + self._entropies) * (ent_coef / len(slopes))
-        return gradient.T
+    backward(model, model.actor, trace, slopes)
+    value_loss = _fit_values(model, x, rows, returns, old_values, loss) if returns.size else 0.0
+    return policy_loss, value_loss, entropy, log_ratios
 
 
-class _Gaussian:
-    def __init__(self, policy: PlainPolicy, means: np.ndarray, taken: np.ndarray) -> None:
-        assert policy.log_std is not None
-        log_std, self._log_std_gradient = policy.log_std
-        self._precision = np.exp(-log_std)
-        self._standardised = (taken - means) * self._precision
-        constant = log_std.sum() + len(log_std) * LOG_SQRT_TAU
-        self.log_prob = -0.5 * np.square(self._standardised).sum(1) - constant
-        self.entropy = constant + 0.5 * len(log_std)
+@inner
+def _softmax(
+    logits: ndarray, probs: ndarray, i: int, mask: ndarray, row: int, branches: ndarray, k: int
+) -> float:
+    """Turn one branch's logits into log-probabilities, and return its entropy."""
+    peak, total, entropy = FORBIDDEN, float32(0), 0.0
+    for j in range(branches[k], branches[k + 1]):
+        logits[i, j] = logits[i, j] if not mask.size or mask[row, j] else FORBIDDEN
+        peak = max(peak, logits[i, j])
+    for j in range(branches[k], branches[k + 1]):
+        logits[i, j] -= peak
+        probs[i, j] = np.exp(logits[i, j])
+        total += probs[i, j]
+    log_total = np.log(total)
+    for j in range(branches[k], branches[k + 1]):
+        logits[i, j] -= log_total
+        probs[i, j] /= total
+        entropy -= probs[i, j] * logits[i, j]
+    return entropy
 
-    def gradient(self, slopes: np.ndarray, ent_coef: float) -> np.ndarray:
-        self._log_std_gradient[:] = slopes.dot(np.square(self._standardised) - 1) - ent_coef
-        return self._standardised * self._precision * slopes[:, None]
 
-
-def _parts(policy: PlainPolicy, outputs: np.ndarray, rows: Arrays) -> list[_Branch | _Gaussian]:
-    """The independent parts of an action, in the order of the outputs."""
-    mask = rows.get(MASK)
-    parts: list[_Branch | _Gaussian] = [
-        _Branch(outputs[:, at], None if mask is None else mask[:, at], rows[CHOICES][:, index])
-        for index, at in enumerate(policy.branches)
-    ]
-    if CONTROLS in rows:
-        parts.append(_Gaussian(policy, outputs[:, policy.actions.mask_width :], rows[CONTROLS]))
-    return parts
+@inner
+def _fit_values(
+    model: Model, x: ndarray, rows: ndarray, returns: ndarray, old: ndarray, loss: LossSettings
+) -> float:
+    trace = forward(model, model.critic, x)
+    values, total, reach = trace[-1], 0.0, float32(loss.value_clip)
+    slopes = np.empty_like(values)
+    for i, row in enumerate(rows):
+        moved = values[i, 0] - old[row]
+        is_clipped = abs(moved) > reach
+        error = (old[row] + clamp(moved, reach) if is_clipped else values[i, 0]) - returns[row]
+        slopes[i, 0] = 0 if is_clipped else 2 * loss.vf_coef * error / len(rows)
+        total += error * error
+    backward(model, model.critic, trace, slopes)
+    return total / len(rows)

@@ -128,7 +128,7 @@ class Options(Validated):
     actor_device: DeviceName | None = None
     """Where to choose actions while sampling. By default, on the learning device."""
     fused: bool = True
-    """Use NumPy kernels for built-in MLPs on the CPU, in place of autograd."""
+    """Use compiled kernels for built-in MLPs on the CPU, in place of autograd."""
 
     threaded: bool = False
     """Collect the next batch in a thread while learning from this one."""

@@ -1,5 +1,6 @@
 """PyTorch's global state, borrowed for a block and then given back."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -44,12 +45,13 @@ def threads_for(network: nn.Module) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with _numpy_threads().limit(limits=1):
+        with _numpy_threads("scipy.linalg" in sys.modules).limit(limits=1):
             yield
     finally:
         torch.set_num_threads(before)
 
 
 @cache
-def _numpy_threads() -> ThreadpoolController:
+def _numpy_threads(with_scipy: bool) -> ThreadpoolController:
+    """Looked up again once SciPy, whose BLAS the kernels use, has been loaded."""
     return ThreadpoolController().select(user_api="blas")

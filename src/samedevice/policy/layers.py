@@ -60,3 +60,17 @@ def initialise_orthogonally(network: nn.Module, last_gain: float = HIDDEN_GAIN) 
             gain = last_gain if parameter is weights[-1] else HIDDEN_GAIN
             # Through a copy, because a channels-last weight cannot be viewed as a matrix.
             parameter.copy_(nn.init.orthogonal_(parameter.contiguous(), gain))
+
+
+def flatten(parameters: list[nn.Parameter], *, with_gradients: bool = False) -> Tensor:
+    """Make the parameters views of one tensor, and their gradients views of its gradient."""
+    flat = parameters[0].new_zeros(sum(parameter.numel() for parameter in parameters))
+    flat.grad = torch.zeros_like(flat) if with_gradients else None
+    offset = 0
+    for parameter in parameters:
+        # The strides of a dense copy, so that channels-last weights stay channels-last.
+        layout = parameter.shape, torch.empty_like(parameter).stride(), offset
+        parameter.data = flat.as_strided(*layout).copy_(parameter.data)
+        parameter.grad = None if flat.grad is None else flat.grad.as_strided(*layout)
+        offset += parameter.numel()
+    return flat

@@ -1,52 +1,82 @@
-"""Which policies the NumPy kernels can run, and the views of their weights that they run on."""
+"""Which policies the kernels can run, and the views of their weights that they run on."""
+
+from importlib import import_module
+from types import ModuleType
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from samedevice.kernels.dense import ACTIVATIONS, Dense, Layer
-from samedevice.kernels.policy import PlainInputs, PlainPolicy, Trained
-from samedevice.policy.layers import MLP
+from samedevice.envs.actions import GUMBEL, NORMAL
+from samedevice.envs.spaces import Arrays
+from samedevice.kernels.arrays import ACTIVATIONS, NO_REALS, Model, Steps, as_rows
+from samedevice.policy.layers import MLP, flatten
 from samedevice.policy.network import Policy
 from samedevice.policy.normaliser import CLIP
 
 
-def plain_view(policy: Policy) -> PlainPolicy | None:
-    """Call once the optimizer holds the weights, because it moves them into its own buffer."""
+def obstacle(policy: Policy) -> str | None:
+    """Return why the kernels cannot run a policy, if they cannot."""
     spec = policy.spec
-    if (
-        policy.device.type != "cpu"
-        or spec.custom_encoder
-        or spec.memory
-        or spec.observations.images
-        or spec.activation not in ACTIVATIONS
-        or spec.head == "squashed"
-    ):
+    reasons = {
+        f"on {policy.device.type}": policy.device.type != "cpu",
+        "for a custom encoder": spec.custom_encoder,
+        "for memory": spec.memory,
+        "for images": spec.observations.images,
+        f"for {spec.activation}": spec.activation not in ACTIVATIONS,
+        "for SAC": spec.head == "squashed",
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def kernels(name: str) -> ModuleType:
+    """Imported late, because numba costs a second and 100 MiB that other runs do not need."""
+    return import_module(f"samedevice.kernels.{name}")
+
+
+def plain_view(policy: Policy) -> Model | None:
+    """Call once the optimizer holds the weights, because it moves them into its own buffer."""
+    if obstacle(policy):
         return None
-    normaliser = policy.normaliser
-    inputs = PlainInputs(
-        shift=_view(normaliser.shift),
-        scale=_view(normaliser.scale),
-        clip=CLIP if spec.norm_obs else None,
-        offsets=_view(normaliser.offsets),
-        categories=normaliser.categories,
+    spec, parameters = policy.spec, list(policy.parameters())
+    if len({each.untyped_storage().data_ptr() for each in parameters}) > 1:
+        flatten(parameters)
+    first = parameters[0]
+    return Model(
+        weights=_whole_buffer(first),
+        gradients=NO_REALS.ravel() if first.grad is None else _whole_buffer(first.grad),
+        actor=layer_table(policy.actor),
+        critic=layer_table(None if spec.critic_widths is None else policy.critic),
+        log_std=int(getattr(policy.head, "log_std", first).storage_offset()),
+        is_tanh=spec.activation == "tanh",
+        branches=np.cumsum([0, *spec.actions.branches], dtype=np.int64),
+        shift=policy.normaliser.shift.numpy(),
+        scale=policy.normaliser.scale.numpy(),
+        clip=np.float32(CLIP if spec.norm_obs else np.inf),
+        categories=np.cumsum([0, *spec.observations.category_counts], dtype=np.int64),
     )
-    critic = None if spec.critic_widths is None else _dense(policy.critic)
-    log_std = None
-    if policy.head.reals:
-        log_std = Trained(_view(policy.head.log_std), _gradient_view(policy.head.log_std))
-    return PlainPolicy(inputs, _dense(policy.actor), critic, spec.actions, log_std)
 
 
-def _dense(mlp: MLP) -> Dense:
-    layers = [Layer(*map(_view, layer)) for layer in mlp.layers]
-    gradients = [Layer(*map(_gradient_view, layer)) for layer in mlp.layers]
-    return Dense(layers, gradients, mlp.activation)
+def layer_table(mlp: MLP | None) -> np.ndarray:
+    rows = [(weight.storage_offset(), *weight.shape) for weight, _ in (mlp.layers if mlp else ())]
+    return np.array(rows, np.int64).reshape(-1, 3)
 
 
-def _view(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().numpy()
+def _whole_buffer(view: Tensor | nn.Parameter) -> np.ndarray:
+    size = view.untyped_storage().nbytes() // torch.float32.itemsize
+    return view.detach().as_strided((size,), (1,), 0).numpy()
 
 
-def _gradient_view(parameter: Tensor) -> np.ndarray:
-    """A target network, or a copy that only acts, has no gradients."""
-    return np.empty(0, np.float32) if parameter.grad is None else _view(parameter.grad)
+class PlainActor:
+    """Fills in actions, a step of all rows at a time, from arrays that hold every step."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._act = model, kernels("acting").act
+
+    def begin(self, arrays: Arrays, rows: int) -> None:
+        """`arrays` are [steps, rows, ...]: observations, masks, noise, and room for actions."""
+        noise = (as_rows(arrays[k], 2) if k in arrays else NO_REALS for k in (GUMBEL, NORMAL))
+        self._arguments, self._rows = (self._model, Steps.of(arrays, 2), *noise), rows
+
+    def act(self, step: int) -> None:
+        self._act(*self._arguments, step * self._rows, self._rows)

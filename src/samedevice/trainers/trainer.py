@@ -129,12 +129,14 @@ class Trainer:
 
     def __repr__(self) -> str:
         kinds, options, place = self._layout.kinds, self.options, self._engine.collector.place
+        obstacle = self._learner.algorithms[0].kernel_obstacle
         details = [
             f"{type(self).__name__} on {self._layout.name}"
             + " with action masks" * any(kind.masked for kind in kinds),
             f"{sum(kind.seats for kind in kinds)} agents" * self._layout.is_team,
             f"seed {options.seed}",
             f"device {self._learner.placement}",
+            f"autograd ({obstacle})" if obstacle else "fused kernels",
             f"{options.learners} learners" * (options.learners > 1),
             f"acting on {place}" * (place != str(self.device)),
             f"{options.workers} workers" * bool(options.workers),

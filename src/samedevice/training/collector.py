@@ -1,6 +1,7 @@
 """Acting: a policy and its environments in, batches of NumPy arrays out."""
 
 import copy
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,7 +15,7 @@ from samedevice.options import Options
 from samedevice.placement import choose, copy_weights, download, move, upload
 from samedevice.policy.memory import STATE
 from samedevice.policy.network import AnyPolicy, Policy
-from samedevice.policy.plain import plain_view
+from samedevice.policy.plain import PlainActor, plain_view
 from samedevice.training.actor import Actor
 
 
@@ -123,45 +124,53 @@ class _Lane:
 
     def __init__(self, policy: Policy, view: View) -> None:
         self._policy, self._view = policy, view
-        self._plain = plain_view(policy)
+        self._model = plain_view(policy)
+        self._values = policy.head.kind == "values"
         self.starts = np.ones(len(next(iter(view.observations.values()))), bool)
         self.actor = Actor(policy, len(self.starts))
 
+    @cached_property
+    def _plain_actor(self) -> PlainActor | None:
+        return self._model and PlainActor(self._model)
+
     def begin(self, order: Sampling, rng: np.random.Generator, fused: bool) -> Batch:
         steps, rows = shape = order.steps, len(self.starts)
+        codec, view = self._policy.spec.actions, self._view
         observations = {
             name: np.empty((steps + 1, *array.shape), array.dtype)
-            for name, array in self._view.observations.items()
+            for name, array in view.observations.items()
         }
-        starts = np.zeros((steps + 1, rows), bool)
+        starts, actions = np.zeros((steps + 1, rows), bool), codec.allocate(*shape)
         starts[0] = self.starts
-        self._batch = Batch(observations, starts, {}, np.empty(shape), np.zeros(shape, bool))
-        if self._view.present is not None:
+        self._batch = Batch(observations, starts, actions, np.empty(shape), np.zeros(shape, bool))
+        if view.present is not None:
             self._batch.present = np.empty(starts.shape, bool)
         self.observe(0)
 
-        codec = self._policy.spec.actions
-        if self._policy.head.kind == "values":
+        if self._values:
             noise = codec.draw_epsilon_noise(rng, order.epsilon, *shape)
         else:
             noise = codec.draw_noise(rng, *shape)
-        self._order, self._rng, self._kernel = order, rng, self._plain if fused else None
-        self._by_step = (observations | noise).items()
-        self._actions: list[Arrays] = []
+        self._order, self._rng, self._by_step = order, rng, observations | noise
+        self._kernel = self._plain_actor if fused and not order.random else None
+        if self._kernel:
+            self._kernel.begin(self._by_step | actions, rows)
         self._lasts: list[Arrays] = []
         return self._batch
 
     def act(self, t: int) -> Arrays:
-        now = {name: array[t] for name, array in self._by_step}
+        if self._kernel:
+            self._kernel.act(t)
+            return {name: array[t] for name, array in self._batch.actions.items()}
+        now = {name: array[t] for name, array in self._by_step.items()}
         if self._order.random:
             if self.actor.state is not None:  # memory follows a warm-up too
                 self.actor.observe(now, self._batch.starts[t])
             actions = self._policy.spec.actions.sample(len(self.starts), now.get(MASK), self._rng)
-        elif self._kernel is not None:
-            actions = self._kernel.act(now)
         else:
             actions = self.actor.act(now, self._batch.starts[t], keep=self._order.estimates)
-        self._actions.append(actions)
+        for name, array in actions.items():
+            self._batch.actions[name][t] = array
         return actions
 
     def end(self, t: int, ending: Ending) -> None:
@@ -183,7 +192,7 @@ class _Lane:
     def finish(self) -> None:
         batch = self._batch
         self.starts = batch.starts[-1].copy()
-        batch.actions, batch.last_observations = _stacked(self._actions), _stacked(self._lasts)
+        batch.last_observations = _stacked(self._lasts)
         if self._order.estimates and self._kernel is not None:
             self.actor.review(batch)
         self.actor.finish(batch, estimates=self._order.estimates)

@@ -2,12 +2,15 @@
 
 import sys
 import time
+from contextlib import ExitStack
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from samedevice.policy.plain import kernels
 from samedevice.training.callbacks import Callback, Metrics
 
 if TYPE_CHECKING:
@@ -30,6 +33,10 @@ class ProgressDisplay(Callback):
 
     def on_start(self, trainer: "Trainer") -> None:
         print(trainer, file=sys.stderr, flush=True)
+        self._endings = ExitStack()
+        if any(not each.kernel_obstacle for each in trainer._learner.algorithms):
+            say = partial(print, file=sys.stderr, flush=True)
+            self._endings.enter_context(kernels("compiling").announced(say))
         self._first_steps = trainer.steps
         self._began = self._last_line = time.perf_counter()
         if self._bar is not None:
@@ -53,6 +60,7 @@ class ProgressDisplay(Callback):
             self._print_status()
 
     def on_end(self, trainer: "Trainer") -> None:
+        self._endings.close()
         if self._bar is not None:
             self._bar.stop()
         elif self._status:

@@ -1,0 +1,34 @@
+"""Choosing actions, as `ActionHead.choose` does."""
+
+import numpy as np
+from numpy import ndarray
+
+from samedevice.kernels.arrays import Model, Steps
+from samedevice.kernels.compiling import inner, kernel
+from samedevice.kernels.layers import forward, inputs
+
+
+@inner
+def best(model: Model, scores: ndarray, mask: ndarray, row: int, branch: int) -> int:
+    """Return the output with the highest legal score. It is legal even if the scores are NaN."""
+    found = -1
+    for j in range(model.branches[branch], model.branches[branch + 1]):
+        if (not mask.size or mask[row, j]) and (found < 0 or scores[j] > scores[found]):
+            found = j
+    return found
+
+
+@kernel
+def act(model: Model, steps: Steps, gumbel: ndarray, normal: ndarray, at: int, count: int) -> None:
+    """Fill in the actions of `count` rows, from row `at`."""
+    outputs = forward(model, model.actor, inputs(model, steps, np.arange(at, at + count)))[-1]
+    scores = model.branches[-1]
+    for i in range(count):
+        row, own = at + i, outputs[i]
+        for j in range(scores):
+            own[j] += gumbel[row, j]
+        for k in range(len(model.branches) - 1):
+            steps.choices[row, k] = best(model, own, steps.mask, row, k) - model.branches[k]
+        for j in range(steps.controls.shape[1]):
+            deviation = np.exp(model.weights[model.log_std + j])
+            steps.controls[row, j] = own[scores + j] + deviation * normal[row, j]

@@ -1,0 +1,73 @@
+"""What kernels work on. Every array is contiguous, so that each is compiled only once."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from samedevice.envs.actions import CHOICES, CONTROLS
+from samedevice.envs.masks import MASK
+from samedevice.envs.observations import DISCRETE, REAL
+from samedevice.envs.spaces import Arrays
+
+ACTIVATIONS = ("relu", "tanh")
+NO_REALS = np.empty((0, 0), np.float32)
+_ABSENT = {
+    REAL: NO_REALS,
+    DISCRETE: np.empty((0, 0), np.int64),
+    MASK: np.empty((0, 0), bool),
+    CHOICES: np.empty((0, 0), np.int64),
+    CONTROLS: NO_REALS,
+}
+
+
+class Model(NamedTuple):
+    """A policy with the default encoder, no images and no memory."""
+
+    weights: np.ndarray
+    """One buffer, in which each layer's [inputs, outputs] matrix is followed by its bias."""
+    gradients: np.ndarray
+    actor: np.ndarray
+    """For each layer: where it begins in the buffer, its inputs and its outputs."""
+    critic: np.ndarray
+    log_std: int
+    """Where a "gaussian" head's deviations begin in the buffer."""
+    is_tanh: bool
+    branches: np.ndarray
+    """Branch k is outputs branches[k] to branches[k + 1]. The continuous part follows."""
+    shift: np.ndarray
+    scale: np.ndarray
+    clip: np.float32
+    categories: np.ndarray
+    """Likewise, the one-hot columns of each discrete observation."""
+
+
+class Steps(NamedTuple):
+    """Rows of observations and actions. What the spaces lack has no columns."""
+
+    real: np.ndarray
+    discrete: np.ndarray
+    mask: np.ndarray
+    choices: np.ndarray
+    controls: np.ndarray
+
+    @classmethod
+    def of(cls, arrays: Arrays, axes: int = 1) -> Self:
+        """View arrays whose first `axes` axes count the rows."""
+        return cls(
+            *[as_rows(arrays[k], axes) if k in arrays else none for k, none in _ABSENT.items()]
+        )
+
+
+def as_rows(array: np.ndarray, axes: int) -> np.ndarray:
+    return array.reshape(len(array) * (array.shape[1] if axes == 2 else 1), -1)
+
+
+class LossSettings(NamedTuple):
+    """PPO's options as they stand at one moment of the run."""
+
+    clip: float
+    value_clip: float
+    """Infinite where values are not clipped."""
+    vf_coef: float
+    ent_coef: float
+    kl_coef: float

@@ -1,0 +1,77 @@
+"""How kernels are compiled, and where the result is kept."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+import scipy.linalg  # noqa: F401  (now, so that its BLAS is there when threads are limited)
+from numba.core import event
+from numba.misc.appdirs import user_cache_dir
+
+Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+
+# Sums may be reordered. `fastmath=True` would also assume that nothing is NaN or infinite.
+SETTINGS = {"fastmath": {"contract", "reassoc", "nsz"}, "error_model": "numpy", "nogil": True}
+# Only those that Python calls need the wrapper for that, which is slow to compile.
+INNER = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+
+def inner(function: Kernel) -> Kernel:
+    """For a function that only kernels call. Indices are checked: a checkpoint can supply them."""
+    return numba.njit(**SETTINGS, **INNER, boundscheck=True)(function)
+
+
+def vectorised(function: Kernel) -> Kernel:
+    """Likewise, for loops that index by their arrays' own sizes alone, and need no checks."""
+    return numba.njit(**SETTINGS, **INNER, boundscheck=False)(function)
+
+
+def kernel(function: Kernel) -> Kernel:
+    folder, before = cache_folder(), numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = folder or before
+    settings = {"no_cfunc_wrapper": True, "boundscheck": True, "cache": bool(folder)}
+    try:
+        return numba.njit(**SETTINGS, **settings)(function)
+    finally:
+        numba.config.CACHE_DIR = before
+
+
+@cache
+def cache_folder() -> str | None:
+    """It is named after all the sources, since numba notices a change only in a kernel's own."""
+    here = Path(__file__).parent
+    sources = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(here.glob("*.py"))))
+    homes = numba.config.CACHE_DIR, here / "__pycache__", user_cache_dir("samedevice", False)
+    for home in filter(None, homes):
+        folder = Path(home, f"kernels-{sources.hexdigest()[:12]}")
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK):
+                return str(folder)
+    return None
+
+
+class _Announcer(event.Listener):
+    def __init__(self, say: Callable[[str], object]) -> None:
+        self._say, self._has_spoken = say, False
+
+    def on_start(self, compilation: Any) -> None:
+        is_ours = compilation.data["dispatcher"].py_func.__module__.startswith(__package__)
+        if is_ours and not self._has_spoken:
+            self._has_spoken = True
+            kept = "once" if cache_folder() else "on every run, as no cache folder is writable"
+            self._say(f"Compiling the CPU kernels, {kept}. That takes about 10 s.")
+
+    def on_end(self, compilation: Any) -> None:
+        """Nothing to add."""
+
+
+@contextmanager
+def announced(say: Callable[[str], object]) -> Iterator[None]:
+    with event.install_listener("numba:compile", _Announcer(say)):
+        yield
