@@ -95,7 +95,28 @@ def test_dqn_gradients(network, action, mask, options):
         assert_close(actual, expected)
 
 
-@pytest.mark.parametrize(("algorithm", "action"), [("PPO", "mixed"), ("DQN", "multidiscrete")])
+@given(NETWORKS, st.booleans(), st.sampled_from(["auto_0.5", 0.2]), st.sampled_from([1.0, 30.0]))
+def test_sac_gradients(network, prioritized_replay, ent_coef, output_scale):
+    options = network | {"prioritized_replay": prioritized_replay, "ent_coef": ent_coef}
+    trainer = small("SAC", lambda: Strict(FLAT, "box"), n_steps=2, **options)
+    trainer.step()
+    trainer.set(learning_rate=0)
+    learner, results = trainer._learner.algorithms[0], []
+    trainer.agent.policy.actor.layers[-1][1].data *= output_scale
+    draw = learner.replay.draw(trainer.options, 0.0, 1.0, learner.rng, learner.peers)
+    normal = learner.rng.standard_normal((2, 16, 2), np.float32)
+    for learn in learner._learn_fused, learner._learn:
+        learner.optimizer.gradients[0].fill_(torch.nan)
+        errors = learn(draw, normal, Clock(0, None))
+        metrics = torch.tensor([value for _, value in sorted(learner.take_metrics().items())])
+        results.append((errors, metrics, learner.optimizer.gradients[0].clone()))
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "action"), [("PPO", "mixed"), ("DQN", "multidiscrete"), ("SAC", "box")]
+)
 def test_a_run_acts_and_learns_the_same_on_both_paths(algorithm, action):
     def agent(fused):
         return small(algorithm, lambda: Strict(FLAT, action, "info"), fused=fused).learn(400).agent
@@ -122,9 +143,10 @@ def test_tanh_is_right_to_float32s_precision():
 
 
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
-@pytest.mark.parametrize("algorithm", ["PPO", "DQN"])
+@pytest.mark.parametrize("algorithm", ["PPO", "DQN", "SAC"])
 def test_a_weight_that_is_not_a_number_stops_the_run(algorithm, activation):
-    trainer = small(algorithm, lambda: Strict(mask="info"), activation=activation)
+    action = "box" if algorithm == "SAC" else "discrete"
+    trainer = small(algorithm, lambda: Strict("vector", action, "info"), activation=activation)
     trainer.step()
     trainer.agent.policy.actor.weight0.data[0, 0] = torch.nan
     with pytest.raises(sd.SamedeviceError, match="diverged"):

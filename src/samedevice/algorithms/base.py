@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from samedevice.algorithms.batch import Batch, Rollout, Sampling
 from samedevice.algorithms.learnable import Clock, Learnable, OptionsT
 from samedevice.envs.actions import ActionCodec
+from samedevice.kernels.arrays import Model
 from samedevice.options import Options
 from samedevice.policy.network import Policy
+from samedevice.policy.plain import obstacle, plain_view
 from samedevice.policy.spec import HeadKind
 
 
@@ -43,6 +45,7 @@ class Algorithm(Learnable[OptionsT], ABC):
         super().__init__(options, rng)
         self.policy = policy
         self.n_envs = n_envs
+        self._kernel_obstacle: str | None = "for this algorithm"
         self.amend_loss: Callable[[Tensor, Clock], Tensor] | None = None
         """Set by behavioural cloning, which adds its loss to the algorithm's."""
 
@@ -60,13 +63,20 @@ class Algorithm(Learnable[OptionsT], ABC):
         """Build what the kinds share, given how many agents of each an environment has."""
         return None
 
+    def use_kernels(self) -> Model | None:
+        """Called by `prepare`, in an algorithm that has kernels. Return the policy for them."""
+        self._kernel_obstacle = obstacle(self.policy)
+        return plain_view(self.policy)
+
     def trained(self) -> list[nn.Module]:
         return [self.policy, self.networks]
 
     @property
     def kernel_obstacle(self) -> str | None:
         """Why updates use autograd, or None if they use the kernels."""
-        return "for this algorithm"
+        if not self.options.fused:
+            return "as asked"
+        return "for cloning" if self.amend_loss else self._kernel_obstacle
 
     @abstractmethod
     def sampling(self, clock: Clock) -> Sampling:

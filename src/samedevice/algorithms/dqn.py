@@ -1,7 +1,6 @@
 """Deep Q-learning (Mnih et al., 2015): double, dueling, n-step, and with branching actions."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -15,11 +14,10 @@ from samedevice.algorithms.replay import Draw
 from samedevice.envs.actions import CHOICES, ActionCodec
 from samedevice.envs.masks import MASK
 from samedevice.errors import EnvError
-from samedevice.kernels.arrays import NO_REALS, Steps
 from samedevice.options import DQNOptions
 from samedevice.policy.network import Policy
 from samedevice.policy.normaliser import Tensors
-from samedevice.policy.plain import kernels, obstacle, plain_view
+from samedevice.policy.plain import kernels, plain_view
 
 # What exploration_fraction is a part of when the run has no stated length.
 ASSUMED_STEPS = 100_000
@@ -47,6 +45,7 @@ class DQNAlgorithm(OffPolicyAlgorithm[DQNOptions]):
     name = "dqn"
     options_type = DQNOptions
     head = "values"
+    _kernel: Callable[..., tuple[float, np.ndarray]] | None = None
 
     def __init__(
         self, policy: Policy, options: DQNOptions, n_envs: int, rng: np.random.Generator
@@ -68,14 +67,8 @@ class DQNAlgorithm(OffPolicyAlgorithm[DQNOptions]):
 
     def prepare(self) -> None:
         super().prepare()
-        self._models = plain_view(self.policy), plain_view(self.target)
+        self._models = self.use_kernels(), plain_view(self.target)
         self._follower = Follower(self.policy, self.target)
-
-    @property
-    def kernel_obstacle(self) -> str | None:
-        if not self.options.fused:
-            return "as asked"
-        return None if self._models[0] else obstacle(self.policy)
 
     def sampling(self, clock: Clock) -> Sampling:
         options = self.options
@@ -114,14 +107,11 @@ class DQNAlgorithm(OffPolicyAlgorithm[DQNOptions]):
         return values.detach() - targets
 
     def _learn_fused(self, draw: Draw, clock: Clock) -> Tensor:
-        weights = draw.targets.get("weights", NO_REALS.ravel())
-        targets = draw.targets["rewards"], draw.targets["discounts"], weights
-        loss, errors = self._kernel((draw.steps, draw.next_rows), targets, self.options.double)
+        given = *self._models, *self.for_kernels(draw), self.options.double
+        self._kernel = self._kernel or kernels("compiling").direct(
+            kernels("dqn").backpropagate, *given
+        )
+        loss, errors = self._kernel(*given)
         self.apply_gradients(clock, fused=True)
-        self.log_sample("value_loss", loss)
+        self.log_samples(value_loss=loss)
         return torch.from_numpy(errors)
-
-    @cached_property
-    def _kernel(self) -> Callable[..., tuple[float, np.ndarray]]:
-        replay = Steps.of(self.replay.columns.on_host(slice(None)))
-        return partial(kernels("dqn").backpropagate, *self._models, replay)

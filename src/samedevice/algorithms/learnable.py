@@ -83,9 +83,10 @@ class Learnable(Generic[OptionsT]):
             else:
                 self._numbers[name] = value
 
-    def log_sample(self, name: str, value: float) -> None:
-        """Report a number from a kernel, which is averaged as a tensor would be."""
-        self._samples[name].append(value)
+    def log_samples(self, **metrics: float) -> None:
+        """Report numbers from a kernel, which are averaged as tensors would be."""
+        for name, value in metrics.items():
+            self._samples[name].append(value)
 
     def take_metrics(self) -> dict[str, float]:
         """Return what was logged since the last call. The tensors cross in one copy."""

@@ -92,6 +92,13 @@ class OffPolicyAlgorithm(Algorithm[OptionsT]):
         learned = self.replay.summed(self.learned_reward, draw, self.options)
         return steps._replace(rewards=steps.rewards + learned)
 
+    def for_kernels(self, draw: Draw) -> tuple[Any, ...]:
+        """Likewise for a kernel: the buffer, the rows and the targets."""
+        rows, (rewards, *others) = draw.for_kernels()
+        if self.learned_reward is not None:
+            rewards = rewards + self.replay.summed(self.learned_reward, draw, self.options).numpy()
+        return self.replay.for_kernels, rows, (rewards, *others)
+
     @abstractmethod
     def learn(self, draw: Draw, clock: Clock) -> Tensor:
         """Take a gradient step, and return each step's temporal-difference error."""

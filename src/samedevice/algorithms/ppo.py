@@ -21,7 +21,7 @@ from samedevice.placement import download
 from samedevice.policy.custom import refreshing, running_norms
 from samedevice.policy.network import Policy
 from samedevice.policy.normaliser import Tensors
-from samedevice.policy.plain import kernels, obstacle, plain_view
+from samedevice.policy.plain import kernels
 from samedevice.policy.statistics import RewardScale
 
 KL_TOLERANCE = 1.5
@@ -84,13 +84,7 @@ class PPOAlgorithm(Algorithm[ClippedOptions]):
 
     def prepare(self) -> None:
         super().prepare()
-        self._model = plain_view(self.policy)
-
-    @property
-    def kernel_obstacle(self) -> str | None:
-        if not self.options.fused or self.amend_loss:
-            return "for cloning" if self.options.fused else "as asked"
-        return None if self._model else obstacle(self.policy)
+        self._model = self.use_kernels()
 
     def sampling(self, clock: Clock) -> Sampling:
         return Sampling(self.options.n_steps, estimates=True)
@@ -150,10 +144,8 @@ class PPOAlgorithm(Algorithm[ClippedOptions]):
             )
             self.apply_gradients(clock, fused=True)
             log_ratios.append(logs)
-            self.log_sample("policy_loss", policy_loss)
-            if returns.size:
-                self.log_sample("value_loss", value_loss)
-            self.log_sample("entropy", entropy)
+            critic = {"value_loss": value_loss} if returns.size else {}
+            self.log_samples(policy_loss=policy_loss, **critic, entropy=entropy)
         return torch.from_numpy(np.concatenate(log_ratios))
 
     def _kl_on_host(self, log_ratio: Tensor) -> float:

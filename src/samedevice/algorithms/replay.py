@@ -1,6 +1,7 @@
 """The one replay buffer, for every space, with or without masks, memory and priorities."""
 
 from collections.abc import Callable
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from samedevice.envs.frames import FrameStack
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
 from samedevice.errors import OptionError
+from samedevice.kernels.arrays import Steps
 from samedevice.options import OffPolicyOptions
 from samedevice.placement import HOST, Columns, require_room
 from samedevice.policy.memory import STATE, plan_sequences
@@ -50,6 +52,17 @@ class Draw(NamedTuple):
     """Which of all the learners' steps these are. `rows` and `all_weights` cover all of them."""
     all_weights: np.ndarray | None
 
+    def for_kernels(self) -> tuple[tuple[np.ndarray, ...], tuple[np.ndarray, ...]]:
+        """The rows now and next; and the rewards, discounts and weights."""
+        targets = self.targets
+        weights = targets["weights"] if "weights" in targets else _ones(len(self.steps))
+        return (self.steps, self.next_rows), (targets["rewards"], targets["discounts"], weights)
+
+
+@cache
+def _ones(count: int) -> np.ndarray:
+    return np.ones(count, np.float32)
+
 
 class Transitions(NamedTuple):
     """B steps on the device. With memory they lie in sequences, which the policy unrolls."""
@@ -83,6 +96,10 @@ class Replay:
         self.columns = Columns(example, self.ring.size, home)
         self._tree = SumTree(self.ring.size) if options.prioritized_replay else None
         self._top_priority = 1.0
+
+    @cached_property
+    def for_kernels(self) -> Steps:
+        return Steps.of(self.columns.on_host(slice(None)))
 
     def check(self, options: OffPolicyOptions) -> None:
         """A batch must not wrap round onto itself, even if every step of it is truncated."""
@@ -129,7 +146,7 @@ class Replay:
         if weights is not None:
             targets["weights"] = weights[own].astype(np.float32)
 
-        next_rows = self.ring.ahead(rows, lengths)
+        next_rows = self.ring.ahead(rows, 1 if options.n_steps == 1 else lengths)
         if self._has_memory:
             steps = np.tile(np.arange(length), len(firsts))
             now, now_plan = self._window(firsts, steps, length, options.burn_in)
@@ -137,7 +154,8 @@ class Replay:
                 firsts, steps + lengths, length + options.n_steps, options.burn_in
             )
         else:
-            now, after = (dict.fromkeys(self._observed, r) for r in (rows, next_rows))
+            now = dict.fromkeys(self._observed, rows)
+            after = dict.fromkeys(self._observed, next_rows)
             now_plan, next_plan = {}, {}
         now |= dict.fromkeys(self._per_step, rows)
         if MASK in now:

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from samedevice.policy.statistics import discounted_sums
+
 
 def generalised_advantages(
     rewards: np.ndarray,
@@ -18,8 +20,4 @@ def generalised_advantages(
     V'_t is the value of what step t led to: 0 if terminal, and otherwise an estimate, also at a
     time limit. The sum stops at either kind of end.
     """
-    advantages = rewards + gamma * next_values - values
-    carried = gamma * lambda_ * ~ended
-    for t in reversed(range(len(rewards) - 1)):
-        advantages[t] += carried[t] * advantages[t + 1]
-    return advantages
+    return discounted_sums(rewards + gamma * next_values - values, gamma * lambda_ * ~ended)

@@ -12,6 +12,7 @@ import numpy as np
 from samedevice.algorithms.batch import Batch
 
 FLAGS = ("is_step", "is_first", "is_terminal")
+NO_ROWS = np.empty(0, np.int64)
 
 
 class Returns(NamedTuple):
@@ -36,33 +37,36 @@ class Ring:
 
     @property
     def rows_in_use(self) -> int:
-        return min(int(self.newest.max()) + 1, self.length) * self.n_envs
+        return min(max(self.newest.tolist()) + 1, self.length) * self.n_envs
 
     def add(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """Return the rows [T + 1, N] of the batch's observations, and those of its last ones."""
         # An episode that was abandoned, as at a resume, keeps its newest row as its last.
-        if batch.starts[0].any():
+        if np.count_nonzero(batch.starts[0]):
             abandoned = batch.starts[0] & ~self.is_first[self._rows(self.newest)]
             self.newest += abandoned & (self.newest > 0)
         strides = np.empty(batch.starts.shape, np.int64)
-        strides[0], strides[1:] = self.newest, batch.truncated + 1
-        positions = strides.cumsum(axis=0)
+        strides[0], strides[1:] = self.newest, 1
+        if is_cut := np.count_nonzero(batch.truncated):
+            strides[1:] += batch.truncated
+        positions = np.add.accumulate(strides)
         self.newest = positions[-1]
         rows = self._rows(positions)
         steps = rows[:-1]
-        last_rows = self.ahead(steps[batch.truncated], 1)
+        last_rows = self.ahead(steps[batch.truncated], 1) if is_cut else NO_ROWS
 
         self.rewards[steps] = batch.rewards
         self.is_terminal[steps] = batch.terminated
         self.is_first[rows] = batch.starts
         self.is_step[steps] = True if batch.present is None else batch.present[:-1]
         self.is_step[rows[-1]] = False
-        if len(last_rows):
+        if is_cut:
             self.is_step[last_rows] = self.is_first[last_rows] = False
         return rows, last_rows
 
     def _rows(self, positions: np.ndarray) -> np.ndarray:
-        return positions % self.length * self.n_envs + self._envs
+        places = positions % self.length
+        return places if self.n_envs == 1 else places * self.n_envs + self._envs
 
     def ahead(self, rows: np.ndarray, steps: np.ndarray | int) -> np.ndarray:
         return (rows + steps * self.n_envs) % self.size
@@ -85,14 +89,16 @@ class Ring:
         """Draw rows that have a step, uniformly."""
         in_use = self.rows_in_use
         rows = (rng.random(count) * in_use).astype(np.int64)
-        while not (has_step := self.is_step[rows]).all():
-            rows[~has_step] = rng.integers(in_use, size=count - np.count_nonzero(has_step))
+        while missing := count - np.count_nonzero(has_step := self.is_step[rows]):
+            rows[~has_step] = rng.random(missing) * in_use
         return rows
 
     def returns(self, rows: np.ndarray, n_steps: int, gamma: float) -> Returns:
         """Sum up to `n_steps` rewards from each row, stopping at an episode's or the ring's end."""
         rewards, lengths = self.rewards[rows], np.ones(len(rows), np.int64)
         is_over = self.is_terminal[rows]
+        if n_steps == 1:
+            return Returns(rewards, np.where(is_over, np.float32(0), np.float32(gamma)), lengths)
         goes_on = ~is_over
         for k in range(1, n_steps):
             later = self.ahead(rows, k)

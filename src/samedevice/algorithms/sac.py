@@ -17,6 +17,7 @@ from samedevice.options import SACOptions
 from samedevice.policy.layers import MLP
 from samedevice.policy.network import Features, Policy
 from samedevice.policy.normaliser import Tensors
+from samedevice.policy.plain import buffer_of, kernels, layer_table
 
 # The share of the greatest possible entropy that discrete choices aim to keep.
 DISCRETE_ENTROPY_SHARE = 0.3
@@ -79,15 +80,26 @@ class SACAlgorithm(OffPolicyAlgorithm[SACOptions]):
 
     def prepare(self) -> None:
         super().prepare()
+        if model := self.use_kernels():
+            self._models = model, model._replace(weights=buffer_of(self.target_critics))
+            both = self.critics, self.target_critics
+            self._twins = tuple(tuple(map(layer_table, each.twins)) for each in both)
         self._follower = Follower(
             nn.ModuleList([self.policy.trunk, self.critics]),
             nn.ModuleList([self.target_trunk, self.target_critics]),
         )
 
     def learn(self, draw: Draw, clock: Clock) -> Tensor:
-        """One backward pass serves all three losses, since each reaches only its own weights."""
         shape = 2, self.options.batch_size, self.policy.head.reals
         normal = self.rng.standard_normal(shape, np.float32)[:, draw.own]
+        errors = (self._learn if self.kernel_obstacle else self._learn_fused)(draw, normal, clock)
+        self._gradient_steps += 1
+        if self._gradient_steps % self.options.target_update_interval == 0:
+            self._follower.follow(self.options.tau)
+        return errors
+
+    def _learn(self, draw: Draw, normal: np.ndarray, clock: Clock) -> Tensor:
+        """One backward pass serves all three losses, since each reaches only its own weights."""
         steps = self.transitions(draw, {NORMAL: normal})
         policy, options, now = self.policy, self.options, steps.now
         is_learned = isinstance(options.ent_coef, str)
@@ -118,12 +130,23 @@ class SACAlgorithm(OffPolicyAlgorithm[SACOptions]):
                 loss = loss + self.log_temperature * surplus
             self.descend(loss, clock)
 
-        self._gradient_steps += 1
-        if self._gradient_steps % options.target_update_interval == 0:
-            self._follower.follow(options.tau)
         self.log(value_loss=value_loss, policy_loss=policy_loss, ent_coef=temperature)
         self.log(entropy=steps.mean(entropy.detach()))
         return errors.detach().abs().mean(0)
+
+    def _learn_fused(self, draw: Draw, normal: np.ndarray, clock: Clock) -> Tensor:
+        given, fixed = self.for_kernels(draw), self.options.ent_coef
+        temperature = math.exp(self.log_temperature.item()) if isinstance(fixed, str) else fixed
+        value_loss, policy_loss, entropy, errors = kernels("sac").backpropagate(
+            self._models, self._twins, *given, np.ascontiguousarray(normal), float(temperature)
+        )
+        surplus = entropy - float(self._target_entropy(None)) * given[2][2].mean()
+        assert self.log_temperature.grad is not None
+        self.log_temperature.grad.fill_(surplus * isinstance(fixed, str))
+        self.apply_gradients(clock, fused=True)
+        self.log_samples(value_loss=value_loss, policy_loss=policy_loss)
+        self.log_samples(ent_coef=temperature, entropy=entropy)
+        return torch.from_numpy(errors)
 
     def _value_of_taken(self, scores: Tensor, now: Tensors) -> Tensor:
         return self.policy.head.chosen(scores, now[CHOICES]) if CHOICES in now else scores[:, 0]

@@ -74,11 +74,13 @@ class ActionCodec:
 
     def decode(self, actions: Arrays, masks: np.ndarray | None = None) -> list[Any]:
         """Return one action for each row, clipped to the space and sharing no memory with it."""
+        if self._is_plain and masks is None:
+            return [*actions[CHOICES].flat]
         # The last guard. Only scores that have overflowed can lose to a masked one.
         if not self.allows(actions, masks):
             raise DivergedError("the policy's outputs are not finite")
         if self._is_plain:
-            return list(actions[CHOICES].ravel())
+            return [*actions[CHOICES].flat]
         columns = {field.path: self._decode(field, actions[field.array]) for field in self.fields}
         if () in columns:
             return columns[()]
@@ -134,8 +136,11 @@ class ActionCodec:
 
     def draw_epsilon_noise(self, rng: np.random.Generator, epsilon: float, *shape: int) -> Arrays:
         """Noise with which a policy takes a uniformly random legal action in `epsilon` of rows."""
-        draws = rng.random((*shape, 1 + self.mask_width), np.float32)
-        return {GUMBEL: draws[..., 1:] * (OVERWHELMING * (draws[..., :1] < epsilon))}
+        noise = np.zeros((*shape, self.mask_width), np.float32)
+        explores = rng.random(shape) < epsilon
+        if count := np.count_nonzero(explores):
+            noise[explores] = rng.random((count, self.mask_width), np.float32) * OVERWHELMING
+        return {GUMBEL: noise}
 
     def sample(self, rows: int, mask: np.ndarray | None, rng: np.random.Generator) -> Arrays:
         """Draw legal actions uniformly."""

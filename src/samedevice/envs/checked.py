@@ -49,7 +49,8 @@ class Seat:
 
     def mask(self, *, last: bool = False) -> np.ndarray | None:
         """Return the current mask, if any. That of an episode's `last` observation may be empty."""
-        if not self.use_masking:
+        is_bare = not (self.info or self.ask_for_mask) and type(self.observation) is np.ndarray
+        if is_bare or not self.use_masking:
             return None
         masks = find_masks(self.observation, self.info) if self._reads_inner_masks else []
         if self.ask_for_mask and (asked := self.ask_for_mask()) is not None:

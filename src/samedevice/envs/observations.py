@@ -94,6 +94,7 @@ class ObservationCodec:
         self._counts = np.array(self.category_counts, np.uint64)
         self._starts = np.array([start for starts, _ in discrete for start in starts], np.int64)
         # Finite bounds, so that one comparison finds NaN, infinity and values out of range.
+        self._tiled: dict[int, tuple[np.ndarray, np.ndarray, bytes]] = {}
         self._low = np.zeros(self.widths[REAL], np.float32)
         self._high = np.ones(self.widths[REAL], np.float32)
         for field in self.fields:
@@ -113,6 +114,7 @@ class ObservationCodec:
         self.fields.append(Field(path, leaf, array, slice(start, self.widths[array])))
 
     def _bound(self, field: Field, low: Any, high: Any) -> None:
+        self._tiled.clear()
         for bounds, values in ((self._low, low), (self._high, high)):
             bounds[field.columns] = np.ravel(values).astype(np.float64).clip(-LARGEST, LARGEST)
 
@@ -161,12 +163,11 @@ class ObservationCodec:
 
     def fits(self, arrays: Arrays) -> bool:
         """Whether every value of every row is within its space."""
-        real = arrays.get(REAL)
-        if (
-            real is not None
-            and np.count_nonzero((real >= self._low) & (real <= self._high)) < real.size
-        ):
-            return False
+        if (real := arrays.get(REAL)) is not None:
+            # Broadcasting, or reducing the answers, would each cost more than comparing does.
+            low, high, yes = self._tiled.get(len(real)) or self._tile(len(real))
+            if (real >= low).tobytes() != yes or (real <= high).tobytes() != yes:
+                return False
         # Seen as unsigned, a negative index is too large.
         if DISCRETE in arrays and not (arrays[DISCRETE].view(np.uint64) < self._counts).all():
             return False
@@ -174,6 +175,10 @@ class ObservationCodec:
             image.space.dtype == np.uint8 or np.isfinite(arrays[image.array]).all()
             for image in self.images
         )
+
+    def _tile(self, rows: int) -> tuple[np.ndarray, np.ndarray, bytes]:
+        low, high = (np.tile(bounds, (rows, 1)) for bounds in (self._low, self._high))
+        return self._tiled.setdefault(rows, (low, high, np.ones(low.shape, bool).tobytes()))
 
     def check(self, arrays: Arrays, row: int) -> None:
         """Raise for the value that made `fits` false. Leaving a Box's bounds is only warned of."""

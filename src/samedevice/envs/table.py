@@ -29,7 +29,7 @@ class Table:
         self._latest = {name: row.repeat(len(seats), 0) for name, row in self._blank.items()}
         self._frames = FrameStack(self._latest, frame_stack)
         self.view = View(self._frames.arrays, np.zeros(len(seats), bool) if has_gaps else None)
-        self._has_checked_keys = False
+        self._is_stacked, self._has_checked_keys = frame_stack > 1, False
 
     def decode(self, actions: Arrays) -> list[Any]:
         return self._actions.decode(actions, self._latest.get(MASK))
@@ -58,7 +58,8 @@ class Table:
                 )
         except UnfitError as error:
             raise seat.fault(error) from None
-        self._frames.push(row, first=first)
+        if self._is_stacked:
+            self._frames.push(row, first=first)
         if first and self.view.present is not None:
             self.view.present[row] = True
 

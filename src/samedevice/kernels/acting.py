@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import ndarray
 
-from samedevice.kernels.arrays import Model, Steps
+from samedevice.kernels.arrays import LOG_STD_RANGE, Model, Steps
 from samedevice.kernels.compiling import inner, kernel
 from samedevice.kernels.layers import forward, inputs
 
@@ -22,13 +22,17 @@ def best(model: Model, scores: ndarray, mask: ndarray, row: int, branch: int) ->
 def act(model: Model, steps: Steps, gumbel: ndarray, normal: ndarray, at: int, count: int) -> None:
     """Fill in the actions of `count` rows, from row `at`."""
     outputs = forward(model, model.actor, inputs(model, steps, np.arange(at, at + count)))[-1]
-    scores = model.branches[-1]
+    scores, reals = model.branches[-1], steps.controls.shape[1]
     for i in range(count):
         row, own = at + i, outputs[i]
         for j in range(scores):
             own[j] += gumbel[row, j]
         for k in range(len(model.branches) - 1):
             steps.choices[row, k] = best(model, own, steps.mask, row, k) - model.branches[k]
-        for j in range(steps.controls.shape[1]):
-            deviation = np.exp(model.weights[model.log_std + j])
-            steps.controls[row, j] = own[scores + j] + deviation * normal[row, j]
+        for j in range(reals):
+            if model.log_std >= 0:
+                deviation = np.exp(model.weights[model.log_std + j])
+                steps.controls[row, j] = own[scores + j] + deviation * normal[row, j]
+            else:
+                log_std = min(max(own[scores + reals + j], LOG_STD_RANGE[0]), LOG_STD_RANGE[1])
+                steps.controls[row, j] = np.tanh(own[scores + j] + np.exp(log_std) * normal[row, j])

@@ -1,5 +1,6 @@
 """What kernels work on. Every array is contiguous, so that each is compiled only once."""
 
+import math
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -10,6 +11,8 @@ from samedevice.envs.observations import DISCRETE, REAL
 from samedevice.envs.spaces import Arrays
 
 ACTIVATIONS = ("relu", "tanh")
+LOG_SQRT_TAU = 0.5 * math.log(math.tau)
+LOG_STD_RANGE = (-10.0, 2.0)
 NO_REALS = np.empty((0, 0), np.float32)
 _ABSENT = {
     REAL: NO_REALS,
@@ -30,7 +33,7 @@ class Model(NamedTuple):
     """For each layer: where it begins in the buffer, its inputs and its outputs."""
     critic: np.ndarray
     log_std: int
-    """Where a "gaussian" head's deviations begin in the buffer."""
+    """Where a "gaussian" head's deviations begin in the buffer. -1 for any other head."""
     is_tanh: bool
     branches: np.ndarray
     """Branch k is outputs branches[k] to branches[k + 1]. The continuous part follows."""

@@ -75,3 +75,8 @@ class _Announcer(event.Listener):
 def announced(say: Callable[[str], object]) -> Iterator[None]:
     with event.install_listener("numba:compile", _Announcer(say)):
         yield
+
+
+def direct(function: Any, *example: Any) -> Callable[..., Any]:
+    """A kernel for arguments typed exactly as these, which saves working that out at each call."""
+    return function.compile(tuple(map(numba.typeof, example)))

@@ -43,7 +43,7 @@ def backpropagate(
     for i in range(count):
         errors[i] -= rewards[i] + discounts[i] * future[i]
         clipped = clamp(errors[i], ONE)
-        value_slopes[i, 0] = slope = clipped * (weights[i] if weights.size else ONE) / count
+        value_slopes[i, 0] = slope = clipped * weights[i] / count
         loss += slope * (errors[i] - 0.5 * clipped)
         for j in range(slopes.shape[1]):
             slopes[i, j] = -slope * centring

@@ -112,3 +112,12 @@ def through(
         for i in range(len(x)):
             flat[i] *= ONE if x[i] > ZERO else ZERO
     return slopes
+
+
+@vectorised
+def take(array: ndarray, rows: list[int]) -> ndarray:
+    taken = np.empty((len(rows), array.shape[1]), float32)
+    for i, row in enumerate(rows):
+        for j in range(array.shape[1]):
+            taken[i, j] = array[row, j]
+    return taken

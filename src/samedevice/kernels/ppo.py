@@ -5,11 +5,10 @@ import math
 import numpy as np
 from numpy import float32, ndarray
 
-from samedevice.kernels.arrays import LossSettings, Model, Steps
+from samedevice.kernels.arrays import LOG_SQRT_TAU, LossSettings, Model, Steps
 from samedevice.kernels.compiling import inner, kernel
 from samedevice.kernels.layers import backward, clamp, forward, inputs
 
-LOG_SQRT_TAU = 0.5 * math.log(math.tau)
 FORBIDDEN = float32(-1e30)
 
 

@@ -39,7 +39,11 @@ def upload(arrays: Mapping[Key, np.ndarray], device: torch.device) -> dict[Key, 
 def download(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
     """Return tensors of one device as arrays. On the CPU they share the tensors' memory."""
     if len(tensors) == 1 or all(tensor.is_cpu for tensor in tensors.values()):
-        return {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
+        return {
+            # Forcing takes four operators, which a plain tensor on the CPU does not need.
+            name: tensor.numpy(force=tensor.requires_grad or not tensor.is_cpu)
+            for name, tensor in tensors.items()
+        }
     # Widest elements first, which keeps every array aligned without padding.
     names = sorted(tensors, key=lambda name: -tensors[name].element_size())
     pieces = [tensors[name].detach().contiguous().view(-1).view(torch.uint8) for name in names]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
+import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 from torch import nn
@@ -39,6 +40,7 @@ def building_on_host(seed: int) -> Iterator[None]:
 @contextmanager
 def threads_for(network: nn.Module) -> Iterator[None]:
     """Use one thread for a small network, where waking others costs more than they save."""
+    _keep_freed_memory()
     if not is_small(network):
         yield
         return
@@ -55,3 +57,11 @@ def threads_for(network: nn.Module) -> Iterator[None]:
 def _numpy_threads(with_scipy: bool) -> ThreadpoolController:
     """Looked up again once SciPy, whose BLAS the kernels use, has been loaded."""
     return ThreadpoolController().select(user_api="blas")
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """glibc returns freed blocks to the system until it has seen a larger one freed, so each
+    update would fault its temporaries in anew. Showing it one, never touched, costs nothing.
+    """
+    np.empty(30 * 2**20, np.uint8)

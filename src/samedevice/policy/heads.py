@@ -8,14 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from samedevice.envs.actions import CHOICES, CONTROLS, GUMBEL, NORMAL, ActionCodec
+from samedevice.kernels.arrays import LOG_SQRT_TAU, LOG_STD_RANGE
 from samedevice.policy.normaliser import Tensors
 from samedevice.policy.spec import HeadKind
 
 # Finite, because minus infinity makes the entropy's gradient NaN.
 FORBIDDEN = -1e30
-
-LOG_SQRT_TAU = 0.5 * math.log(math.tau)
-LOG_STD_RANGE = (-10.0, 2.0)
 
 
 class ActionHead(nn.Module):

@@ -35,11 +35,11 @@ class Trunk(nn.Module):
         self.memories = nn.ModuleList(memories)
         self.widths = [size] * len(memories) or encoder.widths
         self.state_shape = (len(memories), memories[0].parts, size) if memories else None
-        self._memories = memories
+        self._encoders, self._memories = [encoder], memories
 
     def forward(self, inputs: Tensors) -> Features:
         """With memory, `inputs` holds its state, and a plan if the rows are whole sequences."""
-        streams = self.encoder(inputs)
+        streams = self._encoders[0].forward(inputs)
         if not self._memories:
             return Features(streams[0], streams[-1])
         each = zip(self._memories, streams, inputs[STATE].unbind(1), strict=True)
@@ -68,6 +68,8 @@ class Policy(nn.Module):
         self.actor = MLP([widths[0], *spec.actor_widths, self.head.width], spec.activation)
         if spec.critic_widths is not None:
             self.critic = MLP([widths[-1], *spec.critic_widths, 1], spec.activation)
+        # A tuple, because looking up and calling a submodule costs as much as a small layer.
+        self._stages = self.normaliser, self.trunk
         self.eval()
 
     @property
@@ -79,7 +81,8 @@ class Policy(nn.Module):
         return [self]
 
     def features(self, observations: Tensors) -> Features:
-        return self.trunk(self.normaliser(observations))
+        normalise, trunk = self._stages
+        return trunk.forward(normalise.forward(observations))
 
     def learning(self, *, repeatable: bool) -> AbstractContextManager[None]:
         """The mode for an update: see `training_mode`. Only a user's layers have two modes."""

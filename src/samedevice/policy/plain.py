@@ -1,5 +1,7 @@
 """Which policies the kernels can run, and the views of their weights that they run on."""
 
+from collections.abc import Callable
+from functools import cached_property
 from importlib import import_module
 from types import ModuleType
 
@@ -24,7 +26,7 @@ def obstacle(policy: Policy) -> str | None:
         "for memory": spec.memory,
         "for images": spec.observations.images,
         f"for {spec.activation}": spec.activation not in ACTIVATIONS,
-        "for SAC": spec.head == "squashed",
+        "for SAC's discrete actions": spec.head == "squashed" and spec.actions.branches,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
@@ -38,16 +40,15 @@ def plain_view(policy: Policy) -> Model | None:
     """Call once the optimizer holds the weights, because it moves them into its own buffer."""
     if obstacle(policy):
         return None
-    spec, parameters = policy.spec, list(policy.parameters())
-    if len({each.untyped_storage().data_ptr() for each in parameters}) > 1:
-        flatten(parameters)
-    first = parameters[0]
+    spec, weights, first = policy.spec, buffer_of(policy), next(policy.parameters())
     return Model(
-        weights=_whole_buffer(first),
+        weights=weights,
         gradients=NO_REALS.ravel() if first.grad is None else _whole_buffer(first.grad),
         actor=layer_table(policy.actor),
         critic=layer_table(None if spec.critic_widths is None else policy.critic),
-        log_std=int(getattr(policy.head, "log_std", first).storage_offset()),
+        log_std=int(policy.head.log_std.storage_offset())
+        if hasattr(policy.head, "log_std")
+        else -1,
         is_tanh=spec.activation == "tanh",
         branches=np.cumsum([0, *spec.actions.branches], dtype=np.int64),
         shift=policy.normaliser.shift.numpy(),
@@ -55,6 +56,14 @@ def plain_view(policy: Policy) -> Model | None:
         clip=np.float32(CLIP if spec.norm_obs else np.inf),
         categories=np.cumsum([0, *spec.observations.category_counts], dtype=np.int64),
     )
+
+
+def buffer_of(network: nn.Module) -> np.ndarray:
+    """Return the one buffer that holds a network's weights, moving them there if need be."""
+    parameters = list(network.parameters())
+    if len({each.untyped_storage().data_ptr() for each in parameters}) > 1:
+        flatten(parameters)
+    return _whole_buffer(parameters[0])
 
 
 def layer_table(mlp: MLP | None) -> np.ndarray:
@@ -71,12 +80,16 @@ class PlainActor:
     """Fills in actions, a step of all rows at a time, from arrays that hold every step."""
 
     def __init__(self, model: Model) -> None:
-        self._model, self._act = model, kernels("acting").act
+        self._model = model
 
     def begin(self, arrays: Arrays, rows: int) -> None:
         """`arrays` are [steps, rows, ...]: observations, masks, noise, and room for actions."""
-        noise = (as_rows(arrays[k], 2) if k in arrays else NO_REALS for k in (GUMBEL, NORMAL))
+        noise = [as_rows(arrays[k], 2) if k in arrays else NO_REALS for k in (GUMBEL, NORMAL)]
         self._arguments, self._rows = (self._model, Steps.of(arrays, 2), *noise), rows
+
+    @cached_property
+    def _act(self) -> Callable[..., None]:
+        return kernels("compiling").direct(kernels("acting").act, *self._arguments, 0, 0)
 
     def act(self, step: int) -> None:
         self._act(*self._arguments, step * self._rows, self._rows)

@@ -15,6 +15,16 @@ MIN_DEVIATION = 1e-8
 REWARD_CLIP = 10.0
 
 
+def discounted_sums(terms: np.ndarray, carried: np.ndarray) -> np.ndarray:
+    """S_t = terms_t + carried_t · S_{t+1}, in log T passes that each double the reach."""
+    sums, carried, reach = terms.copy(), carried.copy(), 1
+    while reach < len(sums):
+        sums[:-reach] += carried[:-reach] * sums[reach:]
+        carried[:-reach] *= carried[reach:]
+        reach *= 2
+    return sums
+
+
 class Moments:
     """Mean and variance of a stream of rows, merged batch by batch (Chan et al.)."""
 
@@ -97,10 +107,10 @@ class RewardScale:
         present: np.ndarray | None = None,
     ) -> np.ndarray:
         """Take in rewards and episode ends of shape [T, N], and return the rewards divided."""
-        seen = np.empty(rewards.shape)
-        for t, goes_on in enumerate(~ended):
-            seen[t] = gamma * self.returns + rewards[t]
-            self.returns = seen[t] * goes_on
+        earned = np.concatenate([rewards[::-1], self.returns[None]])
+        carried = gamma * np.concatenate([~ended[-2::-1], np.ones((2, ended.shape[1]))])
+        seen = discounted_sums(earned, carried)[-2::-1]
+        self.returns = seen[-1] * ~ended[-1]
         self.moments.update(seen.ravel() if present is None else seen[present])
         return (rewards / self.deviation).clip(-REWARD_CLIP, REWARD_CLIP)
 

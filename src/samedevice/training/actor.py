@@ -1,6 +1,7 @@
 """Choosing actions for a rollout, and recording what the policy thought of them."""
 
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,22 +31,28 @@ class Actor:
         self.device = policy.device
         shape = policy.trunk.state_shape
         self.state = policy.normaliser.scale.new_zeros((n_envs, *shape)) if shape else None
+        self._actor, self._choose = policy.actor.forward, policy.head.choose
+        # Inference mode is faster, but a tensor that a user's encoder keeps could not train.
+        is_custom = policy.spec.custom_encoder
+        self._without_gradients: Any = torch.no_grad if is_custom else torch.inference_mode
         self._trace: defaultdict[str, list[Tensor]] = defaultdict(list)
 
-    @torch.no_grad()
     def act(self, now: Arrays, starts: np.ndarray, *, keep: bool) -> Arrays:
         """With `keep`, remember what `estimates` needs."""
-        policy = self.policy
-        inputs, features = self.observe(now, starts)
-        outputs = policy.actor(features.policy)
-        actions = policy.head.choose(outputs, inputs.get(MASK), inputs)
+        with self._without_gradients():
+            inputs, features = self._observe(now, starts)
+            outputs = self._actor(features.policy)
+            actions = self._choose(outputs, inputs.get(MASK), inputs)
         if keep:
             self._keep(features, outputs, inputs | actions)
         return download(actions)
 
-    @torch.no_grad()
-    def observe(self, now: Arrays, starts: np.ndarray) -> tuple[Tensors, Features]:
+    def observe(self, now: Arrays, starts: np.ndarray) -> None:
         """Advance the memory by one step."""
+        with self._without_gradients():
+            self._observe(now, starts)
+
+    def _observe(self, now: Arrays, starts: np.ndarray) -> tuple[Tensors, Features]:
         inputs = self._upload(now, starts)
         features = self.policy.features(inputs)
         if self.state is not None:

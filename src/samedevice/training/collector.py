@@ -76,9 +76,8 @@ class LocalCollector:
         lanes, kinds = self._lanes, self.layout.kinds
         batches = [lane.begin(order, self.rng, self._fused) for lane in lanes]
         rollout = Rollout(batches, np.zeros((order.steps, self.layout.copies), bool), [])
-        for t in range(order.steps):
-            actions = [lane.act(t) for lane in lanes]
-            for ending in self.envs.step(actions, [batch.rewards[t] for batch in batches]):
+        for t, (*rewards,) in enumerate(zip(*[each.rewards for each in batches], strict=True)):
+            for ending in self.envs.step([lane.act(t) for lane in lanes], rewards):
                 lanes[ending.kind].end(t, ending)
                 if ending.episode is not None:
                     rollout.ended[t, ending.row // kinds[ending.kind].seats] = True
@@ -210,7 +209,7 @@ class _Lane:
         self.starts[:] = (np.array([e["starts"] for e in entries]) | ~rebuilt[:, None]).ravel()
         if self.actor.state is not None:
             memory = np.concatenate([entry[STATE] for entry in entries])
-            self.actor.state.copy_(upload({STATE: memory}, self.actor.device)[STATE])
+            self.actor.state = upload({STATE: memory}, self.actor.device)[STATE]
 
 
 def _stacked(rows: list[Arrays]) -> Arrays:
