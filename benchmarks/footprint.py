@@ -1,30 +1,27 @@
-"""What replay, checkpoints and the preflight cost, each as a ratio from one run.
+"""What replay, checkpoints, the preflight and teams cost, each as a ratio from one run.
 
-    python benchmarks/footprint.py [replay] [checkpoint] [flat] [preflight]
+    python benchmarks/footprint.py [replay] [checkpoint] [flat] [preflight] [team]
 
 Each measurement has a process of its own. A miss makes the exit status 1.
 """
 
-import multiprocessing
-import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
+import numpy as np
+from gymnasium import spaces
 from memory_use import current_mib, peak_mib
+from pettingzoo import ParallelEnv
 from sb3_workloads import MaskedImageEnv
+from verdicts import apart, main
 
 import samedevice as sd
 
 QUIET = {"seed": 0, "device": "cpu", "progress": False}
 IMAGES = 20_000
 NEVER = 10**9
-
-
-def apart(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 class AnyAction(MaskedImageEnv):
@@ -107,12 +104,45 @@ def preflight():
     )
 
 
-MEASUREMENTS = {"replay": replay, "checkpoint": checkpoint, "flat": flat, "preflight": preflight}
+class Crowd(ParallelEnv):
+    """Costs next to nothing, so that the critic is what is measured."""
+
+    def __init__(self, agents):
+        self.agents = self.possible_agents = list(range(agents))
+
+    def observation_space(self, agent):
+        return spaces.Box(-1, 1, (8,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(5)
+
+    def reset(self, seed=None, options=None):
+        return dict.fromkeys(self.agents, np.zeros(8, np.float32)), {}
+
+    def step(self, actions):
+        return self.reset()[0], actions, {}, {}, {}
+
+
+def critic_cost(agents):
+    """Seconds, and MiB at the peak, that an iteration of POCA adds."""
+    env, options = partial(Crowd, agents), {"n_steps": 32, "n_epochs": 2, "fused": False}
+    trainer = sd.POCA(env, **options, **QUIET)
+    before = current_mib()
+    trainer.step()
+    began = time.process_time()
+    trainer.step()
+    return time.process_time() - began, peak_mib() - before
+
+
+def team():
+    """Each of n baselines attends over n agents, which is n³ scores."""
+    small, large = apart(critic_cost, 3), apart(critic_cost, 30)
+    for index, unit in enumerate(("seconds", "MiB")):
+        what = (
+            f"POCA's {unit} at 30 agents ({large[index]:.3g}) over that at 3 ({small[index]:.3g})"
+        )
+        yield what, large[index] / small[index], 31 * 30**2 / (4 * 3**2)
+
 
 if __name__ == "__main__":
-    missed = False
-    for name in sys.argv[1:] or MEASUREMENTS:
-        for what, value, limit in MEASUREMENTS[name]():
-            missed |= value > limit
-            print(f"{what}: {value:.3g} (at most {limit}) {'MISSED' if value > limit else 'met'}")
-    sys.exit(missed)
+    main(replay, checkpoint, flat, preflight, team)

@@ -1,5 +1,7 @@
 """The fixed workloads, as Stable-Baselines3 runs them."""
 
+from importlib import import_module
+
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
@@ -43,23 +45,25 @@ class MaskedImageEnv(gym.Env):
         return self._observe(), reward, self._t >= self.HORIZON, False, {}
 
 
-def build(workload, seed=0, device="cpu"):
-    from stable_baselines3 import DQN, PPO, SAC
+def build(workload, seed=0, device="cpu", library="stable_baselines3"):
+    """SBX, the same algorithms in JAX, takes the same arguments."""
     from stable_baselines3.common.env_util import make_vec_env
 
+    DQN, PPO, SAC = (getattr(import_module(library), name) for name in ("DQN", "PPO", "SAC"))
     common = {"seed": seed, "device": device}
     if workload == "W1":  # the default policy is separate 64x64 tanh nets, gradient clip 0.5
         env = make_vec_env("CartPole-v1", 8)
         return PPO("MlpPolicy", env, n_steps=128, n_epochs=4, batch_size=256, **common)
     if workload == "W1b":
         return PPO("MlpPolicy", "CartPole-v1", **common)
-    if workload == "W2":  # the default network is 64x64 relu
+    if workload == "W2":
         return DQN(
             "MlpPolicy",
             "CartPole-v1",
             batch_size=64,
             train_freq=4,
             learning_starts=500,
+            policy_kwargs={"net_arch": [64, 64]},
             learning_rate=1e-3,
             buffer_size=100_000,
             target_update_interval=500,

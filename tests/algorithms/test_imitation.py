@@ -11,6 +11,7 @@ import torch
 
 import samedevice as sd
 from samedevice.algorithms.replay import TERMINAL
+from samedevice.cli.main import main
 from tests.support.envs import Aim, Counter, Cue, Match, Strict
 from tests.support.teams import Crew
 from tests.support.training import assert_same_weights, assert_stepped_on, small
@@ -162,3 +163,12 @@ def test_bad_demonstrations_are_refused_before_training(rich, tmp_path, spoil, e
 def test_recording_never_overwrites(rich):
     with pytest.raises(sd.SamedeviceError, match="is not empty"):
         sd.record("random", rich, RICH)
+
+
+def test_recording_and_cloning_from_the_command_line(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    small("PPO", "CartPole-v1").save("run")
+    assert main(["record", "run", "--episodes", "2", "--out", "my demos/2024"]) == 0
+    flags = ["--imitation=bc", "--bc-steps=2", "--steps=8", "--n-steps=1", "--out=clone"]
+    assert main(["train", "ppo", "CartPole-v1", "--demos", "my demos/2024", *flags]) == 0
+    assert "bc_loss" in (tmp_path / "clone/progress.csv").read_text()

@@ -18,6 +18,7 @@ from samedevice.options.files import read_options
 from samedevice.storage import checkpoint, manifest
 from tests.support.encoders import Normed
 from tests.support.envs import Counter, Strict
+from tests.support.teams import Crew
 from tests.support.training import assert_same_weights, small
 
 STORED = Path(__file__).parent / "stored"
@@ -213,9 +214,10 @@ def test_links_out_of_a_run_are_not_followed(tmp_path, inside):
 def test_runs_of_every_format_version_open_whole(run, tmp_path):
     shutil.copytree(run, tmp_path, dirs_exist_ok=True)
     expected = json.loads((run / "expected.json").read_text())
-    result = sd.evaluate(sd.load(tmp_path, "cpu"), Strict, episodes=5)
+    env = Crew if run.name == "poca" else Strict
+    result = sd.evaluate(sd.load(tmp_path, "cpu"), env, episodes=5)
     assert result.returns == pytest.approx(expected["returns"], rel=1e-4)
-    trainer = sd.resume(tmp_path, Strict)
+    trainer = sd.resume(tmp_path, env)
     trainer.set(learning_rate=0)
     assert trainer.steps == expected["steps"] < trainer.step()["steps"]
     assert trainer._learner.algorithms[0].optimizer.count > expected["gradient_steps"]

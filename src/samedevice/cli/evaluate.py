@@ -11,13 +11,19 @@ DESCRIPTION = "Play episodes with a run's last agent, or with its best as DIR/be
 
 EXAMPLES = """\
   samedevice eval runs/pole
-  samedevice eval runs/pole/best --episodes 200 --seed 10000 --json"""
+  samedevice eval runs/pole/best --episodes 200 --seed 10000 --json
+  samedevice eval runs/pole --video pole.mp4"""
 
 
 def main(argv: list[str]) -> int:
     parser = PlayParser("eval", DESCRIPTION, EXAMPLES, "DIR [options]")
     parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
+    parser.add_argument(
+        "--video", metavar="FILE", help="Film the episodes, by default 3, as .mp4, .webm or .gif."
+    )
     flags = parser.read(argv)
+    if "video" in flags:
+        flags.setdefault("episodes", 3)
 
     def job() -> None:
         from samedevice.training.evaluation import evaluate
@@ -25,7 +31,7 @@ def main(argv: list[str]) -> int:
         # What an environment prints would spoil the JSON.
         with redirect_stdout(sys.stderr if "json" in flags else sys.stdout):
             agent, playing = load_agent(flags)
-            result = evaluate(agent, **playing)
+            result = evaluate(agent, **playing, video=flags.get("video"))
         if "json" in flags:
             names = "mean_return", "std_return", "mean_length", "returns", "info"
             summary = {name: getattr(result, name) for name in names}

@@ -13,6 +13,7 @@ COMMANDS = {
     "eval": ("evaluate", "measure a trained agent"),
     "tune": ("tune", "search for options with a population of trials"),
     "record": ("record", "write an agent's episodes as demonstrations"),
+    "report": ("report", "write a web page of learning curves"),
     "export": ("export", "write an agent as ONNX"),
     "check": ("check", "run any PyTorch program on a simulated GPU"),
 }

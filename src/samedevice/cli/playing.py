@@ -18,7 +18,7 @@ class PlayParser(Parser):
         super().__init__(command, description, example, usage)
         self.add_run()
         add, number = self.add_argument, whole_number
-        add("--episodes", type=number, default=20, metavar="N", help="How many. [20]")
+        add("--episodes", type=number, metavar="N", help="How many. [20]")
         add("--seed", type=number, default=0, metavar="S", help="The first episode's seed. [0]")
         add("--max-steps", type=number, default=100_000, metavar="N", help="Cut episodes. [100k]")
         add("--stochastic", action="store_true", help="Draw actions instead of taking the best.")
@@ -35,5 +35,6 @@ def load_agent(flags: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     given = option_values({name: flags[name] for name in CODE if name in flags})
     encoder, trust_code = given.pop("encoder", None), "trust_code" in flags
     agent = load(flags["run"], flags["device"], encoder=encoder, trust_code=trust_code)
-    playing = {name: flags.get(name) for name in ("env", "episodes", "seed", "max_steps")}
+    playing = {name: flags.get(name) for name in ("env", "seed", "max_steps")}
+    playing["episodes"] = flags.get("episodes", 20)
     return agent, playing | given | {"deterministic": "stochastic" not in flags}

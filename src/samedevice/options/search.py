@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from samedevice.errors import OptionError
 from samedevice.options.common import PLACEMENT_AND_CODE, Options, Validated
@@ -17,9 +17,11 @@ LOG = "log10_"
 EXAMPLE = "as in gamma=0.9:0.999, learning_rate=log:1e-5:1e-3 or batch_size=64,128"
 NOT_SEARCHED = {"steps", "progress", *PLACEMENT_AND_CODE}
 
+_NoneIsAWord = BeforeValidator(lambda value: "none" if value is None else value)
+
 
 class SearchOptions(Validated):
-    scheduler: Annotated[Literal["pb2", "pbt", "asha", "none"], AnyCase] = "pb2"
+    scheduler: Annotated[Literal["pb2", "pbt", "asha", "none"], AnyCase, _NoneIsAWord] = "pb2"
     """pb2 and pbt copy good trials over bad ones, asha stops bad ones, none leaves them be."""
     population: Annotated[Count, Field(le=1024)] = 4
     """Trials."""
@@ -103,6 +105,8 @@ def options_in(config: Mapping[str, Any], kind: type[Options]) -> dict[str, Any]
         name = key.removeprefix(LOG)
         if name != key:
             value = float(f"{10 ** float(value):.12g}")
+        elif isinstance(value, str) and value.startswith(("[", "{")):
+            value = read_value(value)
         is_whole = name in kind.model_fields and re.search(
             r"\bint\b", str(kind.model_fields[name].annotation)
         )

@@ -15,6 +15,7 @@ from samedevice.errors import EnvError
 from samedevice.placement import download, upload
 from samedevice.policy.memory import STATE
 from samedevice.policy.network import AnyPolicy, Policy, TeamPolicy
+from samedevice.policy.plain import PlainActor, plain_view
 
 
 class Agent:
@@ -23,6 +24,8 @@ class Agent:
     The agent owns its normaliser, its memory and its stacked frames. Call `reset` before each
     episode.
     """
+
+    _kernel: PlainActor | None = None
 
     def __init__(
         self, policy: Policy, env_recipe: Callable[..., EnvRecipe], seed: int | None = None
@@ -68,6 +71,9 @@ class Agent:
         self._frames.push(0, first=self._is_first)
         self._is_first = False
         arrays |= self._frames.arrays
+        if deterministic and self._kernel:
+            best = self._kernel.greedy(arrays, policy.spec.actions)
+            return policy.spec.actions.decode(best, arrays.get(MASK))[0]
         if not deterministic and policy.head.kind != "values":
             arrays |= policy.spec.actions.draw_noise(self._rng, 1)
 
@@ -79,6 +85,11 @@ class Agent:
             self._state = features.state
             actions = policy.head.choose(policy.actor(features.policy), inputs.get(MASK), inputs)
         return policy.spec.actions.decode(download(actions), arrays.get(MASK))[0]
+
+    def _use_kernels(self) -> None:
+        """For a trainer, which has paid for loading them already."""
+        model = plain_view(self.policy)
+        self._kernel = model and PlainActor(model)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return a copy of the weights and the normaliser's statistics, on the agent's device."""

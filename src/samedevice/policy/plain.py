@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from samedevice.envs.actions import GUMBEL, NORMAL
+from samedevice.envs.actions import GUMBEL, NORMAL, ActionCodec
 from samedevice.envs.spaces import Arrays
 from samedevice.kernels.arrays import ACTIVATIONS, NO_REALS, Model, Steps, as_rows
 from samedevice.policy.layers import MLP, flatten
@@ -90,6 +90,15 @@ class PlainActor:
     @cached_property
     def _act(self) -> Callable[..., None]:
         return kernels("compiling").direct(kernels("acting").act, *self._arguments, 0, 0)
+
+    def greedy(self, now: Arrays, codec: ActionCodec) -> Arrays:
+        """Return the best action for one row."""
+        actions = codec.allocate(1)
+        widths = {GUMBEL: codec.mask_width, NORMAL: codec.real_width}
+        noise = {name: np.zeros((1, width), np.float32) for name, width in widths.items() if width}
+        self.begin({name: array[None] for name, array in (now | noise | actions).items()}, 1)
+        self.act(0)
+        return actions
 
     def act(self, step: int) -> None:
         self._act(*self._arguments, step * self._rows, self._rows)

@@ -49,7 +49,7 @@ def write_demonstrations(
 
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise RunError(f"{folder} is not empty. Choose another folder for the demonstrations.")
-    unfinished = folder / ".unfinished"
+    unfinished = folder.absolute() / ".unfinished"  # Minari mishandles a relative path
     try:
         unfinished.mkdir(parents=True)
         storage = MinariStorage.new(unfinished, observed, acted, jpeg_encoding=False)
@@ -95,7 +95,7 @@ def read_demonstrations(source: str, spec: PolicySpec) -> Batch:
             <= json.loads((data / METADATA).read_bytes()).keys()
         ):
             raise ValueError(f"{METADATA} does not state the spaces")
-        storage = MinariStorage.read(data)
+        storage = MinariStorage.read(data.absolute())
         _check_spaces(source, storage.observation_space, storage.action_space, spec)
         episodes = storage.get_episodes(range(storage.total_episodes))
         steps = [step for episode in episodes for step in _steps(episode, source, spec)]

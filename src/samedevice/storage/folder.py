@@ -19,7 +19,7 @@ from samedevice.storage.manifest import DamagedError, Manifest
 
 OPTIONS = "options.yaml"
 TABLES = ("progress.csv", "episodes.csv")
-CHECKPOINT_NAME = re.compile(r"(\d+)-step-\d+")
+CHECKPOINT_NAME = re.compile(r"(\d+)-step-(\d+)")
 
 
 class RunFolder:
@@ -44,7 +44,8 @@ class RunFolder:
     def checkpoints(self) -> list[tuple[int, Path]]:
         """Return each checkpoint's serial number and folder, oldest first."""
         names = ((CHECKPOINT_NAME.fullmatch(p.name), p) for p in self.path.glob("checkpoints/*"))
-        return sorted((int(match[1]), path) for match, path in names if match)
+        found = sorted((int(match[1]), int(match[2]), path) for match, path in names if match)
+        return [(serial, path) for serial, _, path in found]
 
     def newest(self, *, whole: bool = False) -> Checkpoint:
         """Open the newest sound checkpoint. With `whole`, all that a resume needs must be sound."""

@@ -25,7 +25,7 @@ class CsvLog:
         self.waiting: list[Row] = []
         self._written = 0
         if path.exists():
-            self._columns, *kept = self._read()[: rows + 1] or [[]]
+            self._columns, *kept = read_table(path)[: rows + 1] or [[]]
             self._written = len(kept)
             replace_text(path, _as_csv([self._columns, *kept]))
 
@@ -40,7 +40,7 @@ class CsvLog:
         try:
             names = dict.fromkeys(name for row in self.waiting for name in row)
             if new := [name for name in names if name not in self._columns]:
-                old = self._read()[1:] if self._written else []
+                old = read_table(self.path)[1:] if self._written else []
                 widened = [self._columns + new, *(row + [""] * len(new) for row in old)]
                 replace_text(self.path, _as_csv(widened))
                 self._columns += new
@@ -51,9 +51,10 @@ class CsvLog:
             return  # a spreadsheet on Windows locks the file it shows; the rows wait
         self._written, self.waiting = self.rows, []
 
-    def _read(self) -> list[list[str]]:
-        with self.path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-            return list(csv.reader(file))
+
+def read_table(path: Path) -> list[list[str]]:
+    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        return list(csv.reader(file))
 
 
 def _cell(value: float | None) -> str:

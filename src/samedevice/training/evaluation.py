@@ -1,8 +1,11 @@
 """Measuring an agent on whole episodes."""
 
+import os
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -13,6 +16,7 @@ from samedevice.options import Options
 from samedevice.placement import threads_for
 from samedevice.policy.agent import Agent, TeamAgent, agent_for
 from samedevice.training.players import Stage, choosing_with
+from samedevice.training.video import Video, rendering
 
 EVALUATIONS_IN_A_RUN = 10
 LEAST_DEFAULT_INTERVAL = 5_000
@@ -62,20 +66,29 @@ def evaluate(
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] | None = None,
     max_steps: int = 100_000,
+    video: str | os.PathLike[str] | None = None,
 ) -> Evaluation:
     """Play episodes reset with `seed`, `seed + 1`, ..., cutting each at `max_steps`.
 
     A team's return is each step's mean reward over the agents present, summed.
 
     `env` is by default the environment that the agent was trained on. That one also gets the
-    `env_kwargs` and `wrappers` of the training, unless others are given.
+    `env_kwargs` and `wrappers` of the training, unless others are given. `video` names an .mp4,
+    .webm or .gif file for the episodes.
     """
     if not isinstance(agent, Agent | TeamAgent):
         raise OptionError("evaluate takes an agent: trainer.agent, or what sd.load returns.")
     check_episodes(episodes, seed, max_steps)
     recipe = agent.env_recipe(env, env_kwargs, wrappers)
-    with closing(Stage.for_policy(agent.policy, recipe, "evaluation")) as stage:
-        result = _play(agent, stage, range(seed, seed + episodes), max_steps, deterministic)
+    with ExitStack() as closer:
+        camera = video and closer.enter_context(Video(Path(video).expanduser()))
+        stage = Stage.for_policy(agent.policy, rendering(recipe) if video else recipe, "evaluation")
+        closer.callback(stage.close)
+        choose = choosing_with(_twin(agent, seed), deterministic=deterministic)
+        watch = partial(camera.film, stage.env, stage.name) if camera else None
+        with threads_for(agent.policy):
+            seeds = range(seed, seed + episodes)
+            result = Evaluation([stage.play(choose, each, max_steps, watch) for each in seeds])
     if cut := sum(episode.length == max_steps for episode in result.episodes):
         warn(f"{cut} of {episodes} episodes were cut at max_steps, {max_steps:,} steps.")
     return result
@@ -91,14 +104,9 @@ def check_episodes(episodes: int, seed: int, max_steps: int) -> None:
             raise OptionError(f"{name} cannot be {value!r}: expected a whole number from {least}.")
 
 
-def _play(
-    agent: Agent | TeamAgent, stage: Stage, seeds: range, max_steps: int, deterministic: bool
-) -> Evaluation:
-    # A second agent on the same policy, so that the caller's keeps its memory.
-    own = agent_for(agent.policy, agent.env_recipe, seeds[0])
-    choose = choosing_with(own, deterministic=deterministic)
-    with threads_for(agent.policy):
-        return Evaluation([stage.play(choose, seed, max_steps) for seed in seeds])
+def _twin(agent: Agent | TeamAgent, seed: int) -> Agent | TeamAgent:
+    """A second agent on the same policy, so that the caller's keeps its memory."""
+    return agent_for(agent.policy, agent.env_recipe, seed)
 
 
 class PeriodicEvaluation:
@@ -131,7 +139,12 @@ class PeriodicEvaluation:
             self._stage = Stage.for_policy(agent.policy, self._recipe, "evaluation")
         first = self._options.seed or 0
         seeds = range(first, first + self._options.eval_episodes)
-        return _play(agent, self._stage, seeds, PERIODIC_MAX_STEPS, deterministic=True)
+        twin = _twin(agent, first)
+        if self._options.fused and isinstance(twin, Agent):
+            twin._use_kernels()
+        choose = choosing_with(twin, deterministic=True)
+        with threads_for(agent.policy):
+            return Evaluation([self._stage.play(choose, s, PERIODIC_MAX_STEPS) for s in seeds])
 
     def close(self) -> None:
         if self._stage is not None:

@@ -53,10 +53,10 @@ class Stage:
         return stage
 
     def play(
-        self, choose: Choose, seed: int, max_steps: int, watch: Callable[[], object] = lambda: None
+        self, choose: Choose, seed: int, max_steps: int, watch: Callable[[], object] | None = None
     ) -> Episode:
         """`watch` is called after the reset and after each step."""
-        env, goes_on = self.checked, True
+        env, goes_on, watch = self.checked, True, watch or (lambda: None)
         env.reset(seed)
         watch()
         while goes_on and env.tally.length < max_steps:

@@ -62,6 +62,10 @@ class Population(tune.Callback):
     def _remaining(self) -> dict[int, Config]:
         """Return each unfinished trial's config, with the checkpoint that it goes on from."""
         ledger, configs = self._ledger, {}
+        for done in ledger.rounds:  # Tune deletes old checkpoints, and can write over one
+            notes = self._checkpoint(done) / NOTES
+            if not notes.is_file() or json.loads(notes.read_bytes())["round"] != done.round:
+                done.checkpoint = ""
         ledger.rewind()
         for trial in sorted({*range(ledger.search.population)} - {*ledger.finished}):
             last = ledger.newest(trial)
@@ -73,8 +77,6 @@ class Population(tune.Callback):
         path = self._folder.path / done.checkpoint
         if not (path / NOTES).resolve().is_relative_to(self._folder.path.resolve()):
             raise RunError(f"{path} is a link that leads out of the run.")
-        if not (path / NOTES).is_file():
-            raise RunError(f"trial {done.trial}'s checkpoint is missing from {path}.")
         return path
 
     def _resources(self, count: int) -> dict[str, float]:

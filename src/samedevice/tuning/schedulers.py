@@ -1,5 +1,6 @@
 """Tune's schedulers, set up for a space, and the configs that trials begin with."""
 
+import json
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ Config = dict[str, Any]
 
 # PBT (Jaderberg et al., 2017): the chance of a fresh draw, and else the share of a range moved.
 RESAMPLING, STRIDE = 0.25, 0.15
+NO_SCORE = -1e30
 
 
 def first_configs(space: Sequence[Dimension], count: int, rng: np.random.Generator) -> list[Config]:
@@ -41,7 +43,9 @@ def perturbed(config: Config, space: Sequence[Dimension], rng: np.random.Generat
 
 def _at(dimension: Dimension, share: float) -> Any:
     if dimension.choices:
-        return dimension.choices[int(share * len(dimension.choices))]
+        choice = dimension.choices[int(share * len(dimension.choices))]
+        # Tune would take a list or a dict apart.
+        return json.dumps(choice) if isinstance(choice, list | tuple | dict) else choice
     return _within(dimension, dimension.low + share * (dimension.high - dimension.low))
 
 
@@ -78,16 +82,11 @@ def scheduler_for(
 
 
 class _RankingFailuresLast:
-    """A trial with no score would never be replaced, and would break PB2's model."""
-
-    _worst = math.inf
+    """A trial with no score would never be replaced."""
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: Config) -> Any:
         if math.isnan(result[SCORE]):
-            worst = min(self._worst, 0.0)
-            result = result | {SCORE: 2 * worst - 1}
-        else:
-            self._worst = min(self._worst, result[SCORE])
+            result = result | {SCORE: NO_SCORE * (2 if result["diverged"] else 1)}
         return super().on_trial_result(tune_controller, trial, result)  # type: ignore[misc]
 
 
@@ -111,7 +110,7 @@ class GivenTrials(BasicVariantGenerator):
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         super().on_trial_complete(trial_id, result, error)
-        self._unfinished -= 1
+        self._unfinished = 0 if error else self._unfinished - 1  # an error ends them all
 
     def is_finished(self) -> bool:
         return self._unfinished <= 0
@@ -126,4 +125,7 @@ class _PBT(_KeepingActors, _RankingFailuresLast, PopulationBasedTraining):
 
 
 class _PB2(_KeepingActors, _RankingFailuresLast, PB2):
-    pass
+    def _get_new_config(self, trial: Any, trial_to_clone: Any) -> Any:
+        """Keep the stand-in scores from the model, which skips what is NaN."""
+        self.data["Reward"] = self.data["Reward"].where(self.data["Reward"] > NO_SCORE)
+        return super()._get_new_config(trial, trial_to_clone)

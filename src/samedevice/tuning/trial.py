@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import sys
 from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar
@@ -11,7 +12,7 @@ import ray
 from ray import tune
 
 from samedevice.envs.parcel import Parcel
-from samedevice.errors import DivergedError, warn
+from samedevice.errors import DivergedError
 from samedevice.trainers.trainer import Trainer
 from samedevice.tuning.job import Job
 
@@ -61,6 +62,7 @@ class Trial(tune.Trainable):
             **metrics,
             **result,
             SCORE: math.nan if score is None else score,
+            "diverged": self.trainer is None,
             "options": used,
             # Tune's own "config" may be the next round's by the time a callback reads it.
             "searched": json.dumps(self._config, default=str),
@@ -76,7 +78,7 @@ class Trial(tune.Trainable):
                 metrics, episodes = trainer._iterate()
                 returns += (episode.total_reward for episode in episodes)
         except DivergedError as error:  # one trial's bad luck must not end the search
-            warn(f"{self.trial_name}: {error}")
+            print(f"warning: {self.trial_name}: {error}", file=sys.stderr)
             self.cleanup()
             return {}, None
         return metrics, fmean(returns) if returns else metrics.get("mean_return")

@@ -1,6 +1,14 @@
 steps: 200
 seed: 0
 fused: true
+threaded: false
+workers: 0
+worker_timeout: 120.0
+runners: 0
+cpus_per_runner: 1.0
+gpus_per_runner: 0.0
+learners: 1
+max_restarts: 3
 n_envs: 2
 frame_stack: 2
 use_masking: true

@@ -1,6 +1,14 @@
 steps: 200
 seed: 0
 fused: true
+threaded: false
+workers: 0
+worker_timeout: 120.0
+runners: 0
+cpus_per_runner: 1.0
+gpus_per_runner: 0.0
+learners: 1
+max_restarts: 3
 n_envs: 2
 frame_stack: 1
 use_masking: true
@@ -26,6 +34,20 @@ checkpoint_every: null
 keep_checkpoints: 3
 env_replay: rng
 env_replay_limit: 10000
+demos: null
+imitation: null
+env_reward: 1.0
+use_actions: true
+use_vail: false
+gradient_penalty: 0.1
+discriminator_arch:
+- 64
+- 64
+discriminator_learning_rate: 0.001
+discriminator_steps: 16
+bc_steps: 1000
+bc_learning_rate: 0.003
+bc_coef: lin_1.0
 n_steps: 16
 batch_size: 16
 n_epochs: 2

@@ -1,0 +1,139 @@
+"""The work on which libraries are compared, and each library set up to do it.
+
+A contender returns a function that trains for at least so many steps, and returns how many it took.
+"""
+
+import logging
+from functools import partial
+from typing import NamedTuple
+
+from sb3_workloads import MaskedImageEnv, build
+
+
+class Workload(NamedTuple):
+    algorithm: str
+    env: object
+    options: dict
+    slice_steps: int
+    targets: dict
+
+
+# Stable-Baselines3's defaults, where ours differ.
+PLAIN = {"norm_obs": False, "norm_reward": False}
+PPO = {**PLAIN, "learning_rate": 3e-4, "gae_lambda": 0.95, "net_arch": [64, 64]}
+W1 = {**PPO, "n_envs": 8, "n_steps": 128, "n_epochs": 4, "batch_size": 256}
+W1B = {**PPO, "n_envs": 1, "n_steps": 2048, "n_epochs": 10, "batch_size": 64}
+W4 = {**PPO, "n_envs": 8, "n_steps": 64, "n_epochs": 2, "batch_size": 128}
+W4 |= {"net_arch": [], "features_dim": 512}
+W2 = {
+    **PLAIN,
+    "net_arch": [64, 64],
+    "batch_size": 64,
+    "learning_rate": 1e-3,
+    "buffer_size": 100_000,
+    "train_freq": 4,
+    "learning_starts": 500,
+    "target_update_interval": 500,
+    "exploration_initial_eps": 0.05,
+    "double": False,
+    "dueling": False,
+    "n_steps": 1,
+}
+W3 = {**PLAIN, "learning_rate": 3e-4, "learning_starts": 256, "buffer_size": 100_000}
+LSTM = {**W1, "memory": "lstm", "memory_size": 64, "sequence_length": 128}
+
+WORKLOADS = {
+    "W1": Workload("PPO", "CartPole-v1", W1, 8192, {"fused": 6, "autograd": 2.8}),
+    "W1b": Workload("PPO", "CartPole-v1", W1B, 2048, {"fused": 20, "autograd": 3.5}),
+    "W1-lstm": Workload("PPO", "CartPole-v1", LSTM, 2048, {"fused": 3}),
+    "W2": Workload("DQN", "CartPole-v1", W2, 2000, {"fused": 15, "autograd": 3}),
+    "W3": Workload("SAC", "Pendulum-v1", W3, 200, {"fused": 2, "autograd": 1.4}),
+    "W4": Workload("PPO", MaskedImageEnv, W4, 512, {"fused": 1.15}),
+}
+
+
+def ours(name, device, folder, **options):
+    """Input checks, CSV and TensorBoard logs are on, which Stable-Baselines3 does without."""
+    import samedevice as sd
+
+    work = WORKLOADS[name]
+    common = {"seed": 0, "device": device, "out": folder, "eval_every": 0, "progress": False}
+    trainer = getattr(sd, work.algorithm)(work.env, **work.options | common | options)
+
+    def train(steps):
+        before = trainer.steps
+        while trainer.steps < before + steps:
+            trainer.step()
+        return trainer.steps - before
+
+    return train
+
+
+def baselines(library, name, device, folder):
+    model = build(name, device=device, library=library)
+
+    def train(steps):
+        before = model.num_timesteps
+        model.learn(steps, reset_num_timesteps=False)
+        return model.num_timesteps - before
+
+    return train
+
+
+def rllib(name, device, folder, runners=0):
+    from ray.rllib.algorithms.dqn import DQNConfig
+    from ray.rllib.algorithms.ppo import PPOConfig
+
+    from samedevice.cluster.session import Session
+
+    Session(None)  # a Ray that stays on this machine
+    options, network = WORKLOADS[name].options, {"fcnet_hiddens": [64, 64]}
+    if WORKLOADS[name].algorithm == "PPO":
+        steps, copies = options["n_steps"], options["n_envs"]
+        config = PPOConfig().training(
+            train_batch_size_per_learner=steps * copies,
+            minibatch_size=options["batch_size"],
+            num_epochs=options["n_epochs"],
+            use_kl_loss=False,
+            grad_clip=0.5,
+        )
+        network |= {"vf_share_layers": False}
+    else:
+        steps, copies = options["train_freq"], 1
+        config = DQNConfig().training(
+            train_batch_size_per_learner=options["batch_size"],
+            num_steps_sampled_before_learning_starts=options["learning_starts"],
+            replay_buffer_config={"type": "EpisodeReplayBuffer", "capacity": 100_000},
+            double_q=False,
+            dueling=False,
+        )
+        config = config.reporting(
+            min_sample_timesteps_per_iteration=200, min_time_s_per_iteration=0
+        )
+        network |= {"fcnet_hiddens": [64], "head_fcnet_hiddens": [64], "fcnet_activation": "relu"}
+    config = config.environment(WORKLOADS[name].env).rl_module(model_config=network)
+    config = config.env_runners(
+        num_env_runners=runners,
+        num_envs_per_env_runner=copies // max(runners, 1),
+        rollout_fragment_length=steps,
+    )
+    logging.disable(logging.WARNING)
+    algorithm, taken = config.build_algo(), [0]
+
+    def train(steps):
+        before = taken[0]
+        while taken[0] < before + steps:
+            taken[0] = algorithm.train()["env_runners"]["num_env_steps_sampled_lifetime"]
+        return taken[0] - before
+
+    return train
+
+
+CONTENDERS = {
+    "sb3": partial(baselines, "stable_baselines3"),
+    "fused": ours,
+    "autograd": partial(ours, fused=False),
+    "rllib": rllib,
+    "sbx": partial(baselines, "sbx"),
+}
+PEER_WORKLOADS = {"rllib": ("W1", "W1b", "W2"), "sbx": ("W1", "W1b", "W2", "W3")}

@@ -1,0 +1,50 @@
+"""`samedevice report DIR...`."""
+
+from functools import partial
+from pathlib import Path
+
+from samedevice.cli.flags import Parser
+from samedevice.cli.running import run
+from samedevice.errors import RunError
+
+DESCRIPTION = """\
+Write one self-contained HTML page about runs and tuning runs, in or under the folders.
+Runs that differ only in their seed are drawn as one curve with a band."""
+
+EXAMPLES = """\
+  samedevice report runs/pole
+  samedevice report runs/ppo runs/dqn --out compared.html"""
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("report", DESCRIPTION, EXAMPLES, "DIR... [options]")
+    add = parser.add_argument
+    add("runs", nargs="+", metavar="DIR", help="A run, or a folder of runs.")
+    add("--out", metavar="FILE", help="[report.html, in DIR if there is one, else here]")
+    add("--trust-code", action="store_true", help="Run the environments that the runs name.")
+    add("--no-baseline", action="store_true", help="Play no episodes of random legal actions.")
+    flags = parser.read(argv)
+    folders = [Path(each).expanduser() for each in flags["runs"]]
+    out = Path(flags.get("out", folders[0] if len(folders) == 1 else ".")).expanduser()
+    if out.is_dir() or "out" not in flags or flags["out"].endswith(("/", "\\")):
+        out /= "report.html"
+    elif out.exists() and out.suffix.lower() not in (".html", ".htm"):
+        raise RunError(f"{out} exists and is no web page. Choose another --out.")
+
+    def job() -> None:
+        from samedevice.report.baseline import random_return
+        from samedevice.report.page import render
+        from samedevice.report.runs import find
+        from samedevice.storage.files import replace_text
+
+        measure = partial(random_return, trust_code="trust_code" in flags)
+        baseline = (lambda env: "it was turned off.") if "no_baseline" in flags else measure
+        page = render(*find(folders), baseline)
+        try:
+            out.parent.mkdir(parents=True, exist_ok=True)
+            replace_text(out, page)
+        except OSError as error:
+            raise RunError(f"cannot write {out}: {error.strerror}.") from None
+        print(f"Wrote {out}")
+
+    return run(job, flags, simulate=False)

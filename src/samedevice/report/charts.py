@@ -1,0 +1,119 @@
+"""Line charts as inline SVG."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from samedevice.report.markup import Markup, number, tag
+
+Curve = tuple[np.ndarray, np.ndarray]
+
+MOST_POINTS = 200
+# Okabe and Ito's colours, which most colour-blind readers can tell apart.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c8c8c")
+LEFT, RIGHT, TOP, BOTTOM = 58, 18, 10, 24
+
+
+class Line(NamedTuple):
+    name: str
+    hue: int
+    x: np.ndarray
+    y: np.ndarray
+    low: np.ndarray | None = None
+    high: np.ndarray | None = None
+
+
+def colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def over_seeds(name: str, index: int, curves: Sequence[Curve]) -> Line | None:
+    """The mean, with a band from the lowest to the highest, of the seeds that reach each step."""
+    curves = [_thinned(*curve) for curve in curves if len(curve[0])]
+    if len(curves) < 2:
+        return Line(name, index, *curves[0]) if curves else None
+    x = np.unique(np.concatenate([steps for steps, _ in curves]))
+    x = x[np.unique(np.linspace(0, len(x) - 1, MOST_POINTS).round().astype(int))]
+    each = np.array([np.interp(x, *curve, left=np.nan, right=np.nan) for curve in curves])
+    return Line(name, index, x, np.nanmean(each, 0), np.nanmin(each, 0), np.nanmax(each, 0))
+
+
+def _thinned(x: np.ndarray, y: np.ndarray) -> Curve:
+    if len(x) <= MOST_POINTS:
+        return x, y
+    parts = np.array_split(np.arange(len(x)), MOST_POINTS)
+    return x[[part[-1] for part in parts]], np.array([y[part].mean() for part in parts])
+
+
+def ticks(low: float, high: float) -> np.ndarray:
+    """A few round numbers that span the range."""
+    if high - low <= 1e-6 * max(abs(low), abs(high), 1e-24):
+        low, high = low - (abs(low) or 10) / 10, high + (abs(high) or 10) / 10
+    unit = 10.0 ** math.floor(math.log10((high - low) / 5))
+    step = next(unit * n for n in (1, 2, 5, 10) if (high - low) / (unit * n) <= 5.5)
+    return np.arange(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1) * step + 0.0
+
+
+def plot(
+    title: str,
+    lines: Sequence[Line],
+    *,
+    level: tuple[str, float] | None = None,
+    size: tuple[int, int] = (380, 200),
+    is_log: bool = False,
+    links: Sequence[Line] = (),
+) -> Markup:
+    """`level` is a named horizontal line. With `is_log` the lines hold logarithms."""
+    (width, height), end = size, max(float(max(line.x.max() for line in lines)), 1.0)
+    values = [part for line in lines for part in (line.y, line.low, line.high) if part is not None]
+    spread = np.concatenate([*values, level[1:] if level else ()]).clip(-1e150, 1e150)
+    ys = ticks(float(spread.min()), float(spread.max()))
+
+    def across(x: np.ndarray | float) -> np.ndarray:
+        return np.interp(x, (0, end), (LEFT, width - RIGHT)).round(1)
+
+    def up(y: np.ndarray | float) -> np.ndarray:
+        return np.interp(y, ys[[0, -1]], (height - BOTTOM, TOP)).round(1)
+
+    def points(x: np.ndarray, y: np.ndarray) -> str:
+        return " ".join(f"{a:g},{b:g}" for a, b in zip(across(x), up(y), strict=True))
+
+    def rule(y: float, kind: str) -> Markup:
+        return tag("line", x1=LEFT, x2=width - RIGHT, y1=up(y), y2=up(y), class_=kind)
+
+    parts = [rule(y, "grid") for y in ys]
+    for y in ys:
+        label = f"{10**y:.2g}" if is_log else number(y)
+        parts.append(tag("text", label, x=LEFT - 6, y=up(y) + 4, text_anchor="end"))
+    for x in (x for x in ticks(0, end) if x <= end):
+        parts.append(tag("text", _count(x), x=across(x), y=height - 6, text_anchor="middle"))
+    for line in lines:
+        if line.low is not None and line.high is not None:
+            outline = f"{points(line.x, line.low)} {points(line.x[::-1], line.high[::-1])}"
+            parts.append(tag("polygon", points=outline, fill=colour(line.hue), class_="band"))
+    if level:
+        parts.append(rule(level[1], "level"))
+        where = {"x": width - RIGHT, "y": max(up(level[1]) - 5, TOP + 10), "text_anchor": "end"}
+        parts.append(tag("text", f"{level[0]}: {number(level[1])}", **where))
+    for kind, line in [*(("link", each) for each in links), *(("curve", each) for each in lines)]:
+        # A lone point is drawn twice, since a line needs two ends.
+        path = points(*(np.resize(each, max(len(each), 2)) for each in (line.x, line.y)))
+        kind += " dot" * (len(line.x) == 1)
+        hint = tag("title", line.name)
+        parts.append(tag("polyline", hint, points=path, stroke=colour(line.hue), class_=kind))
+    return tag("svg", parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=title)
+
+
+def _count(steps: float) -> str:
+    scale, suffix = next((pair for pair in ((1e6, "M"), (1e3, "k")) if steps >= pair[0]), (1, ""))
+    return f"{steps / scale:g}{suffix}"
+
+
+def figure(title: str, svg: Markup, *, is_wide: bool = False) -> Markup:
+    return tag("figure", tag("figcaption", title), svg, class_="wide" if is_wide else None)
+
+
+def key(name: str, index: int) -> Markup:
+    return tag("span", tag("i", style=f"background:{colour(index)}"), name, class_="key")

@@ -1,0 +1,113 @@
+"""Finding runs, reading their logs, and grouping those that differ only in their seed."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from samedevice.errors import RunError
+from samedevice.storage.folder import TABLES, RunFolder
+from samedevice.storage.ledger import Ledger
+from samedevice.storage.logs import read_table
+from samedevice.storage.manifest import Manifest
+
+# How far below a folder that was named runs are looked for.
+DEPTH = 3
+# These say how a run was watched or where it ran, not what it learned from.
+INCIDENTAL = {"seed", "progress", "checkpoint_every", "keep_checkpoints", "eval_every"}
+
+
+@dataclass
+class Run:
+    path: Path
+    manifest: Manifest
+    columns: dict[str, np.ndarray]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        env = self.manifest.env
+        code = {"env_kwargs": env.kwargs, "wrappers": env.wrappers}
+        named = {"algorithm": self.manifest.algorithm, "env": env.name}
+        options = named | code | {"encoder": self.manifest.encoder} | self.manifest.options
+        return {name: value for name, value in options.items() if name not in INCIDENTAL}
+
+    def curve(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
+        values = self.columns.get(metric, np.empty(0))
+        steps = self.columns.get("steps", values)[: len(values)]
+        known = np.isfinite(values) & np.isfinite(steps)
+        return steps[known], values[known]
+
+
+@dataclass
+class Group:
+    name: str
+    runs: list[Run]
+
+
+def find(paths: Sequence[Path]) -> tuple[list[Group], dict[str, Ledger]]:
+    """Return the groups of runs, and the tuning runs by name, in or under the folders."""
+    folders: dict[Path, RunFolder] = {}
+    for path in paths:
+        found = list(_folders(RunFolder(path), DEPTH))
+        if not found:
+            problem = "holds no run" if RunFolder(path).path.exists() else "does not exist"
+            raise RunError(f"{path} {problem}. Give the folder that was passed as --out.")
+        folders |= {folder.path.resolve(): folder for folder in found}
+    tunings = [path for path, folder in folders.items() if folder.is_tuning]
+    alike: dict[str, list[Run]] = {}
+    for run in (_read(folder) for folder in folders.values() if not folder.is_tuning):
+        alike.setdefault(json.dumps(run.options, sort_keys=True), []).append(run)
+    names = _distinct([_home([run.path for run in runs]) for runs in alike.values()])
+    groups = [Group(name, runs) for name, runs in zip(names, alike.values(), strict=True)]
+    return groups, dict(zip(_distinct(tunings), map(Ledger.read, tunings), strict=True))
+
+
+def _folders(folder: RunFolder, depth: int) -> Iterator[RunFolder]:
+    if folder.is_tuning or folder.checkpoints():
+        yield folder
+    elif depth and folder.path.is_dir():
+        for inner in sorted(folder.path.iterdir()):
+            if not inner.is_symlink():
+                yield from _folders(RunFolder(inner), depth - 1)
+
+
+def _read(folder: RunFolder) -> Run:
+    table = folder.path / TABLES[0]
+    header, *rows = (read_table(table) if table.is_file() and not table.is_symlink() else []) or [
+        []
+    ]
+    columns = {
+        name: np.array([_number(row[index]) if index < len(row) else math.nan for row in rows])
+        for index, name in enumerate(header)
+    }
+    if rows and "steps" not in columns:
+        raise RunError(f"{table} has no steps column. Was it saved again with other separators?")
+    return Run(folder.path, folder.newest().manifest, columns)
+
+
+def _number(cell: str) -> float:
+    try:
+        return float(cell)
+    except ValueError:
+        return math.nan
+
+
+def _home(paths: list[Path]) -> Path:
+    """The seeds of one experiment go by the name of the folder that holds them."""
+    is_together = all(path.parent == paths[0].parent for path in paths)
+    is_by_seed = all(path.name.lower().startswith("seed") or path.name.isdigit() for path in paths)
+    return paths[0].parent if is_together and is_by_seed else paths[0]
+
+
+def _distinct(paths: list[Path]) -> list[str]:
+    counts = Counter(path.name for path in paths)
+    names = [p.name if counts[p.name] == 1 else f"{p.parent.name}/{p.name}" for p in paths]
+    return [
+        name if names.count(name) == 1 else f"{name} ({names[: index + 1].count(name)})"
+        for index, name in enumerate(names)
+    ]
