@@ -20,7 +20,7 @@ class Workload(NamedTuple):
 
 # Stable-Baselines3's defaults, where ours differ.
 PLAIN = {"norm_obs": False, "norm_reward": False}
-PPO = {**PLAIN, "learning_rate": 3e-4, "gae_lambda": 0.95, "net_arch": [64, 64]}
+PPO = {**PLAIN, "learning_rate": 3e-4, "gamma": 0.99, "ent_coef": 0, "net_arch": [64, 64]}
 W1 = {**PPO, "n_envs": 8, "n_steps": 128, "n_epochs": 4, "batch_size": 256}
 W1B = {**PPO, "n_envs": 1, "n_steps": 2048, "n_epochs": 10, "batch_size": 64}
 W4 = {**PPO, "n_envs": 8, "n_steps": 64, "n_epochs": 2, "batch_size": 128}

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import samedevice as sd
+from samedevice.algorithms.learnable import Clock
 from samedevice.algorithms.peers import Peers
 from samedevice.algorithms.priorities import SumTree
 from tests.support.envs import Strict
@@ -148,3 +149,16 @@ def test_a_buffer_on_the_device_learns_the_same(algorithm, device):
 def test_a_size_that_cannot_work_is_refused_at_the_start(size, message):
     with pytest.raises(sd.SamedeviceError, match=message):
         small("DQN", lambda: Strict("image"), buffer_size=size)
+
+
+@pytest.mark.parametrize("options", [{}, {"fused": False, "memory": "gru", "train_freq": 20}])
+def test_a_long_dqn_run_keeps_its_count_of_updates_and_resumes_exactly(tmp_path, options):
+    """Past 2,000 steps an iteration is stored in one piece, and learned from on the way."""
+    options = {"train_freq": 2, "buffer_size": 3000, "target_update_interval": 100} | options
+    trainer = small("DQN", Strict, steps=2600, **options)
+    trainer.learn(callback=lambda trainer, metrics: trainer.steps < 2200).save(tmp_path)
+    learner, period = trainer._learner.algorithms[0], 2 * options["train_freq"]
+    assert learner.interleaved(Clock(trainer.steps, None))[0].steps == 100
+    assert_same_weights(sd.resume(tmp_path, Strict).learn().agent, trainer.learn().agent)
+    assert learner.optimizer.count == (2600 - 40) // period
+    assert learner.replay.ring.is_step.sum() == 2600

@@ -1,7 +1,7 @@
 """What the training loop asks of an algorithm."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ClassVar
 
 import numpy as np
@@ -81,6 +81,13 @@ class Algorithm(Learnable[OptionsT], ABC):
     @abstractmethod
     def sampling(self, clock: Clock) -> Sampling:
         """Say how the next batch is to be collected."""
+
+    def interleaved(self, clock: Clock) -> tuple[Sampling, Iterator[None]] | None:
+        """Optionally, a longer order, and learning to advance once after each of its steps.
+
+        Asked only where the very weights that learn also act. `update` then gets the batch.
+        """
+        return None
 
     @abstractmethod
     def update(self, batch: Batch, clock: Clock) -> None:

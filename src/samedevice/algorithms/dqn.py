@@ -1,6 +1,8 @@
 """Deep Q-learning (Mnih et al., 2015): double, dueling, n-step, and with branching actions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice, repeat
 
 import numpy as np
 import torch
@@ -21,6 +23,7 @@ from samedevice.policy.plain import kernels, plain_view
 
 # What exploration_fraction is a part of when the run has no stated length.
 ASSUMED_STEPS = 100_000
+LEAST_ITERATIONS_HELD = 10
 
 
 def action_values(network: Policy, inputs: Tensors, choices: Tensor | None = None) -> Tensor:
@@ -29,10 +32,10 @@ def action_values(network: Policy, inputs: Tensors, choices: Tensor | None = Non
     Q is a sum over the branches, so the best joint action is the best choice on each. With a
     critic, Q(s, a) = V(s) + Σ_k (A_k(s, a_k) − mean A(s, ·)).
     """
-    features, head = network.trunk(inputs), network.head
-    scores = network.actor(features.policy)
+    features, head = network.trunk.forward(inputs), network.head
+    scores = network.actor.forward(features.policy)
     if choices is None:
-        values = head.by_branch(scores, inputs.get(MASK)).amax(2).sum(1)
+        values = head.best_score(scores, inputs.get(MASK))
     else:
         values = head.chosen(scores, choices)
     if network.spec.critic_widths is None:
@@ -45,6 +48,7 @@ class DQNAlgorithm(OffPolicyAlgorithm[DQNOptions]):
     name = "dqn"
     options_type = DQNOptions
     head = "values"
+    _learned_until: int | None = None
     _kernel: Callable[..., tuple[float, np.ndarray]] | None = None
 
     def __init__(
@@ -80,11 +84,44 @@ class DQNAlgorithm(OffPolicyAlgorithm[DQNOptions]):
         self.log(exploration_rate=epsilon)
         return Sampling(options.train_freq, random=self.is_warming_up(clock), epsilon=epsilon)
 
+    def interleaved(self, clock: Clock) -> tuple[Sampling, Iterator[None]] | None:
+        """Packing and storing a few steps costs as much as learning from them. So an iteration is
+        stored in one piece, once it is too small a part of the buffer for the wait to matter.
+        """
+        options, period = self.options, self.options.train_freq * self.n_envs
+        rounds = -(-self.iteration_steps // period)
+        held = min(clock.steps, self.replay.size)
+        if rounds < 2 or held < LEAST_ITERATIONS_HELD * rounds * period:
+            return None
+        if self.is_warming_up(clock) or options.prioritized_replay:
+            return None
+        order = replace(self.sampling(clock), steps=rounds * options.train_freq)
+        return order, self._rounds(rounds, period, clock)
+
+    def _rounds(self, rounds: int, period: int, clock: Clock) -> Iterator[None]:
+        count = self.gradient_steps_for(period)
+        draws = self.draws(rounds * count, clock)
+        for steps in range(clock.steps, clock.steps + rounds * period, period):
+            yield from repeat(None, self.options.train_freq - 1)
+            now = Clock(steps, clock.total)
+            self._refresh_target(steps, period)
+            for draw in islice(draws, count):
+                self.learn(draw, now)
+            self._learned_until = steps + period
+            yield
+
     def update(self, batch: Batch, clock: Clock) -> None:
+        if self._learned_until == clock.steps + batch.steps:
+            self._learned_until = None
+            self.replay.add(batch)
+        else:
+            self._refresh_target(clock.steps, batch.steps)
+            super().update(batch, clock)
+
+    def _refresh_target(self, steps: int, further: int) -> None:
         interval = self.options.target_update_interval
-        if (clock.steps + batch.steps) // interval > clock.steps // interval:
+        if (steps + further) // interval > steps // interval:
             self._follower.follow(self.options.tau)
-        super().update(batch, clock)
 
     def learn(self, draw: Draw, clock: Clock) -> Tensor:
         if not self.kernel_obstacle:
@@ -101,7 +138,10 @@ class DQNAlgorithm(OffPolicyAlgorithm[DQNOptions]):
 
         with policy.learning(repeatable=False):
             values = action_values(policy, policy.normaliser(steps.now), steps.now[CHOICES])
-            loss = steps.mean(F.smooth_l1_loss(values, targets, reduction="none"))
+            if steps.weights is None:
+                loss = F.smooth_l1_loss(values, targets)
+            else:
+                loss = steps.mean(F.smooth_l1_loss(values, targets, reduction="none"))
             self.descend(loss, clock)
         self.log(value_loss=loss)
         return values.detach() - targets

@@ -84,8 +84,8 @@ class Adversary(Coach[ImitationOptions]):
             self._policy, self.options
         )
         self._demonstrated = _steps_of(demonstrations)
-        self._ending_rate = 0.0
         self._demonstrated_ending_rate = float(demonstrations.terminated.mean())
+        self._ending_rate = self._demonstrated_ending_rate
         self._off_policy = algorithm if isinstance(algorithm, OffPolicyAlgorithm) else None
         if self._off_policy:
             self._off_policy.learned_reward = self.reward

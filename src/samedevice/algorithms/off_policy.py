@@ -2,7 +2,7 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -74,16 +74,21 @@ class OffPolicyAlgorithm(Algorithm[OptionsT]):
             return
         if batch.present is not None and not self.replay.ring.has_steps():
             return
-        sizes = self.reward_sizes
-        scale = float(sizes.mean) if options.norm_reward and sizes.count else 1.0
-        for _ in range(batch.steps if options.gradient_steps < 0 else options.gradient_steps):
-            draw = self.replay.draw(options, clock.progress, scale, self.rng, self.peers)
+        for draw in self.draws(self.gradient_steps_for(batch.steps), clock):
             errors = self.learn(draw, clock)
             if options.prioritized_replay:
                 assert draw.all_weights is not None
                 errors = self.peers.assemble(errors, draw.own, len(draw.all_weights))
                 on_host = download({"errors": errors})["errors"]
                 self.replay.reprioritise(draw, on_host, options.prioritized_replay_alpha)
+
+    def gradient_steps_for(self, steps: int) -> int:
+        return steps if self.options.gradient_steps < 0 else self.options.gradient_steps
+
+    def draws(self, count: int, clock: Clock) -> Iterator[Draw]:
+        options, sizes = self.options, self.reward_sizes
+        scale = float(sizes.mean) if options.norm_reward and sizes.count else 1.0
+        return self.replay.draws(count, options, clock.progress, scale, self.rng, self.peers)
 
     def transitions(self, draw: Draw, along: Arrays) -> Transitions:
         steps = self.replay.on_device(draw, along)

@@ -36,8 +36,8 @@ class Adam:
         flat = flatten(together, with_gradients=True)
         for parameter in apart:
             parameter.grad = torch.zeros_like(parameter)
-        self.weights = [flat, *apart]
-        self.gradients = [t.grad for t in self.weights if t.grad is not None]
+        self.weights = [flat, *(parameter.detach() for parameter in apart)]
+        self.gradients = [t.grad for t in (flat, *apart) if t.grad is not None]
         self.means = [torch.zeros_like(weights) for weights in self.weights]
         self.squares = [torch.zeros_like(weights) for weights in self.weights]
         self.count = flat.new_zeros(())
@@ -48,12 +48,12 @@ class Adam:
         with torch.autograd.set_multithreading_enabled(False):
             loss.backward()
 
-    @torch.no_grad()
     def step(self, learning_rate: float, max_grad_norm: float | None) -> None:
+        excess = None
         if max_grad_norm is not None:
             norms = [torch.linalg.vector_norm(gradient) for gradient in self.gradients]
             norm = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
-            torch._foreach_div_(self.gradients, norm.div_(max_grad_norm).clamp_(min=1.0))
+            excess = norm.div_(max_grad_norm).clamp_(min=1.0)
         self.count += 1
         counts = [self.count] * len(self.weights)
         torch._fused_adam_(
@@ -65,6 +65,7 @@ class Adam:
             eps=self.eps,
             amsgrad=False,
             maximize=False,
+            grad_scale=excess,
         )
 
     def step_in_kernel(self, learning_rate: float, max_grad_norm: float | None) -> None:

@@ -1,6 +1,6 @@
 """The one replay buffer, for every space, with or without masks, memory and priorities."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ DEFAULT_BYTES = 2 * 2**30
 CHUNK_BYTES = 16 * 2**20
 # A reward, three flags and a priority.
 BOOKKEEPING_BYTES = 16
+DRAWN_AT_ONCE = 64
 MIN_PRIORITY = 1e-6
 TERMINAL = "terminal"
 
@@ -122,6 +123,40 @@ class Replay:
             changed = np.concatenate([rows.ravel(), last_rows])
             self._tree.set(changed, self._top_priority * self.ring.is_step[changed])
 
+    def draws(
+        self,
+        count: int,
+        options: OffPolicyOptions,
+        progress: float,
+        reward_scale: float,
+        rng: np.random.Generator,
+        peers: Peers,
+    ) -> Iterator[Draw]:
+        """Yield minibatches. Plain ones do not depend on each other, and are drawn many at once."""
+        if self._has_memory or self._tree is not None:
+            yield from (
+                self.draw(options, progress, reward_scale, rng, peers) for _ in range(count)
+            )
+            return
+        size = options.batch_size
+        own, share = peers.part(np.arange(size), size)
+        for first in range(0, count, DRAWN_AT_ONCE):
+            rows = self.ring.draw(min(count - first, DRAWN_AT_ONCE) * size, rng)
+            rewards, discounts, lengths = self.ring.returns(rows, options.n_steps, options.gamma)
+            rewards /= np.float32(reward_scale)
+            columns = rows, self.ring.ahead(rows, lengths), lengths, rewards, discounts
+            each = zip(*[column.reshape(-1, size)[:, own] for column in columns], strict=True)
+            for steps, nexts, summed, earned, discounted in each:
+                now, after = self._wanted(self._observed, steps, nexts)
+                targets, peers.share = {"rewards": earned, "discounts": discounted}, share
+                yield Draw(steps, now, after, {}, {}, targets, steps, summed, nexts, own, None)
+
+    def _wanted(
+        self, observed: list[str], rows: np.ndarray, next_rows: np.ndarray
+    ) -> tuple[Arrays, Arrays]:
+        now = dict.fromkeys(observed + self._per_step, rows)
+        return now, dict.fromkeys([*observed, MASK] if MASK in now else observed, next_rows)
+
     def draw(
         self,
         options: OffPolicyOptions,
@@ -154,12 +189,9 @@ class Replay:
                 firsts, steps + lengths, length + options.n_steps, options.burn_in
             )
         else:
-            now = dict.fromkeys(self._observed, rows)
-            after = dict.fromkeys(self._observed, next_rows)
-            now_plan, next_plan = {}, {}
-        now |= dict.fromkeys(self._per_step, rows)
-        if MASK in now:
-            after[MASK] = next_rows
+            now, after, now_plan, next_plan = {}, {}, {}, {}
+        own_rows = self._wanted([] if self._has_memory else self._observed, rows, next_rows)
+        now, after = now | own_rows[0], after | own_rows[1]
         return Draw(
             drawn, now, after, now_plan, next_plan, targets, rows, lengths, next_rows, own, weights
         )

@@ -30,7 +30,7 @@ class TwinCritics(nn.Module):
         super().__init__()
         head = policy.head
         shape = [policy.trunk.widths[-1] + head.reals, *widths, head.scores or 1]
-        self.twins = nn.ModuleList(MLP(shape, policy.spec.activation) for _ in range(2))
+        self.twins: Any = nn.ModuleList(MLP(shape, policy.spec.activation) for _ in range(2))
 
     def forward(
         self, features: Tensor, controls: Tensor | None, frozen: bool = False

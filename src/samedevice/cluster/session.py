@@ -28,7 +28,7 @@ SECONDS_FOR_ROOM = 5.0
 HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
 HTTP2_SETTINGS = b"\4"
 HOMES = ("HOME", "USERPROFILE")
-QUIET = {"logging_level": logging.ERROR}
+QUIET: dict[str, Any] = {"logging_level": logging.ERROR}
 
 
 class Session:

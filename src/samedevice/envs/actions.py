@@ -53,7 +53,7 @@ class ActionCodec:
         if not self.branches and not low:
             raise EnvError(f"the action space {space} holds nothing to choose.")
 
-        self._is_plain = isinstance(space, spaces.Discrete) and space.start == 0
+        self.is_one_choice = isinstance(space, spaces.Discrete) and space.start == 0
         self.real_width = len(low)
         self.mask_width = sum(self.branches)
         self.offsets = np.cumsum([0, *self.branches], dtype=np.int64)[:-1]
@@ -74,12 +74,12 @@ class ActionCodec:
 
     def decode(self, actions: Arrays, masks: np.ndarray | None = None) -> list[Any]:
         """Return one action for each row, clipped to the space and sharing no memory with it."""
-        if self._is_plain and masks is None:
+        if self.is_one_choice and masks is None:
             return [*actions[CHOICES].flat]
         # The last guard. Only scores that have overflowed can lose to a masked one.
         if not self.allows(actions, masks):
             raise DivergedError("the policy's outputs are not finite")
-        if self._is_plain:
+        if self.is_one_choice:
             return [*actions[CHOICES].flat]
         columns = {field.path: self._decode(field, actions[field.array]) for field in self.fields}
         if () in columns:

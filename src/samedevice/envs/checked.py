@@ -49,8 +49,7 @@ class Seat:
 
     def mask(self, *, last: bool = False) -> np.ndarray | None:
         """Return the current mask, if any. That of an episode's `last` observation may be empty."""
-        is_bare = not (self.info or self.ask_for_mask) and type(self.observation) is np.ndarray
-        if is_bare or not self.use_masking:
+        if not self.use_masking:
             return None
         masks = find_masks(self.observation, self.info) if self._reads_inner_masks else []
         if self.ask_for_mask and (asked := self.ask_for_mask()) is not None:
@@ -95,7 +94,7 @@ class CheckedEnv(Seat):
             if type(reward) is not float:
                 reward = float(np.asarray(reward).item())
             self.tally.add(reward, self.info)
-            ending = bool(terminated), bool(truncated)
+            terminated, truncated = bool(terminated), bool(truncated)
         except (TypeError, ValueError, AttributeError):
             self.tally.length += 1
             raise self.fault(
@@ -104,4 +103,4 @@ class CheckedEnv(Seat):
             ) from None
         if not -LARGEST <= reward <= LARGEST:
             raise self.fault(not_finite("the reward", reward))
-        return reward, *ending
+        return reward, terminated, truncated

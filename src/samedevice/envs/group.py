@@ -10,14 +10,17 @@ from collections.abc import Sequence
 import gymnasium as gym
 import numpy as np
 
+from samedevice.envs.actions import CHOICES
 from samedevice.envs.checked import CheckedEnv
 from samedevice.envs.layout import Copy, Ending, Kind, Layout
-from samedevice.envs.masks import warn_of_doubtful_masks
+from samedevice.envs.masks import layers, warn_of_doubtful_masks
 from samedevice.envs.recipe import EnvRecipe
 from samedevice.envs.spaces import Arrays
 from samedevice.envs.table import Table
 from samedevice.envs.tape import Tape, TapedGroup
 from samedevice.options import Options
+
+ADDED_BY_MAKE = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing)
 
 
 class EnvGroup(TapedGroup):
@@ -39,6 +42,13 @@ class EnvGroup(TapedGroup):
         self.layout = Layout(
             name, len(envs), (kind,), has_hidden_generator=_has_hidden_generator(first.env)
         )
+        inside = [each for each in layers(first.env) if type(each) not in ADDED_BY_MAKE]
+        # Gymnasium's own check a Python int faster. Others may count on a NumPy one's methods.
+        self._takes_ints = (
+            first.actions.is_one_choice
+            and not kind.masked
+            and all(type(each).__module__.startswith("gymnasium.envs.") for each in inside)
+        )
         self._table = Table(kind, self._envs, options.frame_stack)
         self._tables, self.views = [self._table], [self._table.view]
         for row in range(len(envs)):
@@ -47,7 +57,9 @@ class EnvGroup(TapedGroup):
 
     def step(self, actions: list[Arrays], rewards: list[np.ndarray]) -> list[Ending]:
         table, (chosen,), (earned,), endings = self._table, actions, rewards, []
-        for row, action in enumerate(table.decode(chosen)):
+        limit = self._options.env_replay_limit
+        decoded = chosen[CHOICES].ravel().tolist() if self._takes_ints else table.decode(chosen)
+        for row, action in enumerate(decoded):
             env = self._envs[row]
             earned[row], terminated, truncated = env.step(action)
             if terminated or truncated:
@@ -56,7 +68,7 @@ class EnvGroup(TapedGroup):
                 self._tapes[row] = self._reset(row, reseed=False)
                 table.observe(row, first=True)
             else:
-                self._tapes[row].record(chosen, row, self._options.env_replay_limit)
+                self._tapes[row].record(chosen, row, limit)
                 table.observe(row)
         table.check()
         return endings

@@ -86,8 +86,7 @@ class ObservationCodec:
         if not self.images and not any(self.widths.values()):
             raise EnvError(f"the observation space {space} holds nothing to act on.")
 
-        # The commonest observation, one vector as declared, needs no taking apart.
-        self._plain = (space.shape, space.dtype) if space.shape == (self.widths[REAL],) else None
+        self.is_one_vector = space.shape == (self.widths[REAL],)
         self.only_images = len(self.images) == len(self.fields)
         discrete = [choices(field.space) for field in self.fields if field.array == DISCRETE]
         self.category_counts = [int(count) for _, counts in discrete for count in counts]
@@ -138,12 +137,6 @@ class ObservationCodec:
 
     def write(self, observation: Any, arrays: Arrays, row: int) -> None:
         """Fill one row. Its values are judged by `check`, which is cheaper for many at once."""
-        if (
-            type(observation) is np.ndarray
-            and (observation.shape, observation.dtype) == self._plain
-        ):
-            arrays[REAL][row] = observation
-            return
         for field in self.fields:
             value = observation
             try:

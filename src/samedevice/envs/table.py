@@ -10,8 +10,8 @@ from samedevice.envs.actions import ActionCodec
 from samedevice.envs.checked import Seat
 from samedevice.envs.frames import FrameStack
 from samedevice.envs.layout import Kind, View
-from samedevice.envs.masks import MASK, branches_are_open, check_open
-from samedevice.envs.observations import ObservationCodec, UnfitError, check_keys
+from samedevice.envs.masks import MASK, branches_are_open, check_open, find_masks
+from samedevice.envs.observations import REAL, ObservationCodec, UnfitError, check_keys
 from samedevice.envs.spaces import Arrays
 
 
@@ -30,6 +30,10 @@ class Table:
         self._frames = FrameStack(self._latest, frame_stack)
         self.view = View(self._frames.arrays, np.zeros(len(seats), bool) if has_gaps else None)
         self._is_stacked, self._has_checked_keys = frame_stack > 1, False
+        space = kind.observation_space
+        is_plain = self._codec.is_one_vector and not (kind.masked or has_gaps or self._is_stacked)
+        self._shape, self._dtype = (space.shape, space.dtype) if is_plain else (None, None)
+        self._rows = list(self._latest[REAL]) if is_plain else []
 
     def decode(self, actions: Arrays) -> list[Any]:
         return self._actions.decode(actions, self._latest.get(MASK))
@@ -41,6 +45,16 @@ class Table:
 
     def observe(self, row: int, *, first: bool = False, last: bool = False) -> None:
         seat = self._seats[row]
+        seen = seat.observation
+        # The commonest case, one vector as declared and nothing else, needs no taking apart.
+        if (
+            type(seen) is np.ndarray
+            and seen.shape == self._shape
+            and seen.dtype is self._dtype
+            and not (seat.ask_for_mask or (seat.info and find_masks(None, seat.info)))
+        ):
+            self._rows[row][...] = seen
+            return
         mask = seat.mask(last=last)
         try:
             self._codec.write(seat.observation, self._latest, row)

@@ -19,12 +19,16 @@ def best(model: Model, scores: ndarray, mask: ndarray, row: int, branch: int) ->
 
 
 @kernel
-def act(model: Model, steps: Steps, gumbel: ndarray, normal: ndarray, at: int, count: int) -> None:
-    """Fill in the actions of `count` rows, from row `at`."""
+def act(
+    model: Model, steps: Steps, noise: tuple[ndarray, ndarray], kept: ndarray, at: int, count: int
+) -> None:
+    """Fill in the actions of `count` rows, from row `at`, and in `kept` the actor's outputs."""
     outputs = forward(model, model.actor, inputs(model, steps, np.arange(at, at + count)))[-1]
-    scores, reals = model.branches[-1], steps.controls.shape[1]
+    (gumbel, normal), scores, reals = noise, model.branches[-1], steps.controls.shape[1]
     for i in range(count):
         row, own = at + i, outputs[i]
+        for j in range(len(own)):
+            kept[row, j] = own[j]
         for j in range(scores):
             own[j] += gumbel[row, j]
         for k in range(len(model.branches) - 1):
@@ -36,3 +40,8 @@ def act(model: Model, steps: Steps, gumbel: ndarray, normal: ndarray, at: int, c
             else:
                 log_std = min(max(own[scores + reals + j], LOG_STD_RANGE[0]), LOG_STD_RANGE[1])
                 steps.controls[row, j] = np.tanh(own[scores + j] + np.exp(log_std) * normal[row, j])
+
+
+@kernel
+def values(model: Model, steps: Steps, count: int) -> ndarray:
+    return forward(model, model.critic, inputs(model, steps, np.arange(count)))[-1]

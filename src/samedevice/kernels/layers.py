@@ -64,23 +64,19 @@ def forward(model: Model, layers: ndarray, x: ndarray) -> list[ndarray]:
     for index in range(len(layers)):
         weight, bias = _layer(model.weights, layers, index)
         x = np.dot(x, weight)
-        for i in range(len(x)):
-            for j in range(len(bias)):
-                x[i, j] += bias[j]
-        if index < len(layers) - 1:
-            _activate(x.reshape(x.size), model.is_tanh)
+        is_last = index == len(layers) - 1
+        for i in range(len(x)):  # a loop for each case, so that each vectorises
+            if is_last:
+                for j in range(len(bias)):
+                    x[i, j] += bias[j]
+            elif model.is_tanh:
+                for j in range(len(bias)):
+                    x[i, j] = tanh(x[i, j] + bias[j])
+            else:
+                for j in range(len(bias)):
+                    x[i, j] = ZERO if x[i, j] + bias[j] < ZERO else x[i, j] + bias[j]
         trace.append(x)
     return trace
-
-
-@vectorised
-def _activate(x: ndarray, is_tanh: bool) -> None:
-    if is_tanh:
-        for i in range(len(x)):
-            x[i] = tanh(x[i])
-    else:
-        for i in range(len(x)):
-            x[i] = ZERO if x[i] < ZERO else x[i]
 
 
 @vectorised

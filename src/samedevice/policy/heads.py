@@ -51,12 +51,21 @@ class ActionHead(nn.Module):
 
     def by_branch(self, outputs: Tensor, mask: Tensor | None, fill: float = FORBIDDEN) -> Tensor:
         """Return the scores as [B, branches, most choices], with `fill` where none is legal."""
-        scores = outputs[:, : self.scores] if outputs.shape[1] > self.scores else outputs
-        if mask is not None:
-            scores = torch.where(mask, scores, fill)
+        scores = self.legal(outputs, mask, fill)
         if self.is_ragged:
             scores = scores.index_select(1, self.layout).masked_fill(self.padding, fill)
         return scores.reshape(-1, *self.grid)
+
+    def legal(self, outputs: Tensor, mask: Tensor | None, fill: float = FORBIDDEN) -> Tensor:
+        """The same as [B, choices], which spares a single branch some operators."""
+        scores = outputs[:, : self.scores] if outputs.shape[1] > self.scores else outputs
+        return scores if mask is None else torch.where(mask, scores, fill)
+
+    def best_score(self, scores: Tensor, mask: Tensor | None) -> Tensor:
+        """Return the sum [B] of each branch's highest legal score."""
+        if self.grid[0] == 1:
+            return self.legal(scores, mask).amax(1)
+        return self.by_branch(scores, mask).amax(2).sum(1)
 
     def chosen(self, scores: Tensor, choices: Tensor) -> Tensor:
         """Return the sum [B] of the scores of `choices` [B, branches]."""
@@ -83,7 +92,10 @@ class ActionHead(nn.Module):
             if GUMBEL in noise:
                 scores = scores + noise[GUMBEL]
             # No gradient is taken here, so a forbidden choice can lose to any score at all.
-            actions[CHOICES] = self.by_branch(scores, mask, -math.inf).argmax(2)
+            if self.grid[0] == 1:
+                actions[CHOICES] = self.legal(scores, mask, -math.inf).argmax(1, keepdim=True)
+            else:
+                actions[CHOICES] = self.by_branch(scores, mask, -math.inf).argmax(2)
         if self.reals:
             real, log_std = self._gaussian(outputs)
             if NORMAL in noise:
@@ -96,7 +108,10 @@ class ActionHead(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         """Return log π(action) [B] of a "gaussian" head, and log π of every discrete choice."""
         parts, choices = [], None
-        if self.scores:
+        if self.grid[0] == 1:
+            choices = self.legal(outputs, mask).log_softmax(1)
+            parts.append(self.chosen(choices, actions[CHOICES]))
+        elif self.scores:
             choices = self.by_branch(outputs, mask).log_softmax(2)
             parts.append(choices.gather(2, actions[CHOICES][:, :, None]).sum((1, 2)))
         if self.reals:

@@ -46,8 +46,8 @@ class Trunk(nn.Module):
         if PADDED_ROWS in inputs:
             streams = [memory.unroll(stream, state, inputs) for memory, stream, state in each]
             return Features(streams[0], streams[-1])
-        streams, states = zip(*(memory.step(x, state) for memory, x, state in each), strict=True)
-        return Features(streams[0], streams[-1], torch.stack(states, 1))
+        stepped, states = zip(*(memory.step(x, state) for memory, x, state in each), strict=True)
+        return Features(stepped[0], stepped[-1], torch.stack(states, 1))
 
 
 class Policy(nn.Module):

@@ -84,8 +84,9 @@ class PlainActor:
 
     def begin(self, arrays: Arrays, rows: int) -> None:
         """`arrays` are [steps, rows, ...]: observations, masks, noise, and room for actions."""
-        noise = [as_rows(arrays[k], 2) if k in arrays else NO_REALS for k in (GUMBEL, NORMAL)]
-        self._arguments, self._rows = (self._model, Steps.of(arrays, 2), *noise), rows
+        noise = tuple(as_rows(arrays[k], 2) if k in arrays else NO_REALS for k in (GUMBEL, NORMAL))
+        self.outputs = np.empty((max(map(len, noise)), self._model.actor[-1, 2]), np.float32)
+        self._arguments, self._rows = (self._model, Steps.of(arrays, 2), noise, self.outputs), rows
 
     @cached_property
     def _act(self) -> Callable[..., None]:
@@ -102,3 +103,8 @@ class PlainActor:
 
     def act(self, step: int) -> None:
         self._act(*self._arguments, step * self._rows, self._rows)
+
+    def values(self, observations: Arrays, axes: int) -> np.ndarray:
+        """The critic's values, in a row, for arrays whose first `axes` axes count the rows."""
+        steps = Steps.of(observations, axes)
+        return kernels("acting").values(self._model, steps, max(map(len, steps)))[:, 0]

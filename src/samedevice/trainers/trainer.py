@@ -84,7 +84,7 @@ class Trainer:
             demonstrations = state["demonstrations"] and Batch(**state["demonstrations"])
         trainer._assemble(recipe, options, (manifest.policy, demonstrations))
         trainer._run_id = manifest.run_id
-        trainer._recorder = folder and Recorder(folder)
+        trainer._recorder = Recorder(folder) if folder else None
         with _closed_on_failure(trainer._engine):
             with checkpoint.blamed():
                 trainer._history.restore(state["history"])

@@ -15,6 +15,7 @@ from samedevice.placement import download, upload
 from samedevice.policy.memory import STATE
 from samedevice.policy.network import Features, Policy
 from samedevice.policy.normaliser import Tensors
+from samedevice.policy.plain import PlainActor
 
 GOES_ON = "goes_on"
 LATER = "later_memory"
@@ -61,12 +62,18 @@ class Actor:
         return inputs, features
 
     @torch.no_grad()
-    def review(self, batch: Batch) -> None:
-        """Keep what `act` would have, for a batch that a kernel acted on."""
-        steps = {name: array[:-1] for name, array in batch.observations.items()} | batch.actions
-        inputs = upload({k: a.reshape(-1, *a.shape[2:]) for k, a in steps.items()}, self.device)
-        features = self.policy.features(inputs)
-        self._keep(features, self.policy.actor(features.policy), inputs)
+    def review(self, batch: Batch, kernel: PlainActor) -> None:
+        """Add the estimates to a batch that a kernel acted on."""
+        outputs = kernel.outputs
+        masks = {MASK: batch.observations[MASK][:-1]} if MASK in batch.observations else {}
+        rows = {k: a.reshape(len(outputs), -1) for k, a in (batch.actions | masks).items()}
+        acted = upload(rows | {"outputs": outputs}, self.device)
+        log_probs, _ = self.policy.head.log_prob(acted["outputs"], acted.get(MASK), acted)
+        arrays = download({"log_probs": log_probs})
+        if self.policy.spec.critic_widths is not None:
+            lasts = [kernel.values(batch.last_observations, 1)] if batch.last_observations else []
+            arrays["values"] = np.concatenate([kernel.values(batch.observations, 2), *lasts])
+        batch.estimates = _by_step(arrays, batch)
 
     def note_truncation(self, row: int) -> None:
         if self.state is not None:

@@ -1,7 +1,9 @@
 """Acting: a policy and its environments in, batches of NumPy arrays out."""
 
 import copy
+from collections.abc import Iterator
 from functools import cached_property
+from itertools import repeat
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,7 +12,7 @@ from samedevice.algorithms.batch import Batch, Rollout, Sampling
 from samedevice.envs.layout import Ending, Envs, Layout, View
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
-from samedevice.envs.workers import WorkerReplaced
+from samedevice.envs.workers import WorkerGroup, WorkerReplaced
 from samedevice.options import Options
 from samedevice.placement import choose, copy_weights, download, move, upload
 from samedevice.policy.memory import STATE
@@ -65,14 +67,22 @@ class LocalCollector:
         if self.policy is not self._source:
             copy_weights(self._source, self.policy)
 
-    def collect(self, order: Sampling) -> Rollout:
+    @property
+    def can_interleave(self) -> bool:
+        """Whether the learner's own weights act, and every step is one agent's and has a result."""
+        layout = self.layout
+        is_simple = not (layout.is_team or layout.is_vector or isinstance(self.envs, WorkerGroup))
+        return is_simple and self.policy is self._source
+
+    def collect(self, order: Sampling, meanwhile: Iterator[None] | None = None) -> Rollout:
+        """`meanwhile` is advanced after each step."""
         while True:
             try:
-                return self._collect(order)
+                return self._collect(order, meanwhile or repeat(None))
             except WorkerReplaced:  # the step has no result, and none is made up
                 self.restart()
 
-    def _collect(self, order: Sampling) -> Rollout:
+    def _collect(self, order: Sampling, meanwhile: Iterator[None]) -> Rollout:
         lanes, kinds = self._lanes, self.layout.kinds
         batches = [lane.begin(order, self.rng, self._fused) for lane in lanes]
         rollout = Rollout(batches, np.zeros((order.steps, self.layout.copies), bool), [])
@@ -84,6 +94,7 @@ class LocalCollector:
                     rollout.episodes.append(ending.episode)
             for lane in lanes:
                 lane.observe(t + 1)
+            next(meanwhile)
         for lane, batch in zip(lanes, batches, strict=True):
             lane.finish()
             is_dense = self.layout.is_team or batch.present is None
@@ -144,6 +155,7 @@ class _Lane:
         self._batch = Batch(observations, starts, actions, np.empty(shape), np.zeros(shape, bool))
         if view.present is not None:
             self._batch.present = np.empty(starts.shape, bool)
+        self._columns = [(observations[name], array) for name, array in view.observations.items()]
         self.observe(0)
 
         if self._values:
@@ -181,8 +193,8 @@ class _Lane:
 
     def observe(self, t: int) -> None:
         batch = self._batch
-        for name, array in self._view.observations.items():
-            batch.observations[name][t] = array
+        for column, latest in self._columns:
+            column[t] = latest
         if batch.present is not None:
             batch.present[t] = self._view.present
             if t:
@@ -193,7 +205,7 @@ class _Lane:
         self.starts = batch.starts[-1].copy()
         batch.last_observations = _stacked(self._lasts)
         if self._order.estimates and self._kernel is not None:
-            self.actor.review(batch)
+            self.actor.review(batch, self._kernel)
         self.actor.finish(batch, estimates=self._order.estimates)
 
     def state(self, copies: int) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ from samedevice.algorithms.learnable import Clock
 from samedevice.envs.episodes import Episode
 from samedevice.errors import DivergedError
 from samedevice.options import Options
-from samedevice.training.collector import Collector
+from samedevice.training.collector import Collector, LocalCollector
 from samedevice.training.learner import Learner
 
 
@@ -50,8 +50,7 @@ class Engine:
                 lags.append(self._ahead is not None)
                 rollout, self._ahead = self._ahead, None
                 if rollout is None:
-                    self.collector.catch_up()
-                    rollout = self.collector.collect(learner.sampling(clock))
+                    rollout = self._collect(clock)
                 after = Clock(clock.steps + rollout.steps, total)
                 self._update(rollout, clock, after)
                 episodes += rollout.episodes
@@ -63,6 +62,15 @@ class Engine:
         if self._thread:
             metrics["policy_lag"] = sum(lags) / len(lags)
         return Iteration(clock.steps - steps, episodes, metrics)
+
+    def _collect(self, clock: Clock) -> Rollout:
+        collector, learner = self.collector, self.learner
+        collector.catch_up()
+        if isinstance(collector, LocalCollector) and collector.can_interleave:
+            both = learner.options.learners == 1 and learner.algorithms[0].interleaved(clock)
+            if both:
+                return collector.collect(*both)
+        return collector.collect(learner.sampling(clock))
 
     def _update(self, rollout: Rollout, clock: Clock, after: Clock) -> None:
         """With a thread, collect the next rollout meanwhile, with the weights from before.

@@ -128,7 +128,7 @@ class Learner:
     def end_iteration(self, clock: Clock) -> dict[str, float]:
         by_kind = [list(batches) for batches in zip(*self._batches, strict=True)]
         self._batches.clear()
-        metrics = {}
+        metrics: dict[str, float] = {}
         for index, (algorithm, batches) in enumerate(zip(self.algorithms, by_kind, strict=True)):
             prefix = f"kind{index}/" if len(by_kind) > 1 else ""
             metrics |= {prefix + k: v for k, v in algorithm.end_iteration(batches).items()}

@@ -67,14 +67,14 @@ def scheduler_for(
                 return config
         return perturbed(config, space, rng)
 
-    common = {"metric": SCORE, "mode": "max"}
+    common: Config = {"metric": SCORE, "mode": "max"}
     if search.scheduler == "none":
         return FIFOScheduler()
     if search.scheduler == "asha":
         grace = max(search.rounds // 5, 1)
         return _ASHA("round", **common, max_t=search.rounds, grace_period=grace, reduction_factor=2)
     # In step, so that trials are compared at equal experience however fast each one runs.
-    population = {"time_attr": "training_iteration", "perturbation_interval": 1, "synch": True}
+    population: Config = {"time_attr": "training_iteration", "perturbation_interval": 1, "synch": True}
     population |= common | {"custom_explore_fn": explore, "log_config": False}
     if search.scheduler == "pbt":
         return _PBT(**population)
