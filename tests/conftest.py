@@ -77,7 +77,9 @@ def local_ray(loopback, monkeypatch):
 
     monkeypatch.setenv("TEST_HOME", loopback["HOME"])
     yield
-    _, alive = psutil.wait_procs(list(survivors()), timeout=15)
+    # The tracker is multiprocessing's own, and lasts as long as this process.
+    started = [each for each in survivors() if "resource_tracker" not in str(each.cmdline())]
+    _, alive = psutil.wait_procs(started, timeout=15)
     names = [process.cmdline()[:3] for process in alive]
     for process in alive:
         process.kill()

@@ -2,40 +2,103 @@
 
 import re
 import shlex
+import subprocess
+import sys
+from contextlib import suppress
 
 import pytest
+import yaml
 
-from samedevice.cli.main import main
+import samedevice as sd
+from samedevice.cli.main import COMMANDS, main
 from samedevice.options import BY_ALGORITHM
 from samedevice.options.files import read_options
 from tests.support.training import ROOT
 
-TRAINING = [
-    "environments",
-    "networks",
-    "your-algorithm",
-    "devices",
-    "runs",
-    "checkpoints",
-    "export",
-]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WITH_RAY = [pytest.mark.slow, pytest.mark.sample]
+
+# For each cause with a wrong and a right line, a use that tells them apart on a GPU.
+USES = {
+    "module-in-plain-container": "self.to(device).blocks[0](x)",
+    "unregistered-tensor": "self.to(device).scale * x",
+    "to-result-discarded": "obs + x",
+    "memory-made-on-cpu": "nn.GRU(8, 64).to(device)(x[None], hidden)",
+    "moved-after-requires-grad": "torch.optim.SGD([log_alpha])",
+}
+AROUND_A_CAUSE = """
+import samedevice, torch
+from torch import nn
+device, high, n, self = "cuda", [1.0] * 8, 2, nn.Module()
+x, batch, group = torch.ones(2, 8, device=device), torch.ones(8), {"betas": torch.ones(2)}
+obs = x.cpu() if "discarded" in cause else x
+model, objective = nn.Linear(8, 8), nn.functional.mse_loss
+optimizer = torch.optim.Adam(model.to(device).parameters())
+saved = {"adam": optimizer.state_dict()}
+"""
 
 
-@pytest.mark.parametrize("page", TRAINING)
-def test_the_examples_run(page, tmp_path, monkeypatch):
+def blocks_in(text):
+    return re.findall(r"^```(\w+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+def pages_with_examples():
+    for page in PAGES[1:]:
+        if page.stem != "causes" and blocks_in(page.read_text("utf-8")):
+            marks = WITH_RAY if page.stem in ("scaling", "tuning") else []
+            yield pytest.param(page, id=page.stem, marks=marks)
+
+
+@pytest.mark.parametrize("page", list(pages_with_examples()))
+def test_the_examples_run(page, tmp_path, monkeypatch, local_ray):
     monkeypatch.chdir(tmp_path)
-    text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
-    blocks, names = re.findall(r"^```(\w+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE), {}
-    assert blocks
-    for language, code in blocks:
-        if language == "python":
-            exec(compile(code, f"{page}.md", "exec"), names)
-        elif language == "yaml":
+    names = {}
+    for language, code in blocks_in(page.read_text("utf-8")):
+        if language == "python" and "def test_" in code:
+            (tmp_path / "test_example.py").write_text(code)
+            subprocess.run([sys.executable, "-m", "pytest", "test_example.py"], check=True)
+        elif language == "python":
+            exec(compile(code, page.name, "exec"), names)
+        elif language == "sh":
+            assert [line for line in code.splitlines() if main(shlex.split(line)[1:])] == []
+        elif page.stem == "check":  # a step of a workflow, and a report
+            assert yaml.safe_load(code)
+        else:
             (tmp_path / "example.yaml").write_text(code)
             BY_ALGORITHM["ppo"].parse(read_options(tmp_path / "example.yaml")[0])
-        else:
-            assert [line for line in code.splitlines() if main(shlex.split(line)[1:])] == []
+
+
+def test_the_readmes_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (_, install), _, (_, code) = blocks_in(PAGES[0].read_text("utf-8"))
+    assert main([*install.rpartition("bin/samedevice")[2].split(), "--steps", "1k"]) == 0
+    exec(code, {})
+
+
+def causes_with_examples():
+    for entry in (ROOT / "docs/causes.md").read_text("utf-8").split("### ")[1:]:
+        for _, code in blocks_in(entry):
+            yield pytest.param(entry.split()[0], code, id=entry.split()[0])
+
+
+@pytest.mark.parametrize(("cause", "code"), list(causes_with_examples()))
+def test_a_causes_wrong_line_fails_and_its_right_one_does_not(cause, code):
+    def run(without):
+        lines = [line for line in code.splitlines() if cause not in USES or without not in line]
+        with sd.simulate():
+            exec("\n".join([AROUND_A_CAUSE, *lines, USES.get(cause, "")]), {"cause": cause})
+
+    run(without="# wrong")
+    if cause in USES:
+        with pytest.raises((RuntimeError, ValueError), match=r"same device|non-leaf"):
+            run(without="# right")
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_commands_help_has_an_example(name, capsys):
+    with suppress(SystemExit):
+        main([name, "--help"])
+    assert f"  samedevice {name} " in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

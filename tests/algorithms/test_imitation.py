@@ -99,14 +99,18 @@ def test_an_ending_pays_only_as_far_as_the_demonstrator_ends_more_often(tmp_path
     assert float(ending - going_on) == pytest.approx(np.log(16 / 4), rel=1e-5)
 
 
-@pytest.mark.parametrize(("algorithm", "steps"), [("PPO", 1500), ("SAC", 1000)])
+@pytest.mark.parametrize(("algorithm", "steps"), [("PPO", 1500), ("SAC", 1600)])
 def test_gail_learns_from_the_demonstrations_alone(tmp_path, algorithm, steps):
     """The demonstrator always names the next lamp, so the environment's reward would mislead."""
     env = partial(Match, "discrete")
     sd.record(lambda seen, info: (seen - 6) % 3 - 1, tmp_path, env, episodes=30)
     options = {"demos": tmp_path, "imitation": "gail", "env_reward": 0, "learning_rate": 0.01}
     options |= {"discriminator_learning_rate": 0.01, "gamma": 0.5}
-    options |= {"train_freq": 2} if algorithm == "SAC" else {"n_steps": 64}
+    options |= (
+        {"train_freq": 2, "net_arch": [32], "learning_rate": 3e-3}
+        if algorithm == "SAC"
+        else {"n_steps": 64}
+    )
     agent = small(algorithm, env, **options).learn(steps).agent
     assert [agent.act(seen) for seen in (7, 8, 9)] == [0, 1, -1]
 

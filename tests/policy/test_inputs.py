@@ -27,8 +27,10 @@ def test_moments_of_batches_equal_those_of_the_whole(batches):
 
 def test_the_reward_scale_is_the_deviation_of_returns_that_restart_with_episodes():
     scale = RewardScale(1)
-    scale.update(np.array([[4.0], [2.0], [1.0]]), np.array([[False], [True], [False]]), gamma=0.5)
+    scale.scaled(np.array([[4.0], [2.0], [1.0]]), np.array([[False], [True], [False]]), gamma=0.5)
     assert scale.deviation == pytest.approx(np.std([4, 4, 1]))
+    scale.scaled(np.array([[3.0]]), np.array([[False]]), gamma=0.5)
+    assert scale.deviation == pytest.approx(np.std([4, 4, 1, 3.5]))
 
 
 def test_reals_are_standardised_and_flags_and_categories_are_not():

@@ -79,7 +79,8 @@ class Batch:
             return _concatenated([getattr(part, name) for part in parts], axis=1)
 
         names = "observations", "starts", "actions", "rewards", "truncated"
-        whole = cls(*map(beside, names), steps=sum(part.steps for part in parts))
+        whole = cls(*map(beside, names))
+        whole.steps = sum(part.steps for part in parts)
         whole.memory, whole.estimates, whole.present = map(
             beside, ("memory", "estimates", "present")
         )

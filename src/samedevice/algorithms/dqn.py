@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from samedevice.algorithms.batch import Batch, Sampling
+from samedevice.algorithms.draws import Draw
 from samedevice.algorithms.learnable import Clock
 from samedevice.algorithms.off_policy import Follower, OffPolicyAlgorithm, frozen_copy
-from samedevice.algorithms.replay import Draw
 from samedevice.envs.actions import CHOICES, ActionCodec
 from samedevice.envs.masks import MASK
 from samedevice.errors import EnvError

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from samedevice.algorithms.base import Algorithm
 from samedevice.algorithms.batch import Batch, Sampling
+from samedevice.algorithms.draws import Draw, Transitions
 from samedevice.algorithms.learnable import Clock
-from samedevice.algorithms.replay import Draw, Replay, Transitions
+from samedevice.algorithms.replay import Replay
 from samedevice.envs.spaces import Arrays
 from samedevice.options import OffPolicyOptions
 from samedevice.placement import download

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from samedevice.algorithms.draws import Draw
 from samedevice.algorithms.learnable import Clock
 from samedevice.algorithms.off_policy import Follower, OffPolicyAlgorithm, frozen_copy
-from samedevice.algorithms.replay import Draw
 from samedevice.envs.actions import CHOICES, CONTROLS, NORMAL, ActionCodec
 from samedevice.envs.masks import MASK
 from samedevice.errors import EnvError

@@ -132,7 +132,7 @@ class _Registered:
         self.__name__, self._spec = name, gym.registry[name]
         if isinstance(entry := self._spec.entry_point, str):
             with _explained(name):
-                creator = gym.envs.registration.load_env_creator(entry)
+                creator: Any = gym.envs.registration.load_env_creator(entry)
             self._spec = replace(self._spec, entry_point=creator)
 
     def __call__(self, **kwargs: Any) -> gym.Env:

@@ -138,8 +138,8 @@ class TeamGroup(TapedGroup):
             for kind, agents in zip(self.layout.kinds, by_kind, strict=True)
         ]
         self.views = [table.view for table in self._tables]
-        for copy in range(len(envs)):
-            self._seat_afresh(copy)
+        for number in range(len(envs)):
+            self._seat_afresh(number)
         self._check()
 
     def _describe(self, agents: list[Any]) -> Kind:

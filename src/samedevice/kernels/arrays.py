@@ -14,7 +14,7 @@ ACTIVATIONS = ("relu", "tanh")
 LOG_SQRT_TAU = 0.5 * math.log(math.tau)
 LOG_STD_RANGE = (-10.0, 2.0)
 NO_REALS = np.empty((0, 0), np.float32)
-_ABSENT = {
+_ABSENT: Arrays = {
     REAL: NO_REALS,
     DISCRETE: np.empty((0, 0), np.int64),
     MASK: np.empty((0, 0), bool),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -71,10 +71,10 @@ def plot(
     spread = np.concatenate([*values, level[1:] if level else ()]).clip(-1e150, 1e150)
     ys = ticks(float(spread.min()), float(spread.max()))
 
-    def across(x: np.ndarray | float) -> np.ndarray:
+    def across(x: np.ndarray | float) -> Any:
         return np.interp(x, (0, end), (LEFT, width - RIGHT)).round(1)
 
-    def up(y: np.ndarray | float) -> np.ndarray:
+    def up(y: np.ndarray | float) -> Any:
         return np.interp(y, ys[[0, -1]], (height - BOTTOM, TOP)).round(1)
 
     def points(x: np.ndarray, y: np.ndarray) -> str:

@@ -77,7 +77,7 @@ def write_demonstrations(
 
 def _stacked(values: list[Any], space: spaces.Space) -> Any:
     if not isinstance(space, spaces.Dict | spaces.Tuple):
-        return np.array([np.reshape(value, space.shape) for value in values], space.dtype)
+        return np.array([np.reshape(value, space.shape or ()) for value in values], space.dtype)
     parts = {key: _stacked([v[key] for v in values], child) for key, child in children(space)}
     return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from samedevice.policy.plain import kernels
+from samedevice.policy.plain import kernels, obstacle
 from samedevice.training.callbacks import Callback, Metrics
 
 if TYPE_CHECKING:
@@ -34,7 +34,8 @@ class ProgressDisplay(Callback):
     def on_start(self, trainer: "Trainer") -> None:
         print(trainer, file=sys.stderr, flush=True)
         self._endings = ExitStack()
-        if any(not each.kernel_obstacle for each in trainer._learner.algorithms):
+        acting = getattr(trainer._engine.collector, "policy", trainer.agent.policy)
+        if trainer.options.fused and not all(map(obstacle, acting.members)):
             say = partial(print, file=sys.stderr, flush=True)
             self._endings.enter_context(kernels("compiling").announced(say))
         self._first_steps = trainer.steps

@@ -74,7 +74,11 @@ def scheduler_for(
         grace = max(search.rounds // 5, 1)
         return _ASHA("round", **common, max_t=search.rounds, grace_period=grace, reduction_factor=2)
     # In step, so that trials are compared at equal experience however fast each one runs.
-    population: Config = {"time_attr": "training_iteration", "perturbation_interval": 1, "synch": True}
+    population: Config = {
+        "time_attr": "training_iteration",
+        "perturbation_interval": 1,
+        "synch": True,
+    }
     population |= common | {"custom_explore_fn": explore, "log_config": False}
     if search.scheduler == "pbt":
         return _PBT(**population)
