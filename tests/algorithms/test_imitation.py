@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import samedevice as sd
+from samedevice.algorithms.learnable import Clock
 from samedevice.algorithms.replay import TERMINAL
 from samedevice.cli.main import main
 from tests.support.envs import Aim, Counter, Cue, Match, Strict
@@ -176,3 +177,12 @@ def test_recording_and_cloning_from_the_command_line(tmp_path, monkeypatch):
     flags = ["--imitation=bc", "--bc-steps=2", "--steps=8", "--n-steps=1", "--out=clone"]
     assert main(["train", "ppo", "CartPole-v1", "--demos", "my demos/2024", *flags]) == 0
     assert "bc_loss" in (tmp_path / "clone/progress.csv").read_text()
+
+
+@pytest.mark.parametrize("weight", [0, 0.25, 4])
+def test_sac_weighs_the_environments_reward_after_normalising_it(tmp_path, weight):
+    sd.record("random", tmp_path, Counter, episodes=2)
+    trainer = small("SAC", Counter, demos=tmp_path, imitation="gail", **QUICK).learn(1)
+    trainer.set(env_reward=weight)
+    (draw,) = trainer._learner.algorithms[0].draws(1, Clock(0, None))
+    assert set(draw.targets["rewards"]) == {weight}

@@ -159,6 +159,13 @@ def test_a_long_dqn_run_keeps_its_count_of_updates_and_resumes_exactly(tmp_path,
     trainer.learn(callback=lambda trainer, metrics: trainer.steps < 2200).save(tmp_path)
     learner, period = trainer._learner.algorithms[0], 2 * options["train_freq"]
     assert learner.interleaved(Clock(trainer.steps, None))[0].steps == 100
-    assert_same_weights(sd.resume(tmp_path, Strict).learn().agent, trainer.learn().agent)
+    with sd.resume(tmp_path, Strict, workers=1) as resumed:
+        assert_same_weights(resumed.learn().agent, trainer.learn().agent)
     assert learner.optimizer.count == (2600 - 40) // period
     assert learner.replay.ring.is_step.sum() == 2600
+
+
+def test_a_long_dqn_run_is_the_same_when_it_acts_on_another_device(simulated):
+    options = {"train_freq": 20, "buffer_size": 3000, "fused": False}
+    apart = small("DQN", Strict, device="cuda", actor_device="cpu", **options).learn(2400)
+    assert_same_weights(apart.agent, small("DQN", Strict, **options).learn(2400).agent, 1e-4)

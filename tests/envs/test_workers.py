@@ -120,3 +120,17 @@ def test_a_native_vector_environment_trains_and_resumes_whole(tmp_path):
     steps = small("DQN", env, out=tmp_path).learn(200).steps
     with pytest.warns(sd.SamedeviceWarning, match="not bit for bit"):
         assert sd.resume(tmp_path, env).steps == steps
+
+
+def test_a_factory_can_use_an_id_that_only_this_process_registered(monkeypatch):
+    monkeypatch.setitem(gym.registry, "Own-v0", gym.envs.registration.EnvSpec("Own-v0", Counter))
+    with small("PPO", lambda: gym.make("Own-v0"), workers=1) as trainer:
+        assert trainer.step()["mean_return"] == 3
+
+
+def test_closed_workers_are_not_taken_for_dead_ones():
+    trainer = small("PPO", Counter, workers=1)
+    workers = trainer._engine.collector.envs
+    trainer.close()
+    with pytest.raises(sd.SamedeviceError, match="have been closed"):
+        workers.restart()

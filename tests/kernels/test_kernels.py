@@ -15,6 +15,7 @@ import samedevice as sd
 from samedevice.algorithms.learnable import Clock
 from samedevice.algorithms.minibatches import Minibatches
 from samedevice.kernels.arrays import LossSettings
+from samedevice.kernels.compiling import announced
 from samedevice.kernels.layers import tanh
 from samedevice.policy.plain import plain_view
 from tests.support.envs import ACTIONS, VECTOR, Strict
@@ -175,3 +176,15 @@ def test_compiling_is_announced_and_cached_where_the_install_cannot_be_written(t
         words = "train", "ppo", "CartPole-v1", "--steps", "1k"
         result = command(*words, cwd=tmp_path, env=os.environ | homes)
         assert result.returncode == 0 and ("kernels, once" in result.stderr) == is_first
+
+
+def test_a_users_own_compilation_is_not_announced():
+    @numba.experimental.jitclass([("x", numba.int64)])
+    class Cell:
+        def __init__(self):
+            self.x = 3
+
+    said = []
+    with announced(said.append):
+        assert Cell().x == 3
+    assert said == []

@@ -13,7 +13,8 @@ import pytest
 import samedevice as sd
 from samedevice.cli.main import main
 from samedevice.report.charts import over_seeds, ticks
-from tests.support.envs import Counter, Faulty
+from samedevice.report.runs import find
+from tests.support.envs import Counter, Faulty, Strict
 from tests.support.training import ROOT, small
 
 HOSTILE = "</title><script>document.title='run'</script><img src=x> & é"
@@ -130,3 +131,14 @@ def test_what_cannot_be_filmed_is_refused_and_leaves_no_file(tmp_path, name, mes
     with pytest.raises(sd.SamedeviceError, match=message):
         sd.evaluate(small("PPO", partial(Counter, 3)).agent, video=tmp_path / name)
     assert not list(tmp_path.iterdir())
+
+
+def test_other_tasks_and_repeated_seeds_are_not_averaged(tmp_path):
+    for name, env, seed in (
+        ("1", lambda: Counter(3), 0),
+        ("2", lambda: Counter(4), 0),
+        ("3", lambda: Strict(), 1),
+    ):
+        small("PPO", env, seed=seed, out=tmp_path / name).step()
+    groups, _ = find([tmp_path])
+    assert [(group.name, group.runs[0].steps) for group in groups] == [(n, 32) for n in "123"]

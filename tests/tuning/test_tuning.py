@@ -103,6 +103,16 @@ def test_a_ledger_cannot_point_outside_its_folder(tmp_path):
         sd.resume_tuning(tmp_path)
 
 
+def test_a_resume_keeps_the_rounds_whose_checkpoints_are_gone():
+    ledger = Ledger.read(STORED / "v1")
+    ledger.search, ledger.finished = ledger.search.model_copy(update={"scheduler": "none"}), []
+    for done in ledger.rounds:
+        done.checkpoint = "kept" * ((done.trial, done.round) in [(0, 3), (1, 2)])
+    ledger.rewind()
+    assert [(done.trial, done.round) for done in ledger.rounds if done.trial] == [(1, 1), (1, 2)]
+    assert ledger.finished == [0] and len(ledger.rounds) == 5
+
+
 class Witness(tune.Callback):
     def __init__(self):
         self.results = []
@@ -116,11 +126,12 @@ class Witness(tune.Callback):
     "env",
     [
         "CartPole-v1",
-        pytest.param(f"{ROOT}/examples/envs/dials.py:DialsEnv", marks=pytest.mark.sample),
+        pytest.param("examples/envs/dials.py:DialsEnv", marks=pytest.mark.sample),
     ],
     ids=["cartpole", "dials"],
 )
-def test_pb2_on_quarter_gpus(local_ray, tmp_path, env):
+def test_pb2_on_quarter_gpus(local_ray, tmp_path, monkeypatch, env):
+    monkeypatch.chdir(ROOT)
     witness = Witness()
     options = SMALL | {"steps": 640, "rounds": 5, "gpus_per_trial": 0.25, "callbacks": [witness]}
     with sd.simulate() as gpu:

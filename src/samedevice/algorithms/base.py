@@ -82,10 +82,11 @@ class Algorithm(Learnable[OptionsT], ABC):
     def sampling(self, clock: Clock) -> Sampling:
         """Say how the next batch is to be collected."""
 
-    def interleaved(self, clock: Clock) -> tuple[Sampling, Iterator[None]] | None:
+    def interleaved(self, clock: Clock) -> tuple[Sampling, Iterator[bool]] | None:
         """Optionally, a longer order, and learning to advance once after each of its steps.
 
-        Asked only where the very weights that learn also act. `update` then gets the batch.
+        It yields whether it changed the weights. This is asked only where one thread acts and
+        learns, and no step is a gap. `update` then gets the batch.
         """
         return None
 

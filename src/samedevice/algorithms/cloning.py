@@ -50,7 +50,7 @@ class Cloning:
 
     def follow_options(self) -> None:
         options = self._algorithm.options
-        is_needed = options.bc_coef != 0 or not options.env_reward
+        is_needed = options.bc_coef != 0 or options.env_reward != 1
         self._algorithm.amend_loss = self._amended if is_needed else None
 
     def warm_start(self) -> None:
@@ -58,6 +58,7 @@ class Cloning:
         with self._policy.learning(repeatable=False):
             for _ in range(algorithm.options.bc_steps):
                 optimizer.backpropagate(self._loss())
+                algorithm.peers.combine(optimizer.gradients)
                 optimizer.step(algorithm.options.bc_learning_rate, None)
         optimizer.forget()
 
@@ -65,7 +66,7 @@ class Cloning:
         options = self._algorithm.options
         if not options.env_reward:  # with no reward, the algorithm's own loss is only noise
             return self._loss()
-        return loss.add(self._loss(), alpha=clock.read(options.bc_coef))
+        return (options.env_reward * loss).add(self._loss(), alpha=clock.read(options.bc_coef))
 
     def _loss(self) -> Tensor:
         loss = cloning_loss(self._policy, upload(self._minibatch(), self._policy.device))

@@ -84,7 +84,7 @@ class DQNAlgorithm(OffPolicyAlgorithm[DQNOptions]):
         self.log(exploration_rate=epsilon)
         return Sampling(options.train_freq, random=self.is_warming_up(clock), epsilon=epsilon)
 
-    def interleaved(self, clock: Clock) -> tuple[Sampling, Iterator[None]] | None:
+    def interleaved(self, clock: Clock) -> tuple[Sampling, Iterator[bool]] | None:
         """Packing and storing a few steps costs as much as learning from them. So an iteration is
         stored in one piece, once it is too small a part of the buffer for the wait to matter.
         """
@@ -98,17 +98,17 @@ class DQNAlgorithm(OffPolicyAlgorithm[DQNOptions]):
         order = replace(self.sampling(clock), steps=rounds * options.train_freq)
         return order, self._rounds(rounds, period, clock)
 
-    def _rounds(self, rounds: int, period: int, clock: Clock) -> Iterator[None]:
+    def _rounds(self, rounds: int, period: int, clock: Clock) -> Iterator[bool]:
         count = self.gradient_steps_for(period)
         draws = self.draws(rounds * count, clock)
         for steps in range(clock.steps, clock.steps + rounds * period, period):
-            yield from repeat(None, self.options.train_freq - 1)
+            yield from repeat(False, self.options.train_freq - 1)
             now = Clock(steps, clock.total)
             self._refresh_target(steps, period)
             for draw in islice(draws, count):
                 self.learn(draw, now)
             self._learned_until = steps + period
-            yield
+            yield True
 
     def update(self, batch: Batch, clock: Clock) -> None:
         if self._learned_until == clock.steps + batch.steps:

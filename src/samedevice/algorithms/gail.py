@@ -101,7 +101,7 @@ class Adversary(Coach[ImitationOptions]):
         self._ending_rate = float(steps[TERMINAL].mean())
         sent = upload(steps, self.device)
         self._learn(sent, clock)
-        rewards = batch.rewards.copy()
+        rewards = batch.rewards * self.options.env_reward
         at = batch.without_gaps(np.arange(rewards.size).reshape(rewards.shape))
         rewards.flat[at] += download({"learned": self.reward(sent)})["learned"]
         return [replace(batch, rewards=rewards)]

@@ -1,6 +1,7 @@
 """What DQN and SAC share: a warm-up, a replay buffer and target networks."""
 
 import copy
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -15,7 +16,7 @@ from samedevice.algorithms.draws import Draw, Transitions
 from samedevice.algorithms.learnable import Clock
 from samedevice.algorithms.replay import Replay
 from samedevice.envs.spaces import Arrays
-from samedevice.options import OffPolicyOptions
+from samedevice.options import ImitationOptions, OffPolicyOptions
 from samedevice.placement import download
 from samedevice.policy.normaliser import Tensors
 from samedevice.policy.statistics import Moments
@@ -89,6 +90,8 @@ class OffPolicyAlgorithm(Algorithm[OptionsT]):
     def draws(self, count: int, clock: Clock) -> Iterator[Draw]:
         options, sizes = self.options, self.reward_sizes
         scale = float(sizes.mean) if options.norm_reward and sizes.count else 1.0
+        if self.learned_reward is not None and isinstance(options, ImitationOptions):
+            scale = scale / options.env_reward if options.env_reward else math.inf
         return self.replay.draws(count, options, clock.progress, scale, self.rng, self.peers)
 
     def transitions(self, draw: Draw, along: Arrays) -> Transitions:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from samedevice.algorithms.batch import Rollout
 from samedevice.algorithms.learnable import Clock
 from samedevice.cluster.remote import Lost, Remote, broadcast, close_all
-from samedevice.cluster.session import Session, require_free, require_room
+from samedevice.cluster.session import Session, is_abroad, require_free, require_room
 from samedevice.envs.parcel import Parcel
 from samedevice.envs.spaces import Arrays
 from samedevice.errors import OptionError, Restarts
@@ -30,7 +30,7 @@ class SharedLearner(Learner):
         if self.placement.device.type == "mps":
             raise OptionError("several learners need device 'cpu' or 'cuda'.", "learners")
         contents = blueprint, references.resolved(options.encoder)
-        self._parcel = Parcel.of("the networks", contents, abroad=options.ray_address is not None)
+        self._parcel = Parcel.of("the networks", contents, abroad=is_abroad(options.ray_address))
         self._gpus = int(self.placement.device.type == "cuda")
         self._replicas: list[Remote] = []
         self._idle: list[Remote] = []

@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 import ray
@@ -45,11 +46,11 @@ class Remote:
 
     def receive(self, patience: float) -> Any:
         """Return the answer to the last call, and warn each time that `patience` runs out."""
-        while True:
+        for waited in count(patience, patience):
             try:
                 return pickle.loads(ray.get(self._answer, timeout=patience)).result()
             except GetTimeoutError:
-                warn(f"{self.name} has not answered for {patience:g} s (worker_timeout).")
+                warn(f"{self.name} has not answered for {waited:g} s (worker_timeout).")
             except RayError as error:
                 raise Lost(f"{self.name} was lost ({type(error).__name__})") from error
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from samedevice.algorithms.batch import Rollout, Sampling
 from samedevice.cluster.remote import Lost, Remote, broadcast, close_all
-from samedevice.cluster.session import Session, is_free, require_free, require_room
+from samedevice.cluster.session import Session, is_abroad, is_free, require_free, require_room
 from samedevice.envs.layout import Copy, Layout, spans
 from samedevice.envs.parcel import Parcel
 from samedevice.envs.recipe import EnvRecipe
@@ -34,7 +34,7 @@ class RemoteCollector:
     def __init__(
         self, recipe: EnvRecipe, copies: Sequence[Copy], options: Options, rng: np.random.Generator
     ) -> None:
-        name, abroad = f"the environment {recipe.name}", options.ray_address is not None
+        name, abroad = f"the environment {recipe.name}", is_abroad(options.ray_address)
         self._recipe = Parcel.of(name, recipe.portable(abroad=abroad), abroad=abroad)
         self._encoder = Parcel.of(
             "the encoder", references.resolved(options.encoder), abroad=abroad

@@ -67,6 +67,11 @@ class Session:
                 Session.is_local, Session._address = False, None
 
 
+def is_abroad(address: str | None) -> bool:
+    """Whether actors may be on machines that lack this one's files."""
+    return address is not None or (ray.is_initialized() and not Session.is_local)
+
+
 def _start(undo: ExitStack) -> None:
     """Left alone, Ray finds its own address by way of a public DNS server, and asks metadata
     services which cloud it is on. It skips the first in single-machine mode, and the second when

@@ -43,10 +43,14 @@ class Parcel(Generic[Content]):
             ) from None
         return cls(what, data, tuple(map(os.path.abspath, sys.path)), os.getcwd())
 
-    def open(self) -> Content:
+    def enter(self) -> None:
+        """Let imports and relative paths mean here what they meant to the sender."""
         sys.path.extend(entry for entry in self.path if entry not in sys.path)
         with suppress(OSError):  # another machine need not have it
             os.chdir(self.directory)
+
+    def open(self) -> Content:
+        self.enter()
         try:
             return pickle.loads(self.data)
         except (ImportError, AttributeError) as error:

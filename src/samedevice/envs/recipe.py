@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import cloudpickle
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
 from samedevice.envs.interfaces import checked_interface, is_env
 from samedevice.errors import EnvError, OptionError, did_you_mean, warn
@@ -23,6 +25,8 @@ class EnvRecipe:
     source: Any
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     wrappers: Sequence[Any] = ()
+    registered: Sequence[EnvSpec] = ()
+    """The sender's own entries in Gymnasium's registry, which a factory may use."""
 
     @property
     def is_instance(self) -> bool:
@@ -60,10 +64,15 @@ class EnvRecipe:
 
     def make(self) -> Any:
         """Return a Gymnasium environment or vector environment, or a PettingZoo parallel one."""
+        self.register()
         env = self._make_bare()
         for wrapper in self.wrappers:
             env = _resolve_wrapper(wrapper)(checked_interface(env, self.name))
         return checked_interface(env, self.name)
+
+    def register(self) -> None:
+        for spec in self.registered:
+            gym.registry.setdefault(spec.id, spec)
 
     def portable(self, *, abroad: bool = False) -> "EnvRecipe":
         """The recipe for a process without this one's registry, and `abroad` without its files."""
@@ -75,10 +84,12 @@ class EnvRecipe:
         source = self.source
         if isinstance(source, str) and _names_code(source):
             source = references.load(source) if abroad else source
-        elif isinstance(source, str) and self.name in gym.registry:
-            source = _Registered(self.name)
+        elif isinstance(source, str):
+            if home := source.rpartition(":")[0]:
+                references.import_home(home)
+            source = _Registered(self.name) if self.name in gym.registry else source
         wrappers = [*map(_resolve_wrapper, self.wrappers)] if abroad else self.wrappers
-        return EnvRecipe(source, self.kwargs, wrappers)
+        return EnvRecipe(source, self.kwargs, wrappers, _added_to_the_registry())
 
     def close(self, env: Any) -> None:
         if not self.is_instance:  # an instance is its owner's to close
@@ -123,6 +134,19 @@ def _names_code(source: str) -> bool:
     if not home or re.search(r"[-/]", name):
         return False
     return hasattr(references.import_home(home), name) or name not in gym.registry
+
+
+def _added_to_the_registry() -> list[EnvSpec]:
+    specs = []
+    for spec in gym.registry.values():
+        entry: Any = spec.entry_point
+        if not str(getattr(entry, "__module__", entry)).startswith("gymnasium."):
+            with suppress(Exception):  # an entry that cannot be sent may well be unused
+                if isinstance(entry, str) and entry.startswith("__main__:"):
+                    spec = replace(spec, entry_point=references.load(entry))
+                cloudpickle.dumps(spec)
+                specs.append(spec)
+    return specs
 
 
 class _Registered:

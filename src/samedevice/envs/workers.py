@@ -125,6 +125,8 @@ class WorkerGroup:
         return answers
 
     def _replace(self, index: int) -> None:
+        if not self.close.still_active():  # closed under a thread that was still collecting
+            raise EnvError("the environments have been closed.")
         dead = self._workers[index]
         _close([dead])
         life = self._restarts.count(f"{dead.name} died ({dead.fate})", self._options.max_restarts)

@@ -61,8 +61,8 @@ class _Announcer(event.Listener):
         self._say, self._has_spoken = say, False
 
     def on_start(self, compilation: Any) -> None:
-        is_ours = compilation.data["dispatcher"].py_func.__module__.startswith(__package__)
-        if is_ours and not self._has_spoken:
+        module = str(compilation.data["dispatcher"].py_func.__module__)  # None for a jitclass
+        if module.startswith(str(__package__)) and not self._has_spoken:
             self._has_spoken = True
             kept = "once" if cache_folder() else "on every run, as no cache folder is writable"
             self._say(f"Compiling the CPU kernels, {kept}. That takes about 10 s.")
@@ -79,4 +79,6 @@ def announced(say: Callable[[str], object]) -> Iterator[None]:
 
 def direct(function: Any, *example: Any) -> Callable[..., Any]:
     """A kernel for arguments typed exactly as these, which saves working that out at each call."""
+    if numba.config.DISABLE_JIT:
+        return function
     return function.compile(tuple(map(numba.typeof, example)))

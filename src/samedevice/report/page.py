@@ -33,7 +33,7 @@ POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 def render(groups: list[Group], tunings: dict[str, Ledger], baseline: Baseline) -> str:
     by_env: dict[str, list[tuple[int, Group]]] = {}
     for index, group in enumerate(groups):
-        by_env.setdefault(group.runs[0].manifest.env.model_dump_json(), []).append((index, group))
+        by_env.setdefault(group.runs[0].task, []).append((index, group))
     body = [
         tag("h1", "samedevice report"),
         _comparison(groups) if groups else None,
@@ -67,7 +67,7 @@ def _comparison(groups: list[Group]) -> Markup:
             key(group.name, index),
             f"{group.runs[0].manifest.algorithm.upper()} on {group.runs[0].manifest.env.name}",
             ", ".join(str(run.manifest.options.get("seed")) for run in group.runs),
-            f"{max(run.manifest.steps for run in group.runs):,}",
+            f"{max(run.steps for run in group.runs):,}",
             over_runs(group, "mean_return", lambda y: y[-1]),
             over_runs(group, "eval_return", np.max),
             over_runs(group, "steps_per_second", np.median),

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -36,6 +37,17 @@ class Run:
         options = named | code | {"encoder": self.manifest.encoder} | self.manifest.options
         return {name: value for name, value in options.items() if name not in INCIDENTAL}
 
+    @property
+    def task(self) -> str:
+        """Tells environments apart, also where a nameless function made them."""
+        spaces = [(m.observation_space, m.action_space) for m in self.manifest.policy.members]
+        return json.dumps([self.manifest.env.model_dump(), spaces])
+
+    @property
+    def steps(self) -> int:
+        """The log of a run that is going on, or was killed, is ahead of its checkpoint."""
+        return int(self.curve("steps")[0].max(initial=self.manifest.steps))
+
     def curve(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
         values = self.columns.get(metric, np.empty(0))
         steps = self.columns.get("steps", values)[: len(values)]
@@ -59,10 +71,19 @@ def find(paths: Sequence[Path]) -> tuple[list[Group], dict[str, Ledger]]:
             raise RunError(f"{path} {problem}. Give the folder that was passed as --out.")
         folders |= {folder.path.resolve(): folder for folder in found}
     tunings = [path for path, folder in folders.items() if folder.is_tuning]
-    alike: dict[str, list[Run]] = {}
+    alike: dict[tuple[str, int], list[Run]] = {}
+    repeats: Counter[tuple[str, str]] = Counter()
     for run in (_read(folder) for folder in folders.values() if not folder.is_tuning):
-        alike.setdefault(json.dumps(run.options, sort_keys=True), []).append(run)
-    names = _distinct([_home([run.path for run in runs]) for runs in alike.values()])
+        setup = json.dumps([run.options, run.task], sort_keys=True)
+        # The same seed again is another experiment, such as one with an edited environment.
+        again = setup, str(run.manifest.options.get("seed"))
+        repeats[again] += 1
+        alike.setdefault((setup, repeats[again]), []).append(run)
+    paths = [[run.path for run in runs] for runs in alike.values()]
+    homes = [*map(_home, paths)]
+    names = _distinct(
+        [h if homes.count(h) == 1 else p[0] for h, p in zip(homes, paths, strict=True)]
+    )
     groups = [Group(name, runs) for name, runs in zip(names, alike.values(), strict=True)]
     return groups, dict(zip(_distinct(tunings), map(Ledger.read, tunings), strict=True))
 
@@ -100,7 +121,7 @@ def _number(cell: str) -> float:
 def _home(paths: list[Path]) -> Path:
     """The seeds of one experiment go by the name of the folder that holds them."""
     is_together = all(path.parent == paths[0].parent for path in paths)
-    is_by_seed = all(path.name.lower().startswith("seed") or path.name.isdigit() for path in paths)
+    is_by_seed = all(re.fullmatch(r"(seed[-_]?)?\d{1,4}|seed-\d+", path.name) for path in paths)
     return paths[0].parent if is_together and is_by_seed else paths[0]
 
 

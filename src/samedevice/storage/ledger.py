@@ -74,10 +74,11 @@ class Ledger(BaseModel):
             last = max((n for n in whole if n < self.search.rounds), default=0)
             self.rounds, self.finished = [r for r in self.rounds if r.round <= last], []
         elif not is_over:
-            self.rounds = saved
-            self.finished += {r.trial for r in saved if r.round >= self.search.rounds} - {
-                *self.finished
-            }
+            reached = {each.trial: each.round for each in saved}
+            self.finished = [
+                t for t in trials if t in self.finished or reached.get(t) == self.search.rounds
+            ]
+            self.rounds = [r for r in self.rounds if r.round <= reached.get(r.trial, 0)]
 
     def source_for(self, done: Round) -> Round:
         """A trial that is about to be replaced saves nothing. The round's best stands in."""

@@ -1,15 +1,15 @@
 """Acting: a policy and its environments in, batches of NumPy arrays out."""
 
 import copy
-from collections.abc import Iterator
-from itertools import repeat
+from collections.abc import Iterable, Iterator
+from itertools import chain, repeat
 from typing import Any, Protocol
 
 import numpy as np
 
 from samedevice.algorithms.batch import Rollout, Sampling
 from samedevice.envs.layout import Envs, Layout
-from samedevice.envs.workers import WorkerGroup, WorkerReplaced
+from samedevice.envs.workers import WorkerReplaced
 from samedevice.options import Options
 from samedevice.placement import choose, copy_weights, move
 from samedevice.policy.network import AnyPolicy
@@ -62,22 +62,16 @@ class LocalCollector:
         if self.policy is not self._source:
             copy_weights(self._source, self.policy)
 
-    @property
-    def can_interleave(self) -> bool:
-        """Whether the learner's own weights act, and every step is one agent's and has a result."""
-        layout = self.layout
-        is_simple = not (layout.is_team or layout.is_vector or isinstance(self.envs, WorkerGroup))
-        return is_simple and self.policy is self._source
-
-    def collect(self, order: Sampling, meanwhile: Iterator[None] | None = None) -> Rollout:
-        """`meanwhile` is advanced after each step."""
+    def collect(self, order: Sampling, meanwhile: Iterable[bool] = ()) -> Rollout:
+        """`meanwhile` is advanced after each step, and says whether it changed the weights."""
+        meanwhile = chain(meanwhile, repeat(False))
         while True:
             try:
-                return self._collect(order, meanwhile or repeat(None))
+                return self._collect(order, meanwhile)
             except WorkerReplaced:  # the step has no result, and none is made up
                 self.restart()
 
-    def _collect(self, order: Sampling, meanwhile: Iterator[None]) -> Rollout:
+    def _collect(self, order: Sampling, meanwhile: Iterator[bool]) -> Rollout:
         lanes, kinds = self._lanes, self.layout.kinds
         batches = [lane.begin(order, self.rng, self._fused) for lane in lanes]
         rollout = Rollout(batches, np.zeros((order.steps, self.layout.copies), bool), [])
@@ -89,7 +83,8 @@ class LocalCollector:
                     rollout.episodes.append(ending.episode)
             for lane in lanes:
                 lane.observe(t + 1)
-            next(meanwhile)
+            if next(meanwhile):
+                self.catch_up()
         for lane, batch in zip(lanes, batches, strict=True):
             lane.finish()
             is_dense = self.layout.is_team or batch.present is None

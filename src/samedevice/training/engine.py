@@ -30,6 +30,10 @@ class Engine:
         self._thread = None
         if learner.options.threaded:
             self._thread = ThreadPoolExecutor(1, "samedevice-collector")
+        layout = collector.layout
+        self._can_interleave = not (
+            self._thread or learner.options.learners > 1 or layout.is_team or layout.is_vector
+        )
         self._ahead: Rollout | None = None
         """What the thread collected during the last update."""
 
@@ -66,8 +70,8 @@ class Engine:
     def _collect(self, clock: Clock) -> Rollout:
         collector, learner = self.collector, self.learner
         collector.catch_up()
-        if isinstance(collector, LocalCollector) and collector.can_interleave:
-            both = learner.options.learners == 1 and learner.algorithms[0].interleaved(clock)
+        if isinstance(collector, LocalCollector) and self._can_interleave:
+            both = learner.algorithms[0].interleaved(clock)
             if both:
                 return collector.collect(*both)
         return collector.collect(learner.sampling(clock))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +28,7 @@ from samedevice.placement import (
 )
 from samedevice.policy.custom import running_norms
 from samedevice.policy.network import build_policy
+from samedevice.policy.plain import kernels
 from samedevice.policy.spec import AnySpec
 from samedevice.policy.statistics import ObservationStatistics
 
@@ -105,6 +105,8 @@ class Learner:
         if self.policy.spec.custom_encoder:
             seeds = np.random.SeedSequence([self.options.seed or 0, steps, self.peers.rank])
             randomness = seeded_torch(int(seeds.generate_state(1)[0]), self.placement.device)
+        if not all(algorithm.kernel_obstacle for algorithm in self.algorithms):
+            kernels("compiling")  # whose BLAS has to be loaded before its threads can be limited
         with threads_for(self._networks), randomness, torch.enable_grad():
             yield
 
@@ -117,9 +119,6 @@ class Learner:
         return self.algorithms[0].sampling(clock)
 
     def update(self, rollout: Rollout, clock: Clock) -> None:
-        if (weight := getattr(self.options, "env_reward", 1)) != 1:
-            weighted = [replace(each, rewards=each.rewards * weight) for each in rollout.batches]
-            rollout = replace(rollout, batches=weighted)
         self._batches.append(rollout.batches)
         batches = self.coach.revise(rollout, clock) if self.coach else rollout.batches
         for algorithm, batch in zip(self.algorithms, batches, strict=True):

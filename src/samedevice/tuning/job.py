@@ -31,6 +31,7 @@ class Job(NamedTuple):
         recipe, kind = self.recipe, self.trainer_type.algorithm.options_type
         code = {"env_kwargs": recipe.kwargs, "wrappers": recipe.wrappers, "encoder": self.encoder}
         options = self.options | code | self.searched(config) | placed
+        recipe.register()
         if run is None:
             return self.trainer_type(recipe.source, **options)
         checkpoint = RunFolder(run).newest(whole=True)

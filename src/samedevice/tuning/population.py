@@ -15,8 +15,9 @@ import numpy as np
 import ray
 from ray import tune
 
-from samedevice.cluster.session import Session, environment, require_free, require_room
-from samedevice.errors import RunError
+from samedevice.algorithms.learnable import Clock
+from samedevice.cluster.session import Session, environment, is_abroad, require_free, require_room
+from samedevice.errors import EnvError, RunError, warn
 from samedevice.storage.files import retrying
 from samedevice.storage.folder import RunFolder
 from samedevice.storage.ledger import Ledger, Round
@@ -45,8 +46,8 @@ class Population(tune.Callback):
 
     def run(self, callbacks: Sequence[Any]) -> None:
         ledger = self._ledger
-        trial = trial_class(self._job, abroad=self._address is not None)
-        self._job.trainer(self._firsts[0], None, device="cpu", actor_device=None).close()
+        trial = trial_class(self._job, abroad=is_abroad(self._address))
+        self._try_out()
         if configs := self._remaining():
             with closing(Session(self._address)):
                 sized = tune.with_resources(trial, self._resources(len(configs)))
@@ -58,6 +59,23 @@ class Population(tune.Callback):
                 raise KeyboardInterrupt  # Tune takes Ctrl-C as a wish to stop, and returns
             if configs or ledger.best_trial is None:
                 self._keep_best()
+
+    def _try_out(self) -> None:
+        """Meet here, before Ray starts, what would stop or spoil every trial."""
+        with self._job.trainer(self._firsts[0], None, device="cpu", actor_device=None) as trainer:
+            layout, learner = trainer._layout, trainer._learner
+        if layout.is_vector:
+            raise EnvError(
+                f"{layout.name} is a vector environment, in which the best agent could not be "
+                "chosen. Pass what makes one copy, and set n_envs."
+            )
+        batch = learner.sampling(Clock(0, None)).steps * layout.copies
+        least = max(batch, learner.algorithms[0].iteration_steps)
+        if least > 1.25 * self._job.steps_per_round:
+            warn(
+                f"a round takes at least one iteration of {least:,} steps, so each trial will take "
+                f"{least * self._ledger.search.rounds:,}. Lower rounds, or raise steps."
+            )
 
     def _remaining(self) -> dict[int, Config]:
         """Return each unfinished trial's config, with the checkpoint that it goes on from."""

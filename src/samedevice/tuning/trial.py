@@ -42,6 +42,7 @@ class Trial(tune.Trainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.cleanup()
+        self.parcel.enter()  # Tune has just changed to a folder of its own
         self._config = {k: v for k, v in new_config.items() if k != START}
         self._start: str | None = new_config.get(START)
         self._notes: dict[str, Any] = {"round": 0, "trial": self.trial_name}
