@@ -53,8 +53,8 @@ def test_a_bad_option_is_named(options, message):
 
 
 def test_a_linear_schedule_falls_to_zero():
-    assert [scheduled_value("lin_0.2", p) for p in (0, 0.25, 1)] == pytest.approx([0.2, 0.15, 0])
-    assert scheduled_value(0.2, 0.9) == 0.2
+    assert [scheduled_value("lin_0.2", p, 0) for p in (0, 0.25, 1)] == pytest.approx([0.2, 0.15, 0])
+    assert scheduled_value(0.2, 0.9, 0) == 0.2
 
 
 YAML = "# café\nlearning-rate: 3e-4\nsteps: 50k\nn_steps: 1_000\nenv_kwargs:\n  mass: 1e-2\n"
@@ -124,3 +124,9 @@ def test_a_missing_import_in_the_users_file_keeps_its_own_exception(tmp_path):
     (tmp_path / "broken.py").write_text("import not_installed_anywhere")
     with pytest.raises(ModuleNotFoundError):
         references.load(f"{tmp_path}/broken.py:Env")
+
+
+def test_a_ramp_does_not_depend_on_the_runs_length():
+    rate = PPOOptions.parse({"learning_rate": " LIN_1_to_0.5_by_1_000"}).learning_rate
+    values = [scheduled_value(rate, 0.3, steps) for steps in (0, 500, 1000, 9999)]
+    assert values == [1, 0.75, 0.5, 0.5]

@@ -31,7 +31,7 @@ class Clock:
         return self.steps / self.total if self.steps < self.total else 0.99
 
     def read(self, schedule: float | str) -> float:
-        return scheduled_value(schedule, self.progress)
+        return scheduled_value(schedule, self.progress, self.steps)
 
 
 class Learnable(Generic[OptionsT]):

@@ -3,7 +3,6 @@
 import pickle
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import count
 from typing import Any
 
 import ray
@@ -46,10 +45,12 @@ class Remote:
 
     def receive(self, patience: float) -> Any:
         """Return the answer to the last call, and warn each time that `patience` runs out."""
-        for waited in count(patience, patience):
+        waited = 0.0
+        while True:
             try:
                 return pickle.loads(ray.get(self._answer, timeout=patience)).result()
             except GetTimeoutError:
+                waited += patience
                 warn(f"{self.name} has not answered for {waited:g} s (worker_timeout).")
             except RayError as error:
                 raise Lost(f"{self.name} was lost ({type(error).__name__})") from error

@@ -23,7 +23,7 @@ class ClippedOptions(Options):
     gamma: Fraction = 0.98
     """Discount factor."""
     learning_rate: Scheduled = 2e-3
-    """Adam's step size. Takes lin_X. With continuous actions or only images, 1e-3 by default."""
+    """Adam's step size. Takes lin_X. The default is lower for Box actions, images or memory."""
     n_steps: Count = 128
     """Steps of each environment in a rollout. With continuous actions, 256 by default."""
     batch_size: Count = 128
@@ -57,6 +57,9 @@ class ClippedOptions(Options):
 
     def defaults_for(self, task: Task) -> dict[str, Any]:
         defaults = super().defaults_for(task)
+        if self.memory:
+            # A rate that forms a memory quickly goes on to shake it loose.
+            defaults |= {"learning_rate": "lin_3e-3_to_2e-4_by_40k"}
         if task.only_images:
             defaults |= {"learning_rate": 1e-3}
         if task.continuous:

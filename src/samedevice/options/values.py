@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field
 
 SUFFIXES = {"k": 10**3, "m": 10**6}
 LINEAR = "lin_"
+RAMP = re.compile(r"lin_(.+)_to_(.+)_by_(.+)")
 
 
 class Fixed:
@@ -55,6 +56,13 @@ def parse_count(value: Any) -> int:
 def _parse_schedule(value: Any) -> float | str:
     if callable(value):
         raise ValueError("a function cannot be stored with the run: write a schedule as 'lin_1e-3'")
+    if isinstance(value, str) and (ramp := RAMP.fullmatch(value.strip().lower())):
+        first, last, steps = parse_number(ramp[1]), parse_number(ramp[2]), parse_count(ramp[3])
+        if min(first, last) < 0 or steps < 1:
+            raise ValueError(
+                "expected lin_X_to_Y_by_STEPS, with no negative value and STEPS above 0"
+            )
+        return f"{LINEAR}{float(first)!r}_to_{float(last)!r}_by_{steps}"
     linear = isinstance(value, str) and value.strip().lower().startswith(LINEAR)
     number = float(parse_number(value.strip()[len(LINEAR) :] if linear else value))
     if number < 0:
@@ -62,11 +70,14 @@ def _parse_schedule(value: Any) -> float | str:
     return f"{LINEAR}{number!r}" if linear else number
 
 
-def scheduled_value(schedule: float | str, progress: float) -> float:
-    """Return the value at `progress`, from 0 to 1, of the run. "lin_X" falls from X to 0."""
-    if isinstance(schedule, str):
-        return float(schedule.removeprefix(LINEAR)) * (1.0 - progress)
-    return schedule
+def scheduled_value(schedule: float | str, progress: float, steps: int) -> float:
+    """Return the value after `steps`, which are `progress`, from 0 to 1, of the run."""
+    if not isinstance(schedule, str):
+        return schedule
+    if ramp := RAMP.fullmatch(schedule):
+        first, last, end = map(float, ramp.groups())
+        return first + (last - first) * steps / end if steps < end else last
+    return float(schedule.removeprefix(LINEAR)) * (1.0 - progress)
 
 
 def _parse_widths(value: Any) -> Any:

@@ -79,10 +79,10 @@ def find(paths: Sequence[Path]) -> tuple[list[Group], dict[str, Ledger]]:
         again = setup, str(run.manifest.options.get("seed"))
         repeats[again] += 1
         alike.setdefault((setup, repeats[again]), []).append(run)
-    paths = [[run.path for run in runs] for runs in alike.values()]
-    homes = [*map(_home, paths)]
+    members = [[run.path for run in runs] for runs in alike.values()]
+    homes = [*map(_home, members)]
     names = _distinct(
-        [h if homes.count(h) == 1 else p[0] for h, p in zip(homes, paths, strict=True)]
+        [h if homes.count(h) == 1 else p[0] for h, p in zip(homes, members, strict=True)]
     )
     groups = [Group(name, runs) for name, runs in zip(names, alike.values(), strict=True)]
     return groups, dict(zip(_distinct(tunings), map(Ledger.read, tunings), strict=True))

@@ -18,6 +18,7 @@ from samedevice.envs.stored import StoredEnv
 from samedevice.errors import OptionError, RunError, warn
 from samedevice.options import Options, references
 from samedevice.options.common import NOT_PLAIN, PLACEMENT_AND_CODE
+from samedevice.options.values import RAMP
 from samedevice.policy.agent import agent_for
 from samedevice.policy.spec import AnySpec
 from samedevice.storage.checkpoint import Checkpoint
@@ -186,7 +187,7 @@ class Trainer:
     def step(self) -> Metrics:
         """Run one iteration, and return its metrics."""
         total, rate = self.options.steps, self.options.learning_rate
-        if total and self.steps >= total and isinstance(rate, str):
+        if total and self.steps >= total and isinstance(rate, str) and not RAMP.fullmatch(rate):
             warn(
                 f"the run is past its {total:,} steps, so learning_rate={rate!r} stays at 1% of "
                 "its start. Set a larger `steps`, or a constant learning_rate."
