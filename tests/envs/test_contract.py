@@ -259,3 +259,16 @@ def test_evaluating_in_the_training_instance_does_not_spoil_an_episode():
     trainer.step()
     sd.evaluate(trainer.agent, episodes=1)
     assert trainer.step()["mean_length"] == 10
+
+
+def test_an_unsupported_entry_comes_with_the_wrapper_that_leaves_it_out():
+    space = spaces.Dict(seen=VECTOR, mission=spaces.Text(5))
+    with pytest.raises(sd.SamedeviceError, match=r"filter_keys: \[seen]"):
+        small("PPO", lambda: Strict(space))
+    wrappers = [{"FilterObservation": {"filter_keys": ["seen"]}}]
+    assert small("PPO", lambda: Strict(space), wrappers=wrappers).step()["steps"] == 32
+
+
+def test_an_id_named_after_an_installed_package_gets_that_hint():
+    with pytest.raises(sd.SamedeviceError, match="Did you mean tabnanny:Tabnanny-Maze-v0"):
+        small("PPO", "Tabnanny-Maze-v0")

@@ -1,10 +1,12 @@
 """How to make copies of an environment, from any of the ways to name one."""
 
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import cloudpickle
@@ -185,14 +187,25 @@ def _explained(name: str) -> Iterator[None]:
         yield
     except gym.error.DependencyNotInstalled as error:
         raise EnvError(f"{name} cannot be made: {error}") from None
+    except ModuleNotFoundError as error:
+        entry = str(getattr(gym.registry.get(name), "entry_point", ""))
+        if not entry.startswith("gymnasium.envs."):
+            raise
+        extra = entry.split(".")[2].replace("_", "-")
+        raise EnvError(
+            f'{name} cannot be made: {error}. Run: pip install "gymnasium[{extra}]"'
+        ) from None
     except gym.error.Error as error:
         if name in gym.registry:
             raise
         if isinstance(error, gym.error.DeprecatedEnv):
             raise EnvError(str(error)) from None
+        package = "ale_py" if name.startswith("ALE/") else re.split(r"\W", name.lower())[0]
+        is_installed = package.isidentifier() and package not in sys.modules and find_spec(package)
+        hint = f" Did you mean {package}:{name}?" if is_installed else ""
         raise EnvError(
-            f"unknown environment {name!r}.{did_you_mean(name, gym.registry)} Name your own as "
-            "file.py:Name, or one that a package registers as package:Name-v0."
+            f"unknown environment {name!r}.{did_you_mean(name, gym.registry) or hint} Name your "
+            "own as file.py:Name, or one that a package registers as package:Name-v0."
         ) from None
 
 

@@ -20,7 +20,14 @@ def leaves(space: spaces.Space, role: str, path: Path = ()) -> Iterator[tuple[Pa
     """Yield each innermost space with the keys that lead to it. `role` names it in errors."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, child in children(space):
-            yield from leaves(child, role, (*path, key))
+            try:
+                yield from leaves(child, role, (*path, key))
+            except EnvError as error:
+                others = ", ".join(str(other) for other, _ in children(space) if other != key)
+                if role == "observation" and others and not path:
+                    wrapper = f"{{FilterObservation: {{filter_keys: [{others}]}}}}"
+                    error.add_note(f'To leave it out: --wrappers "{wrapper}"')
+                raise
     elif isinstance(space, Leaf):
         yield path, space
     else:

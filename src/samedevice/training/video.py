@@ -4,7 +4,6 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, Self
 
-import gymnasium as gym
 import numpy as np
 
 from samedevice.envs.recipe import EnvRecipe
@@ -82,8 +81,11 @@ def _picture(env: Any, name: str) -> np.ndarray:
         image = np.asarray(env.render())
     except NotImplementedError:
         image = np.asarray(None)
-    except gym.error.DependencyNotInstalled as error:
-        raise EnvError(f"{name} cannot be drawn: {error}") from None
+    except Exception as error:
+        error.add_note(
+            f"This was while drawing {name}. With no screen, MuJoCo needs MUJOCO_GL=egl."
+        )
+        raise
     if image.ndim != 3 or image.shape[2] < 3 or image.dtype != np.uint8:
         raise EnvError(
             f"{name} cannot be filmed. With render_mode='rgb_array', its render() has to return "
