@@ -185,6 +185,8 @@ def test_a_search_that_was_stopped_resumes(local_ray, tmp_path, ending, schedule
         assert process.wait(120)
     result = command("resume", tmp_path)
     assert result.returncode == 0 and "round 10/10" in result.stderr, result.stderr
+    assert "Traceback" not in result.stderr
+    assert len(list(tmp_path.glob("trials/part-2/trial-0/checkpoint_*"))) <= 4
     done = [(each.round, each.trial) for each in Ledger.read(tmp_path).rounds]
     assert done == [(number, trial) for number in range(1, 11) for trial in range(2)]
     assert sd.resume(tmp_path / "best").steps >= 40_000

@@ -17,7 +17,7 @@ class PPO(Trainer):
 
 
 class DQN(Trainer):
-    """Deep Q-learning, for discrete actions: double, dueling and n-step by default."""
+    """Deep Q-learning, for discrete actions: double and dueling by default."""
 
     algorithm = DQNAlgorithm
 

@@ -80,7 +80,7 @@ class Population(tune.Callback):
     def _remaining(self) -> dict[int, Config]:
         """Return each unfinished trial's config, with the checkpoint that it goes on from."""
         ledger, configs = self._ledger, {}
-        for done in ledger.rounds:  # Tune deletes old checkpoints, and can write over one
+        for done in ledger.rounds:  # old checkpoints are deleted, and Tune can write over one
             notes = self._checkpoint(done) / NOTES
             if not notes.is_file() or json.loads(notes.read_bytes())["round"] != done.round:
                 done.checkpoint = ""
@@ -134,9 +134,7 @@ class Population(tune.Callback):
             callbacks=[self, *callbacks],
             verbose=0,
             failure_config=tune.FailureConfig(fail_fast=True),
-            checkpoint_config=tune.CheckpointConfig(
-                num_to_keep=CHECKPOINTS_KEPT, checkpoint_frequency=1, checkpoint_at_end=True
-            ),
+            checkpoint_config=tune.CheckpointConfig(checkpoint_frequency=1, checkpoint_at_end=True),
         )
         keys = dict.fromkeys(next(iter(configs.values())), tune.choice([None]))
         with _tune_settings(int(self._rng.integers(2**32)), len(configs)):
@@ -170,6 +168,10 @@ class Population(tune.Callback):
         assert done is not None
         done.checkpoint = Path(checkpoint.path).resolve().relative_to(root).as_posix()
         self._ledger.write(self._folder.path)
+        # Not Tune's `num_to_keep`: under PBT it can give two checkpoints one name, and then
+        # fails to delete the second.
+        for old in sorted(Path(checkpoint.path).parent.glob("checkpoint_*"))[:-CHECKPOINTS_KEPT]:
+            shutil.rmtree(old, ignore_errors=True)
 
     def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         self._ledger.finished.append(_number(trial))
