@@ -111,7 +111,7 @@ def tuning():
         for scheduler in "pb2", "none":
             returns = []
             for seed in range(3):
-                options = QUIET | {"seed": seed, "steps": 30_000, "scheduler": scheduler}
+                options = QUIET | {"seed": seed, "steps": 20_000, "scheduler": scheduler}
                 best = sd.tune(
                     "ppo", DIALS, space, out=f"{folder}/{scheduler}{seed}", **options
                 ).best
