@@ -3,11 +3,12 @@
 import multiprocessing
 import os
 import pickle
+import selectors
 import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.util import Finalize
 from types import ModuleType
@@ -63,13 +64,9 @@ class WorkerGroup:
         return _Worker(self._parcel, copies, self._options)
 
     def step(self, actions: list[Arrays], rewards: list[np.ndarray]) -> list[Ending]:
-        shares = [
-            [
-                {name: a[at] for name, a in own.items()}
-                for own, at in zip(actions, rows, strict=True)
-            ]
-            for rows in self._rows
-        ]
+        shares = (  # made one by one, so that the first worker need not wait for the last's
+            [_packed(own, at) for own, at in zip(actions, rows, strict=True)] for rows in self._rows
+        )
         endings = []
         for rows, (earned, ended) in zip(self._rows, self._ask("step", shares), strict=True):
             for whole, part, at in zip(rewards, earned, rows, strict=True):
@@ -99,7 +96,7 @@ class WorkerGroup:
                 self._has_replaced &= method != "restart"
                 return answers
 
-    def _ask(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+    def _ask(self, method: str, arguments: Iterable[Any]) -> list[Any]:
         """Call all workers at once, and take in the observations that come with each answer."""
         if self._has_replaced and method == "step":
             raise WorkerReplaced
@@ -118,7 +115,7 @@ class WorkerGroup:
             answer, views = reply.result()
             answers.append(answer)
             for whole, (observations, present), at in zip(self.views, views, rows, strict=True):
-                for name, array in observations.items():
+                for name, array in _unpacked(observations).items():
                     whole.observations[name][at] = array
                 if whole.present is not None:
                     whole.present[at] = present
@@ -133,6 +130,15 @@ class WorkerGroup:
         self._has_replaced = True
         self._workers[index] = self._start(self._spans[index], life)
         self._workers[index].started(self._options)
+
+
+def _packed(arrays: Arrays, rows: slice = slice(None)) -> dict[str, tuple[Any, ...]]:
+    """Plain values pickle several times faster than small arrays do."""
+    return {k: (a[rows].tobytes(), a.dtype.char, a.shape[1:]) for k, a in arrays.items()}
+
+
+def _unpacked(packed: dict[str, tuple[Any, ...]]) -> Arrays:
+    return {k: np.frombuffer(b, kind).reshape(-1, *row) for k, (b, kind, row) in packed.items()}
 
 
 def _joined(parts: Sequence[View]) -> View:
@@ -158,6 +164,11 @@ class _Worker:
             self.process.start()
         far_end.close()
         self._unanswered = 0
+        self._poll: Callable[[float], Any] = self.pipe.poll
+        if hasattr(selectors, "PollSelector"):  # the pipe's own would make one on every call
+            selector = selectors.PollSelector()
+            selector.register(self.pipe, selectors.EVENT_READ)
+            self._poll = selector.select
         self.send("open", (parcel, copies, options.without_code()))
 
     @property
@@ -174,7 +185,7 @@ class _Worker:
                 "workers=0, which shows the cause."
             )
         layout, views = reply.result()
-        return layout, [View(*view) for view in views]
+        return layout, [View(_unpacked(observations), present) for observations, present in views]
 
     def send(self, method: str, argument: Any) -> None:
         self._unanswered += 1
@@ -194,7 +205,8 @@ class _Worker:
 
     def _wait(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
-        while not self.pipe.poll(min(timeout, 1.0)):
+        self.pipe.fileno()  # raises if it has been closed
+        while not self._poll(min(timeout, 1.0)):
             if not self.process.is_alive():  # a child of its own may be holding the pipe open
                 raise EOFError
             if time.monotonic() >= deadline:
@@ -256,9 +268,10 @@ class _Server:
             self.envs = open_here(parcel.open(), copies, options)
             answer = self.envs.layout
         elif method == "step":
-            rewards = [np.empty(len(next(iter(actions.values())))) for actions in argument]
-            endings = self.envs.step(argument, rewards)
+            actions = [*map(_unpacked, argument)]
+            rewards = [np.empty(len(next(iter(own.values())))) for own in actions]
+            endings = self.envs.step(actions, rewards)
             answer = [each.tolist() for each in rewards], endings
         else:
             answer = getattr(self.envs, method)(*([] if argument is None else [argument]))
-        return answer, [tuple(view) for view in self.envs.views]
+        return answer, [(_packed(view.observations), view.present) for view in self.envs.views]
