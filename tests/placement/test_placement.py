@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from torch import nn
 
 import samedevice as sd
-from samedevice.placement import choose, download, resolve, upload
+from samedevice.placement import choose, download, resolve, threads_for, upload
 
 Pair = namedtuple("Pair", "left right")
 DTYPES = st.sampled_from([bool, np.uint8, np.int64, np.float32, np.float64])
@@ -88,3 +88,17 @@ def test_without_a_gpu_auto_is_the_cpu_and_cuda_points_to_the_simulator():
 def test_a_missing_device_names_those_that_exist(simulated, name, message):
     with pytest.raises(sd.SamedeviceError, match=message):
         resolve(name)
+
+
+@pytest.mark.parametrize(
+    ("width", "in_kernels", "inside"), [(8, False, 1), (600, False, 2), (600, True, 1)]
+)
+def test_torch_gets_the_cores_only_for_a_large_network_that_it_runs(width, in_kernels, inside):
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        with threads_for(torch.nn.Linear(width, width), in_kernels=in_kernels):
+            assert torch.get_num_threads() == inside
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)

@@ -38,16 +38,20 @@ def building_on_host(seed: int) -> Iterator[None]:
 
 
 @contextmanager
-def threads_for(network: nn.Module) -> Iterator[None]:
-    """Use one thread for a small network, where waking others costs more than they save."""
+def threads_for(network: nn.Module, *, in_kernels: bool = False) -> Iterator[None]:
+    """Use one thread for a small network, where waking others costs more than they save.
+
+    A large one gets the cores: for torch, or `in_kernels` for BLAS. Idle threads of either spin,
+    and would halve the other's speed.
+    """
     _keep_freed_memory()
-    if not is_small(network):
+    small, before = is_small(network), torch.get_num_threads()
+    if not (small or in_kernels):
         yield
         return
-    before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with _numpy_threads("scipy.linalg" in sys.modules).limit(limits=1):
+        with _numpy_threads("scipy.linalg" in sys.modules).limit(limits=1 if small else before):
             yield
     finally:
         torch.set_num_threads(before)

@@ -105,9 +105,12 @@ class Learner:
         if self.policy.spec.custom_encoder:
             seeds = np.random.SeedSequence([self.options.seed or 0, steps, self.peers.rank])
             randomness = seeded_torch(int(seeds.generate_state(1)[0]), self.placement.device)
-        if not all(algorithm.kernel_obstacle for algorithm in self.algorithms):
+        in_kernels = not all(algorithm.kernel_obstacle for algorithm in self.algorithms)
+        if in_kernels:
             kernels("compiling")  # whose BLAS has to be loaded before its threads can be limited
-        with threads_for(self._networks), randomness, torch.enable_grad():
+        # A coach learns in torch, and is often the larger part.
+        threads = threads_for(self._networks, in_kernels=in_kernels and not self.coach)
+        with threads, randomness, torch.enable_grad():
             yield
 
     def begin_iteration(self, clock: Clock) -> None:
