@@ -55,7 +55,7 @@ class EnvGroup(TapedGroup):
             self._table.observe(row, first=True)
         self._table.check()
 
-    def step(self, actions: list[Arrays], rewards: list[np.ndarray]) -> list[Ending]:
+    def step(self, actions: Sequence[Arrays], rewards: Sequence[np.ndarray]) -> list[Ending]:
         table, (chosen,), (earned,), endings = self._table, actions, rewards, []
         limit = self._options.env_replay_limit
         decoded = chosen[CHOICES].ravel().tolist() if self._takes_ints else table.decode(chosen)

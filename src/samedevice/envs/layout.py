@@ -110,7 +110,7 @@ class Envs(Protocol):
     layout: Layout
     views: list[View]
 
-    def step(self, actions: list[Arrays], rewards: list[np.ndarray]) -> list[Ending]:
+    def step(self, actions: Sequence[Arrays], rewards: Sequence[np.ndarray]) -> list[Ending]:
         """Step every copy, writing into `rewards`. `actions` must not change afterwards."""
 
     def restart(self) -> None:

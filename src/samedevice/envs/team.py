@@ -155,7 +155,7 @@ class TeamGroup(TapedGroup):
         kind, seat, seats = self._places[agent]
         return kind, copy * seats + seat
 
-    def step(self, actions: list[Arrays], rewards: list[np.ndarray]) -> list[Ending]:
+    def step(self, actions: Sequence[Arrays], rewards: Sequence[np.ndarray]) -> list[Ending]:
         decoded = [table.decode(each) for table, each in zip(self._tables, actions, strict=True)]
         by_copy = {
             f"{kind}/{name}": array.reshape(len(self._teams), -1, array.shape[1])

@@ -1,6 +1,6 @@
 """A user's own Gymnasium vector environment, in any of its autoreset modes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -44,7 +44,7 @@ class VectorGroup:
         self.views = [self._table.view]
         self._observe_firsts(np.ones(env.num_envs, bool))
 
-    def step(self, actions: list[Arrays], rewards: list[np.ndarray]) -> list[Ending]:
+    def step(self, actions: Sequence[Arrays], rewards: Sequence[np.ndarray]) -> list[Ending]:
         env, table, space = self._env, self._table, self._env.single_action_space
         joined = concatenate(
             space, table.decode(actions[0]), create_empty_array(space, env.num_envs)

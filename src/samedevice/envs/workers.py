@@ -63,7 +63,7 @@ class WorkerGroup:
         copies = [copy.reborn(life) for copy in self._copies[span]]
         return _Worker(self._parcel, copies, self._options)
 
-    def step(self, actions: list[Arrays], rewards: list[np.ndarray]) -> list[Ending]:
+    def step(self, actions: Sequence[Arrays], rewards: Sequence[np.ndarray]) -> list[Ending]:
         shares = (  # made one by one, so that the first worker need not wait for the last's
             [_packed(own, at) for own, at in zip(actions, rows, strict=True)] for rows in self._rows
         )

@@ -20,9 +20,10 @@ def best(model: Model, scores: ndarray, mask: ndarray, row: int, branch: int) ->
 
 @kernel
 def act(
-    model: Model, steps: Steps, noise: tuple[ndarray, ndarray], kept: ndarray, at: int, count: int
+    model: Model, steps: Steps, noise: tuple[ndarray, ndarray], kept: ndarray, count: int, step: int
 ) -> None:
-    """Fill in the actions of `count` rows, from row `at`, and in `kept` the actor's outputs."""
+    """Fill in the actions of a step, which is `count` rows, and in `kept` the actor's outputs."""
+    at = step * count
     outputs = forward(model, model.actor, inputs(model, steps, np.arange(at, at + count)))[-1]
     (gumbel, normal), scores, reals = noise, model.branches[-1], steps.controls.shape[1]
     for i in range(count):

@@ -1,7 +1,7 @@
 """Whole batches between host and device, in one copy however many arrays they hold."""
 
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -14,26 +14,69 @@ Key = TypeVar("Key")
 Network = TypeVar("Network", bound=nn.Module)
 
 
+class Inlet(Generic[Key]):
+    """Room for arrays like `example`. After `send`, `tensors` hold what was written in `arrays`."""
+
+    def __init__(self, example: Mapping[Key, np.ndarray], device: torch.device) -> None:
+        spans, size = {}, 0
+        for name, array in example.items():
+            spans[name] = slice(size, size + array.nbytes)
+            size += -(-array.nbytes // ALIGNMENT) * ALIGNMENT
+        self._is_pinned = device.type == "cuda"
+        host = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._is_pinned)
+        block = (
+            host if device.type == "cpu" else torch.empty(size, dtype=torch.uint8, device=device)
+        )
+        self._host, self._block, staged = host, block, host.numpy()
+        self.arrays = {
+            k: staged[spans[k]].view(a.dtype).reshape(a.shape) for k, a in example.items()
+        }
+        self.tensors = {
+            name: block[spans[name]].view(torch.from_numpy(array).dtype).view(array.shape)
+            for name, array in self.arrays.items()
+        }
+
+    def send(self) -> None:
+        """It does not wait, so `arrays` must not be written again before the next download."""
+        if self._block is not self._host:
+            self._block.copy_(self._host, non_blocking=self._is_pinned)
+
+
+class Outlet:
+    """The way back, for contiguous tensors of one device that may change in place."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._pieces: list[Tensor] = []
+        if not all(tensor.is_cpu for tensor in tensors.values()):
+            # Widest elements first, which keeps every array aligned without padding.
+            names = sorted(tensors, key=lambda name: -tensors[name].element_size())
+            self._pieces = [tensors[name].view(-1).view(torch.uint8) for name in names]
+            sizes, first = [len(piece) for piece in self._pieces], self._pieces[0]
+            self._block = first.new_empty(sum(sizes)) if len(sizes) > 1 else first
+            self._host = torch.empty_like(self._block, device="cpu")
+            parts = dict(zip(names, self._host.split(sizes), strict=True))
+            tensors = {k: parts[k].view(t.dtype).view(t.shape) for k, t in tensors.items()}
+        self._arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+
+    def fetch(self) -> dict[str, np.ndarray]:
+        """Return the same arrays each time, up to date."""
+        if len(self._pieces) > 1:
+            torch.cat(self._pieces, out=self._block)
+        if self._pieces:
+            self._host.copy_(self._block)
+        return self._arrays
+
+
 def upload(arrays: Mapping[Key, np.ndarray], device: torch.device) -> dict[Key, Tensor]:
     """Return the arrays as tensors on `device`. On the CPU they share the arrays' memory."""
-    tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
-    if device.type == "cpu" or not tensors:
-        return tensors
-    spans, size = {}, 0
+    if device.type == "cpu" or not arrays:
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+    # PyTorch holds back a freed pinned block until its copy is done.
+    inlet = Inlet(arrays, device)
     for name, array in arrays.items():
-        spans[name] = slice(size, size + array.nbytes)
-        size += -(-array.nbytes // ALIGNMENT) * ALIGNMENT
-    # PyTorch holds back a pinned block until its copy is done, so nothing has to wait for it.
-    pinned = device.type == "cuda"
-    staging = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-    staged = staging.numpy()
-    for name, array in arrays.items():
-        staged[spans[name]].view(array.dtype).reshape(array.shape)[...] = array
-    moved = staging.to(device, non_blocking=pinned)
-    return {
-        name: moved[spans[name]].view(tensor.dtype).view(tensor.shape)
-        for name, tensor in tensors.items()
-    }
+        inlet.arrays[name][...] = array
+    inlet.send()
+    return inlet.tensors
 
 
 def download(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
@@ -44,15 +87,7 @@ def download(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
             name: tensor.numpy(force=tensor.requires_grad or not tensor.is_cpu)
             for name, tensor in tensors.items()
         }
-    # Widest elements first, which keeps every array aligned without padding.
-    names = sorted(tensors, key=lambda name: -tensors[name].element_size())
-    pieces = [tensors[name].detach().contiguous().view(-1).view(torch.uint8) for name in names]
-    arrived = torch.cat(pieces).cpu().split([len(piece) for piece in pieces])
-    arrays = {
-        name: piece.view(tensors[name].dtype).view(tensors[name].shape).numpy()
-        for name, piece in zip(names, arrived, strict=True)
-    }
-    return {name: arrays[name] for name in tensors}
+    return Outlet({name: tensor.detach().contiguous() for name, tensor in tensors.items()}).fetch()
 
 
 def move(network: Network, device: torch.device) -> Network:

@@ -1,7 +1,7 @@
 """Which policies the kernels can run, and the views of their weights that they run on."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 
@@ -81,28 +81,26 @@ class PlainActor:
 
     def __init__(self, model: Model) -> None:
         self._model = model
+        self._act: Callable[..., None] | None = None
 
-    def begin(self, arrays: Arrays, rows: int) -> None:
-        """`arrays` are [steps, rows, ...]: observations, masks, noise, and room for actions."""
+    def begin(self, arrays: Arrays, rows: int) -> Callable[[int], None]:
+        """Return what fills in a step's actions.
+
+        `arrays` are [steps, rows, ...]: observations, masks, noise, and room for actions.
+        """
         noise = tuple(as_rows(arrays[k], 2) if k in arrays else NO_REALS for k in (GUMBEL, NORMAL))
         self.outputs = np.empty((max(map(len, noise)), self._model.actor[-1, 2]), np.float32)
-        self._arguments, self._rows = (self._model, Steps.of(arrays, 2), noise, self.outputs), rows
-
-    @cached_property
-    def _act(self) -> Callable[..., None]:
-        return kernels("compiling").direct(kernels("acting").act, *self._arguments, 0, 0)
+        given = self._model, Steps.of(arrays, 2), noise, self.outputs, rows
+        self._act = self._act or kernels("compiling").direct(kernels("acting").act, *given, 0)
+        return partial(self._act, *given)
 
     def greedy(self, now: Arrays, codec: ActionCodec) -> Arrays:
         """Return the best action for one row."""
         actions = codec.allocate(1)
         widths = {GUMBEL: codec.mask_width, NORMAL: codec.real_width}
         noise = {name: np.zeros((1, width), np.float32) for name, width in widths.items() if width}
-        self.begin({name: array[None] for name, array in (now | noise | actions).items()}, 1)
-        self.act(0)
+        self.begin({name: array[None] for name, array in (now | noise | actions).items()}, 1)(0)
         return actions
-
-    def act(self, step: int) -> None:
-        self._act(*self._arguments, step * self._rows, self._rows)
 
     def values(self, observations: Arrays, axes: int) -> np.ndarray:
         """The critic's values, in a row, for arrays whose first `axes` axes count the rows."""

@@ -75,8 +75,12 @@ class LocalCollector:
         lanes, kinds = self._lanes, self.layout.kinds
         batches = [lane.begin(order, self.rng, self._fused) for lane in lanes]
         rollout = Rollout(batches, np.zeros((order.steps, self.layout.copies), bool), [])
-        for t, (*rewards,) in enumerate(zip(*[each.rewards for each in batches], strict=True)):
-            for ending in self.envs.step([lane.act(t) for lane in lanes], rewards):
+        actions = zip(*[lane.actions() for lane in lanes], strict=True)
+        rewards = zip(*[batch.rewards for batch in batches], strict=True)
+        for t, (chosen, earned) in enumerate(zip(actions, rewards, strict=True)):
+            for lane in lanes:
+                lane.act(t)
+            for ending in self.envs.step(chosen, earned):
                 lanes[ending.kind].end(t, ending)
                 if ending.episode is not None:
                     rollout.ended[t, ending.row // kinds[ending.kind].seats] = True
@@ -94,7 +98,6 @@ class LocalCollector:
     def restart(self) -> None:
         self.envs.restart()
         for lane in self._lanes:
-            lane.actor.forget()
             lane.starts[:] = True
 
     def set_options(self, options: Options) -> None:

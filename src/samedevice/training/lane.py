@@ -1,6 +1,7 @@
 """One kind of agent's part in a rollout."""
 
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -9,35 +10,34 @@ from samedevice.algorithms.batch import Batch, Sampling
 from samedevice.envs.layout import Ending, View
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
-from samedevice.placement import download, upload
 from samedevice.policy.memory import STATE
 from samedevice.policy.network import Policy
 from samedevice.policy.plain import PlainActor, plain_view
 from samedevice.training.actor import Actor
+from samedevice.training.estimates import add_estimates, add_kernels_estimates
 
 
 class Lane:
     """Chooses the actions of one kind of agent, and fills its batch."""
 
+    act: Callable[[int], None]
+    """Fills in the actions of a step. `begin` decides how."""
+
     def __init__(self, policy: Policy, view: View) -> None:
         self._policy, self._view = policy, view
-        self._model = plain_view(policy)
-        self._values = policy.head.kind == "values"
         self.starts = np.ones(len(next(iter(view.observations.values()))), bool)
-        self.actor = Actor(policy, len(self.starts))
-
-    @cached_property
-    def _plain_actor(self) -> PlainActor | None:
-        return self._model and PlainActor(self._model)
+        self._actor = Actor(policy, len(self.starts))
+        model = plain_view(policy)
+        self._plain_actor = model and PlainActor(model)
 
     def begin(self, order: Sampling, rng: np.random.Generator, fused: bool) -> Batch:
         steps, rows = shape = order.steps, len(self.starts)
-        codec, view = self._policy.spec.actions, self._view
+        spec, view = self._policy.spec, self._view
         observations = {
             name: np.empty((steps + 1, *array.shape), array.dtype)
             for name, array in view.observations.items()
         }
-        starts, actions = np.zeros((steps + 1, rows), bool), codec.allocate(*shape)
+        starts, actions = np.zeros((steps + 1, rows), bool), spec.actions.allocate(*shape)
         starts[0] = self.starts
         self._batch = Batch(observations, starts, actions, np.empty(shape), np.zeros(shape, bool))
         if view.present is not None:
@@ -45,38 +45,39 @@ class Lane:
         self._columns = [(observations[name], array) for name, array in view.observations.items()]
         self.observe(0)
 
-        if self._values:
-            noise = codec.draw_epsilon_noise(rng, order.epsilon, *shape)
+        if spec.head == "values":
+            noise = spec.actions.draw_epsilon_noise(rng, order.epsilon, *shape)
         else:
-            noise = codec.draw_noise(rng, *shape)
-        self._order, self._rng, self._by_step = order, rng, observations | noise
+            noise = spec.actions.draw_noise(rng, *shape)
+        self._order, self._rng = order, rng
         self._kernel = self._plain_actor if fused and not order.random else None
         if self._kernel:
-            self._kernel.begin(self._by_step | actions, rows)
+            self.act = self._kernel.begin(observations | noise | actions, rows)
+        else:
+            self._actor.begin(self._batch, noise, estimates=order.estimates)
+            self.act = self._act_at_random if order.random else self._actor.act
         self._lasts: list[Arrays] = []
         return self._batch
 
-    def act(self, t: int) -> Arrays:
-        if self._kernel:
-            self._kernel.act(t)
-            return {name: array[t] for name, array in self._batch.actions.items()}
-        now = {name: array[t] for name, array in self._by_step.items()}
-        if self._order.random:
-            if self.actor.state is not None:  # memory follows a warm-up too
-                self.actor.observe(now, self._batch.starts[t])
-            actions = self._policy.spec.actions.sample(len(self.starts), now.get(MASK), self._rng)
-        else:
-            actions = self.actor.act(now, self._batch.starts[t], keep=self._order.estimates)
-        for name, array in actions.items():
-            self._batch.actions[name][t] = array
-        return actions
+    def actions(self) -> Iterator[Arrays]:
+        """Views of each step's actions in turn."""
+        actions = self._batch.actions
+        return map(dict, map(zip, repeat(list(actions)), zip(*actions.values(), strict=True)))
+
+    def _act_at_random(self, t: int) -> None:
+        batch = self._batch
+        if batch.memory is not None:  # which follows a warm-up too
+            self._actor.act(t)
+        mask = batch.observations[MASK][t] if MASK in batch.observations else None
+        drawn = self._policy.spec.actions.sample(len(self.starts), mask, self._rng)
+        for name, array in drawn.items():
+            batch.actions[name][t] = array
 
     def end(self, t: int, ending: Ending) -> None:
         self._batch.starts[t + 1, ending.row] = True
         if ending.last_observation is not None:
             self._batch.truncated[t, ending.row] = True
             self._lasts.append(ending.last_observation)
-            self.actor.note_truncation(ending.row)
 
     def observe(self, t: int) -> None:
         batch = self._batch
@@ -91,24 +92,23 @@ class Lane:
         batch = self._batch
         self.starts = batch.starts[-1].copy()
         batch.last_observations = _stacked(self._lasts)
-        if self._order.estimates and self._kernel is not None:
-            self.actor.review(batch, self._kernel)
-        self.actor.finish(batch, estimates=self._order.estimates)
+        if self._order.estimates and self._kernel:
+            add_kernels_estimates(self._policy, batch, self._kernel)
+        elif self._order.estimates:
+            add_estimates(self._policy, batch, self._actor)
 
     def state(self, copies: int) -> list[dict[str, Any]]:
         entries: list[dict[str, Any]]
         entries = [{"starts": starts} for starts in self.starts.reshape(copies, -1).tolist()]
-        if self.actor.state is not None:
-            memory = download({STATE: self.actor.state})[STATE]
-            for entry, own in zip(entries, np.split(memory, copies), strict=True):
+        if self._actor.state is not None:
+            for entry, own in zip(entries, np.split(self._actor.state, copies), strict=True):
                 entry[STATE] = own
         return entries
 
     def restore(self, entries: list[dict[str, Any]], rebuilt: np.ndarray) -> None:
         self.starts[:] = (np.array([e["starts"] for e in entries]) | ~rebuilt[:, None]).ravel()
-        if self.actor.state is not None:
-            memory = np.concatenate([entry[STATE] for entry in entries])
-            self.actor.state = upload({STATE: memory}, self.actor.device)[STATE]
+        if self._actor.state is not None:
+            self._actor.state = np.concatenate([entry[STATE] for entry in entries])
 
 
 def _stacked(rows: list[Arrays]) -> Arrays:
