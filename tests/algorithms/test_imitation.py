@@ -185,4 +185,4 @@ def test_sac_weighs_the_environments_reward_after_normalising_it(tmp_path, weigh
     trainer = small("SAC", Counter, demos=tmp_path, imitation="gail", **QUICK).learn(1)
     trainer.set(env_reward=weight)
     (draw,) = trainer._learner.algorithms[0].draws(1, Clock(0, None))
-    assert set(draw.targets["rewards"]) == {weight}
+    assert set(draw.rewards) == {weight}

@@ -45,8 +45,8 @@ def filled(batches, **options):
 
 
 def sample(trainer, replay):
-    draw = replay.draw(trainer.options, 0.0, 1.0, np.random.default_rng(0), Peers())
-    return draw, replay.on_device(draw, {})
+    (draw,) = replay.draws(1, trainer.options, 0.0, 1.0, np.random.default_rng(0), Peers())
+    return draw, replay.on_device(draw, trainer.options, {})
 
 
 @given(st.integers(1, 20), st.integers(1, 4), st.integers(14, 60), st.booleans(), st.integers(0, 9))
@@ -54,7 +54,7 @@ def test_every_sample_is_a_true_n_step_transition(batches, n_steps, size, priori
     options = {"n_steps": n_steps, "buffer_size": size, "prioritized_replay": prioritized}
     trainer, replay = filled(batches, batch_size=64, seed=seed, **options)
     draw, steps = sample(trainer, replay)
-    for row, room in enumerate(replay.ring.room(draw.rows)[1]):
+    for row, room in enumerate(replay.ring.room(draw.steps)[1]):
         t, length, terminates = map(int, steps.now["real"][row])
         taken = min(n_steps, length - t, room)
         assert taken >= 1 and steps.now["choices"][row] == t
@@ -82,14 +82,14 @@ def test_replayed_memory_is_what_the_actor_had(batches, burn_in, size, memory):
         return features.policy[0]
 
     for part, rows, counts in (
-        (steps.now, draw.now["mask"], steps.weights > 0),
-        (steps.next, draw.next["mask"], steps.weights * steps.discounts > 0),
+        (steps.now, draw.steps, steps.weights > 0),
+        (steps.next, draw.next_rows, steps.weights * steps.discounts > 0),
     ):
         observations = replay.columns.gather({"real": rows})["real"][counts.numpy()].tolist()
         for features, obs in zip(policy.features(part).policy[counts], observations, strict=True):
             torch.testing.assert_close(features, from_the_start(*obs))
     assert steps.weights.mean().item() == pytest.approx(1)
-    assert (steps.weights > 0).tolist() == replay.ring.is_step[draw.now["mask"]].tolist()
+    assert (steps.weights > 0).tolist() == replay.ring.is_step[draw.steps].tolist()
 
 
 def test_an_abandoned_episode_does_not_lead_into_the_next():
@@ -114,10 +114,10 @@ def test_large_errors_are_replayed_more_and_weigh_less():
     options = {"prioritized_replay_alpha": 0.5, "prioritized_replay_beta": 0.5, "batch_size": 4096}
     trainer, replay = filled(1, prioritized_replay=True, **options)
     draw, _ = sample(trainer, replay)
-    replay.reprioritise(draw, np.where(draw.rows == 0, -16.0, 1.0), alpha=0.5)
+    replay.reprioritise(draw, np.where(draw.steps == 0, -16.0, 1.0), alpha=0.5)
     draw, steps = sample(trainer, replay)
-    assert np.mean(draw.rows == 0) == pytest.approx(4 / (4 + 5), abs=0.03)
-    np.testing.assert_allclose(steps.weights, np.where(draw.rows == 0, 0.5, 1), rtol=1e-4)
+    assert np.mean(draw.steps == 0) == pytest.approx(4 / (4 + 5), abs=0.03)
+    np.testing.assert_allclose(steps.weights, np.where(draw.steps == 0, 0.5, 1), rtol=1e-4)
 
 
 def test_images_are_kept_once_as_bytes():

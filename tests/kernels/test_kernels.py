@@ -42,7 +42,7 @@ SETTINGS = st.builds(
 
 
 def assert_close(actual, expected):
-    expected = np.asarray(expected.detach())
+    expected = expected.detach().numpy()
     scale = max(1.0, np.abs(expected).max())
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5 * scale)
 
@@ -84,7 +84,7 @@ def test_dqn_gradients(network, action, mask, options):
     trainer = small("DQN", lambda: Strict(FLAT, action, mask), **options)
     trainer.step()
     learner = trainer._learner.algorithms[0]
-    draw = learner.replay.draw(trainer.options, 0.0, 1.0, learner.rng, learner.peers)
+    (draw,) = learner.draws(1, Clock(0, None))
     results = []
     for fused in True, False:
         trainer.set(fused=fused, learning_rate=0)
@@ -104,7 +104,7 @@ def test_sac_gradients(network, prioritized_replay, ent_coef, output_scale):
     trainer.set(learning_rate=0)
     learner, results = trainer._learner.algorithms[0], []
     trainer.agent.policy.actor.layers[-1][1].data *= output_scale
-    draw = learner.replay.draw(trainer.options, 0.0, 1.0, learner.rng, learner.peers)
+    (draw,) = learner.draws(1, Clock(0, None))
     normal = learner.rng.standard_normal((2, 16, 2), np.float32)
     for learn in learner._learn_fused, learner._learn:
         learner.optimizer.gradients[0].fill_(torch.nan)

@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from torch import nn
 
 import samedevice as sd
-from samedevice.placement import choose, download, resolve, threads_for, upload
+from samedevice.placement import choose, download, is_small, resolve, threads_for, upload
 
 Pair = namedtuple("Pair", "left right")
 DTYPES = st.sampled_from([bool, np.uint8, np.int64, np.float32, np.float64])
@@ -97,7 +97,7 @@ def test_torch_gets_the_cores_only_for_a_large_network_that_it_runs(width, in_ke
     before = torch.get_num_threads()
     torch.set_num_threads(2)
     try:
-        with threads_for(torch.nn.Linear(width, width), in_kernels=in_kernels):
+        with threads_for(small=is_small(torch.nn.Linear(width, width)), in_kernels=in_kernels):
             assert torch.get_num_threads() == inside
         assert torch.get_num_threads() == 2
     finally:

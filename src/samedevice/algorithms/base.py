@@ -94,12 +94,8 @@ class Algorithm(Learnable[OptionsT], ABC):
     def update(self, batch: Batch, clock: Clock) -> None:
         """Learn from a batch."""
 
-    def backpropagate(self, loss: Tensor, clock: Clock) -> None:
-        self.optimizer.backpropagate(self.amend_loss(loss, clock) if self.amend_loss else loss)
-
     def descend(self, loss: Tensor, clock: Clock) -> None:
-        self.backpropagate(loss, clock)
-        self.apply_gradients(clock)
+        super().descend(self.amend_loss(loss, clock) if self.amend_loss else loss, clock)
 
     def end_iteration(self, batches: list[Batch]) -> dict[str, float]:
         """Return the iteration's metrics."""

@@ -24,6 +24,8 @@ from samedevice.policy.plain import kernels, plain_view
 # What exploration_fraction is a part of when the run has no stated length.
 ASSUMED_STEPS = 100_000
 LEAST_ITERATIONS_HELD = 10
+# The operator itself: the checks in `F.smooth_l1_loss` take longer than it does.
+mean_huber_loss = torch.ops.aten.smooth_l1_loss.default
 
 
 def action_values(network: Policy, inputs: Tensors, choices: Tensor | None = None) -> Tensor:
@@ -41,7 +43,7 @@ def action_values(network: Policy, inputs: Tensors, choices: Tensor | None = Non
     if network.spec.critic_widths is None:
         return values
     centre = scores.mean(1) * head.grid[0]
-    return values - centre + network.critic(features.value).squeeze(1)
+    return values - centre + network.critic.forward(features.value).squeeze(1)
 
 
 class DQNAlgorithm(OffPolicyAlgorithm[DQNOptions]):
@@ -123,35 +125,35 @@ class DQNAlgorithm(OffPolicyAlgorithm[DQNOptions]):
         if (steps + further) // interval > steps // interval:
             self._follower.follow(self.options.tau)
 
-    def learn(self, draw: Draw, clock: Clock) -> Tensor:
+    def learn(self, draw: Draw, clock: Clock) -> Tensor | np.ndarray:
         if not self.kernel_obstacle:
             return self._learn_fused(draw, clock)
         policy, steps = self.policy, self.transitions(draw, {})
         with torch.no_grad():
-            after, best = policy.normaliser(steps.next), None
+            after, best = policy.normaliser.forward(steps.next), None
             if self.options.double:
-                scores = policy.actor(policy.trunk(after).policy)
+                scores = policy.actor.forward(policy.trunk.forward(after).policy)
                 best = policy.head.choose(scores, after.get(MASK), {})[CHOICES]
             targets = steps.rewards.addcmul(
                 steps.discounts, action_values(self.target, after, best)
             )
 
         with policy.learning(repeatable=False):
-            values = action_values(policy, policy.normaliser(steps.now), steps.now[CHOICES])
+            values = action_values(policy, policy.normaliser.forward(steps.now), steps.now[CHOICES])
             if steps.weights is None:
-                loss = F.smooth_l1_loss(values, targets)
+                loss = mean_huber_loss(values, targets)
             else:
                 loss = steps.mean(F.smooth_l1_loss(values, targets, reduction="none"))
             self.descend(loss, clock)
         self.log(value_loss=loss)
         return values.detach() - targets
 
-    def _learn_fused(self, draw: Draw, clock: Clock) -> Tensor:
-        given = *self._models, *self.for_kernels(draw), self.options.double
+    def _learn_fused(self, draw: Draw, clock: Clock) -> np.ndarray:
+        given = *self._models, self.replay.for_kernels, self.for_kernels(draw), self.options.double
         self._kernel = self._kernel or kernels("compiling").direct(
             kernels("dqn").backpropagate, *given
         )
         loss, errors = self._kernel(*given)
         self.apply_gradients(clock, fused=True)
         self.log_samples(value_loss=loss)
-        return torch.from_numpy(errors)
+        return errors

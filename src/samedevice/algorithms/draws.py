@@ -1,45 +1,32 @@
 """A minibatch from replay, before and after it is fetched."""
 
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from samedevice.envs.spaces import Arrays
 from samedevice.policy.normaliser import Tensors
 
 
 class Draw(NamedTuple):
-    """A minibatch that has been chosen on the host, and not yet fetched."""
+    """This learner's steps of a minibatch, chosen on the host and not yet fetched."""
 
-    rows: np.ndarray
-    """One for each step, or with memory one for each sequence."""
-    now: Arrays
-    """The rows to take from each column, and likewise `next`."""
-    next: Arrays
-    now_plan: Arrays
-    next_plan: Arrays
-    targets: Arrays
-    """The rewards, discounts and weights of `Transitions`."""
     steps: np.ndarray
-    """The row of each step, and in `lengths` how many rewards are summed from there."""
-    lengths: np.ndarray
+    """The row of each step."""
     next_rows: np.ndarray
+    rewards: np.ndarray
+    discounts: np.ndarray
+    lengths: np.ndarray
+    """How many rewards are summed from each step."""
     own: slice
-    """Which of all the learners' steps these are. `rows` and `all_weights` cover all of them."""
-    all_weights: np.ndarray | None
+    """Which of all the learners' steps these are. The fields below cover all of them."""
+    firsts: np.ndarray | None = None
+    """The row that was drawn for each sequence, which without memory is one step."""
+    all_weights: np.ndarray | None = None
 
-    def for_kernels(self) -> tuple[tuple[np.ndarray, ...], tuple[np.ndarray, ...]]:
-        """The rows now and next; and the rewards, discounts and weights."""
-        targets = self.targets
-        weights = targets["weights"] if "weights" in targets else _ones(len(self.steps))
-        return (self.steps, self.next_rows), (targets["rewards"], targets["discounts"], weights)
-
-
-@cache
-def _ones(count: int) -> np.ndarray:
-    return np.ones(count, np.float32)
+    @property
+    def weights(self) -> np.ndarray | None:
+        return None if self.all_weights is None else self.all_weights[self.own].astype(np.float32)
 
 
 class Transitions(NamedTuple):

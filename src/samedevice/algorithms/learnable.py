@@ -90,10 +90,13 @@ class Learnable(Generic[OptionsT]):
 
     def take_metrics(self) -> dict[str, float]:
         """Return what was logged since the last call. The tensors cross in one copy."""
-        means = {name: torch.stack(values).mean() for name, values in self._tensors.items()}
-        means |= upload({k: np.array(sum(v) / len(v)) for k, v in self._samples.items()}, HOST)
-        self.peers.average(list(means.values()))
-        metrics = {name: float(mean) for name, mean in download(means).items()} | self._numbers
+        metrics = {name: sum(values) / len(values) for name, values in self._samples.items()}
+        if self._tensors or self.peers.is_joined:
+            means = {name: torch.stack(values).mean() for name, values in self._tensors.items()}
+            means |= upload({name: np.array(mean) for name, mean in metrics.items()}, HOST)
+            self.peers.average(list(means.values()))
+            metrics = {name: float(mean) for name, mean in download(means).items()}
+        metrics |= self._numbers
         self._tensors.clear()
         self._samples.clear()
         self._numbers = {}

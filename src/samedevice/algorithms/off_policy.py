@@ -4,6 +4,7 @@ import copy
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -27,6 +28,11 @@ Network = TypeVar("Network", bound=nn.Module)
 
 def frozen_copy(network: Network) -> Network:
     return copy.deepcopy(network).requires_grad_(False).eval()
+
+
+@cache
+def _ones(count: int) -> np.ndarray:
+    return np.ones(count, np.float32)
 
 
 class Follower:
@@ -79,10 +85,13 @@ class OffPolicyAlgorithm(Algorithm[OptionsT]):
         for draw in self.draws(self.gradient_steps_for(batch.steps), clock):
             errors = self.learn(draw, clock)
             if options.prioritized_replay:
-                assert draw.all_weights is not None
-                errors = self.peers.assemble(errors, draw.own, len(draw.all_weights))
-                on_host = download({"errors": errors})["errors"]
-                self.replay.reprioritise(draw, on_host, options.prioritized_replay_alpha)
+                self._reprioritise(draw, errors)
+
+    def _reprioritise(self, draw: Draw, errors: Tensor | np.ndarray) -> None:
+        assert draw.all_weights is not None
+        own = torch.from_numpy(errors) if isinstance(errors, np.ndarray) else errors
+        whole = download({"errors": self.peers.assemble(own, draw.own, len(draw.all_weights))})
+        self.replay.reprioritise(draw, whole["errors"], self.options.prioritized_replay_alpha)
 
     def gradient_steps_for(self, steps: int) -> int:
         return steps if self.options.gradient_steps < 0 else self.options.gradient_steps
@@ -95,21 +104,22 @@ class OffPolicyAlgorithm(Algorithm[OptionsT]):
         return self.replay.draws(count, options, clock.progress, scale, self.rng, self.peers)
 
     def transitions(self, draw: Draw, along: Arrays) -> Transitions:
-        steps = self.replay.on_device(draw, along)
+        steps = self.replay.on_device(draw, self.options, along)
         if self.learned_reward is None:
             return steps
         learned = self.replay.summed(self.learned_reward, draw, self.options)
         return steps._replace(rewards=steps.rewards + learned)
 
-    def for_kernels(self, draw: Draw) -> tuple[Any, ...]:
-        """Likewise for a kernel: the buffer, the rows and the targets."""
-        rows, (rewards, *others) = draw.for_kernels()
+    def for_kernels(self, draw: Draw) -> tuple[np.ndarray, ...]:
+        """Likewise for a kernel: the rows now and next, the rewards, discounts and weights."""
+        rewards, weights = draw.rewards, draw.weights
         if self.learned_reward is not None:
             rewards = rewards + self.replay.summed(self.learned_reward, draw, self.options).numpy()
-        return self.replay.for_kernels, rows, (rewards, *others)
+        weights = _ones(len(rewards)) if weights is None else weights
+        return draw.steps, draw.next_rows, rewards, draw.discounts, weights
 
     @abstractmethod
-    def learn(self, draw: Draw, clock: Clock) -> Tensor:
+    def learn(self, draw: Draw, clock: Clock) -> Tensor | np.ndarray:
         """Take a gradient step, and return each step's temporal-difference error."""
 
     def end_iteration(self, batches: list[Batch]) -> dict[str, float]:

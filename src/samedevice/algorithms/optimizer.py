@@ -76,7 +76,8 @@ class Adam:
     def _kernel(self) -> Callable[[float, float], None]:
         tensors = *self.weights, *self.gradients, *self.means, *self.squares, self.count.view(1)
         state = tuple(tensor.numpy() for tensor in tensors)
-        return partial(kernels("adam").step, state, BETAS, self.eps)
+        given = state, BETAS, self.eps
+        return partial(kernels("compiling").direct(kernels("adam").step, *given, 0.0, 0.0), *given)
 
     def forget(self) -> None:
         """Start afresh, as for another loss."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -87,30 +88,21 @@ class Replay:
     ) -> Iterator[Draw]:
         """Yield minibatches. Plain ones do not depend on each other, and are drawn many at once."""
         if self._has_memory or self._tree is not None:
-            yield from (
-                self.draw(options, progress, reward_scale, rng, peers) for _ in range(count)
-            )
+            for _ in range(count):
+                yield self._weighted_draw(options, progress, reward_scale, rng, peers)
             return
         size = options.batch_size
         own, share = peers.part(np.arange(size), size)
         for first in range(0, count, DRAWN_AT_ONCE):
             rows = self.ring.draw(min(count - first, DRAWN_AT_ONCE) * size, rng)
-            rewards, discounts, lengths = self.ring.returns(rows, options.n_steps, options.gamma)
-            rewards /= np.float32(reward_scale)
-            columns = rows, self.ring.ahead(rows, lengths), lengths, rewards, discounts
-            each = zip(*[column.reshape(-1, size)[:, own] for column in columns], strict=True)
-            for steps, nexts, summed, earned, discounted in each:
-                now, after = self._wanted(self._observed, steps, nexts)
-                targets, peers.share = {"rewards": earned, "discounts": discounted}, share
-                yield Draw(steps, now, after, {}, {}, targets, steps, summed, nexts, own, None)
+            columns = self._outcomes(rows, options, reward_scale)
+            for draw in map(
+                Draw, *[each.reshape(-1, size)[:, own] for each in columns], repeat(own)
+            ):
+                peers.share = share
+                yield draw
 
-    def _wanted(
-        self, observed: list[str], rows: np.ndarray, next_rows: np.ndarray
-    ) -> tuple[Arrays, Arrays]:
-        now = dict.fromkeys(observed + self._per_step, rows)
-        return now, dict.fromkeys([*observed, MASK] if MASK in now else observed, next_rows)
-
-    def draw(
+    def _weighted_draw(
         self,
         options: OffPolicyOptions,
         progress: float,
@@ -119,41 +111,35 @@ class Replay:
         peers: Peers,
     ) -> Draw:
         length = min(options.sequence_length, options.batch_size) if self._has_memory else 1
-        count = options.batch_size // length
-        drawn, weights = self._first_rows(count, options, progress, rng)
+        firsts, weights = self._first_rows(options.batch_size // length, options, progress, rng)
+        rows = firsts
         if self._has_memory:
-            rows, is_real = self._sequences(drawn, length)
-            share = is_real / is_real.mean()
-            weights = share if weights is None else share * np.repeat(weights, length)
-        else:
-            rows = drawn
+            rows, is_real = self._sequences(firsts, length)
+            weights = is_real / is_real.mean() * np.repeat(weights, length)
         own, peers.share = peers.part(np.arange(0, len(rows), length), len(rows))
-        rows, firsts = rows[own], drawn[own.start // length : own.stop // length]
+        return Draw(*self._outcomes(rows[own], options, reward_scale), own, firsts, weights)
+
+    def _outcomes(
+        self, rows: np.ndarray, options: OffPolicyOptions, reward_scale: float
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The first fields of a `Draw`."""
         rewards, discounts, lengths = self.ring.returns(rows, options.n_steps, options.gamma)
-        targets = {"rewards": rewards / np.float32(reward_scale), "discounts": discounts}
-        if weights is not None:
-            targets["weights"] = weights[own].astype(np.float32)
+        rewards /= np.float32(reward_scale)
+        return rows, self.ring.ahead(rows, lengths), rewards, discounts, lengths
 
-        next_rows = self.ring.ahead(rows, 1 if options.n_steps == 1 else lengths)
-        if self._has_memory:
-            steps = np.tile(np.arange(length), len(firsts))
-            now, now_plan = self._window(firsts, steps, length, options.burn_in)
-            after, next_plan = self._window(
-                firsts, steps + lengths, length + options.n_steps, options.burn_in
-            )
-        else:
-            now, after, now_plan, next_plan = {}, {}, {}, {}
-        own_rows = self._wanted([] if self._has_memory else self._observed, rows, next_rows)
-        now, after = now | own_rows[0], after | own_rows[1]
-        return Draw(
-            drawn, now, after, now_plan, next_plan, targets, rows, lengths, next_rows, own, weights
-        )
-
-    def on_device(self, draw: Draw, along: Arrays) -> Transitions:
+    def on_device(self, draw: Draw, options: OffPolicyOptions, along: Arrays) -> Transitions:
         """`along` crosses with the minibatch, and arrives in `now`."""
-        requests = (draw.now, draw.now_plan | along), (draw.next, draw.next_plan)
-        now, after, sent = self.columns.read([*requests, ({}, draw.targets)], self.device)
-        return Transitions(now, after, sent["rewards"], sent["discounts"], sent.get("weights"))
+        targets = {"rewards": draw.rewards, "discounts": draw.discounts}
+        if (weights := draw.weights) is not None:
+            targets["weights"] = weights
+        now = dict.fromkeys(self._observed + self._per_step, draw.steps)
+        after = dict.fromkeys(self._observed + [MASK] * (MASK in now), draw.next_rows)
+        requests = [(now, along), (after, {})]
+        if self._has_memory:
+            both = zip(requests, self._windows(draw, options), strict=True)
+            requests = [(rows | window, sent | plan) for (rows, sent), (window, plan) in both]
+        first, second, sent = self.columns.read([*requests, ({}, targets)], self.device)
+        return Transitions(first, second, sent["rewards"], sent["discounts"], sent.get("weights"))
 
     def steps_at(self, rows: np.ndarray, along: Arrays) -> Tensors:
         """Return single steps on the device: observations, actions, and which are terminal."""
@@ -173,9 +159,9 @@ class Replay:
 
     def _first_rows(
         self, count: int, options: OffPolicyOptions, progress: float, rng: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray | None]:
+    ) -> tuple[np.ndarray, np.ndarray]:
         if self._tree is None:
-            return self.ring.draw(count, rng), None
+            return self.ring.draw(count, rng), np.ones(count)
         rows = self._tree.draw(count, rng)
         beta = options.prioritized_replay_beta + (1 - options.prioritized_replay_beta) * progress
         priorities = self._tree.leaves[rows]
@@ -188,6 +174,17 @@ class Replay:
             firsts[:, None], np.minimum(np.arange(length), room[:, None])
         ).ravel()
         return rows, self.ring.is_step[rows]
+
+    def _windows(self, draw: Draw, options: OffPolicyOptions) -> list[tuple[Arrays, Arrays]]:
+        """One for the draw's steps, and one for what they led to."""
+        assert draw.firsts is not None and draw.all_weights is not None
+        length = len(draw.all_weights) // len(draw.firsts)
+        firsts = draw.firsts[draw.own.start // length : draw.own.stop // length]
+        steps = np.tile(np.arange(length), len(firsts))
+        return [
+            self._window(firsts, steps, length, options.burn_in),
+            self._window(firsts, steps + draw.lengths, length + options.n_steps, options.burn_in),
+        ]
 
     def _window(
         self, firsts: np.ndarray, wanted: np.ndarray, length: int, burn_in: int
@@ -208,12 +205,12 @@ class Replay:
 
     def reprioritise(self, draw: Draw, errors: np.ndarray, alpha: float) -> None:
         """A sequence's priority is the mean error of its steps."""
-        assert self._tree is not None and draw.all_weights is not None
+        assert self._tree is not None and draw.firsts is not None and draw.all_weights is not None
         # Divergence is reported with the metrics. Until then the tree has to stay usable.
         sizes = np.nan_to_num(np.abs(errors, dtype=np.float64), posinf=0.0)
-        sizes, weights = (a.reshape(len(draw.rows), -1) for a in (sizes, draw.all_weights))
+        sizes, weights = (a.reshape(len(draw.firsts), -1) for a in (sizes, draw.all_weights))
         priorities = (np.average(sizes, axis=1, weights=weights) + MIN_PRIORITY) ** alpha
-        self._tree.set(draw.rows, priorities)
+        self._tree.set(draw.firsts, priorities)
         self._top_priority = max(self._top_priority, float(priorities.max()))
 
     def state(self) -> dict[str, Any]:
@@ -247,10 +244,7 @@ def _example_row(policy: Policy) -> Arrays:
     row = FrameStack(spec.observations.allocate(1), spec.frame_stack).arrays
     if spec.masked:
         row[MASK] = np.zeros((1, actions.mask_width), bool)
-    if actions.branches:
-        row[CHOICES] = np.zeros((1, len(actions.branches)), np.int64)
-    if actions.real_width:
-        row[CONTROLS] = np.zeros((1, actions.real_width), np.float32)
+    row |= actions.allocate(1)
     if policy.trunk.state_shape is not None:
         row[STATE] = np.zeros((1, *policy.trunk.state_shape), np.float32)
     return row

@@ -89,7 +89,7 @@ class SACAlgorithm(OffPolicyAlgorithm[SACOptions]):
             nn.ModuleList([self.target_trunk, self.target_critics]),
         )
 
-    def learn(self, draw: Draw, clock: Clock) -> Tensor:
+    def learn(self, draw: Draw, clock: Clock) -> Tensor | np.ndarray:
         shape = 2, self.options.batch_size, self.policy.head.reals
         normal = self.rng.standard_normal(shape, np.float32)[:, draw.own]
         errors = (self._learn if self.kernel_obstacle else self._learn_fused)(draw, normal, clock)
@@ -134,19 +134,24 @@ class SACAlgorithm(OffPolicyAlgorithm[SACOptions]):
         self.log(entropy=steps.mean(entropy.detach()))
         return errors.detach().abs().mean(0)
 
-    def _learn_fused(self, draw: Draw, normal: np.ndarray, clock: Clock) -> Tensor:
+    def _learn_fused(self, draw: Draw, normal: np.ndarray, clock: Clock) -> np.ndarray:
         given, fixed = self.for_kernels(draw), self.options.ent_coef
         temperature = math.exp(self.log_temperature.item()) if isinstance(fixed, str) else fixed
         value_loss, policy_loss, entropy, errors = kernels("sac").backpropagate(
-            self._models, self._twins, *given, np.ascontiguousarray(normal), float(temperature)
+            self._models,
+            self._twins,
+            self.replay.for_kernels,
+            given,
+            np.ascontiguousarray(normal),
+            float(temperature),
         )
-        surplus = entropy - float(self._target_entropy(None)) * given[2][2].mean()
+        surplus = entropy - float(self._target_entropy(None)) * given[-1].mean()
         assert self.log_temperature.grad is not None
         self.log_temperature.grad.fill_(surplus * isinstance(fixed, str))
         self.apply_gradients(clock, fused=True)
         self.log_samples(value_loss=value_loss, policy_loss=policy_loss)
         self.log_samples(ent_coef=temperature, entropy=entropy)
-        return torch.from_numpy(errors)
+        return errors
 
     def _value_of_taken(self, scores: Tensor, now: Tensors) -> Tensor:
         return self.policy.head.chosen(scores, now[CHOICES]) if CHOICES in now else scores[:, 0]

@@ -18,6 +18,7 @@ from samedevice.options import Options, references
 from samedevice.placement import (
     building_on_host,
     download,
+    is_small,
     load_weights,
     move,
     resolve,
@@ -163,7 +164,7 @@ class _Runner:
     def collect(self, order: Sampling, weights: Arrays, seed: int) -> Rollout:
         load_weights(self._policy, weights, self._device)
         self._collector.rng = np.random.default_rng([seed, self._number])
-        with threads_for(self._policy):
+        with threads_for(small=is_small(self._policy)):
             return self._collector.collect(order)
 
     def restart(self) -> None:

@@ -23,6 +23,10 @@ _ABSENT: Arrays = {
 }
 
 
+# A minibatch from replay: the rows now and next, the rewards, the discounts and the weights.
+Drawn = tuple[np.ndarray, ...]
+
+
 class Model(NamedTuple):
     """A policy with the default encoder, no images and no memory."""
 

@@ -4,7 +4,7 @@ import numpy as np
 from numpy import float32, ndarray
 
 from samedevice.kernels.acting import best
-from samedevice.kernels.arrays import Model, Steps
+from samedevice.kernels.arrays import Drawn, Model, Steps
 from samedevice.kernels.compiling import inner, kernel
 from samedevice.kernels.layers import ONE, backward, clamp, forward, inputs
 
@@ -14,12 +14,11 @@ def backpropagate(
     online: Model,
     target: Model,
     replay: Steps,
-    rows: tuple[ndarray, ndarray],
-    targets: tuple[ndarray, ndarray, ndarray],
+    draw: Drawn,
     double: bool,
 ) -> tuple[float, ndarray]:
     """Write the gradient of the mean Huber loss. Return that loss and each step's error."""
-    (now, after), (rewards, discounts, weights) = rows, targets
+    now, after, rewards, discounts, weights = draw
     count, branches = len(now), len(online.branches) - 1
     picked = np.empty((count, branches), np.int64)
 

@@ -5,6 +5,7 @@ from numpy import float32, ndarray
 
 from samedevice.kernels.arrays import Model, Steps
 from samedevice.kernels.compiling import inner, vectorised
+from samedevice.kernels.products import multiply
 
 ZERO, ONE = float32(0), float32(1)
 # Beyond this, tanh rounds to 1 in float32.
@@ -63,7 +64,8 @@ def forward(model: Model, layers: ndarray, x: ndarray) -> list[ndarray]:
     trace = [x]
     for index in range(len(layers)):
         weight, bias = _layer(model.weights, layers, index)
-        x = np.dot(x, weight)
+        x = np.empty((len(x), len(bias)), float32)
+        multiply(trace[index], weight, x)
         is_last = index == len(layers) - 1
         for i in range(len(x)):  # a loop for each case, so that each vectorises
             if is_last:
@@ -84,7 +86,7 @@ def backward(model: Model, layers: ndarray, trace: list[ndarray], slopes: ndarra
     """Write the layers' gradients, given the loss's slopes in the outputs."""
     for index in range(len(layers) - 1, -1, -1):
         weight, bias = _layer(model.gradients, layers, index)
-        np.dot(trace[index].T, slopes, weight)
+        multiply(trace[index].T, slopes, weight)
         for j in range(len(bias)):
             bias[j] = ZERO
         for i in range(len(slopes)):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy import float32, ndarray
 
-from samedevice.kernels.arrays import LOG_SQRT_TAU, LOG_STD_RANGE, Model, Steps
+from samedevice.kernels.arrays import LOG_SQRT_TAU, LOG_STD_RANGE, Drawn, Model, Steps
 from samedevice.kernels.compiling import inner, kernel
 from samedevice.kernels.layers import backward, forward, inputs, take, through
 
@@ -17,8 +17,7 @@ def backpropagate(
     models: tuple[Model, Model],
     critics: tuple[Twins, Twins],
     replay: Steps,
-    rows: tuple[ndarray, ndarray],
-    targets: tuple[ndarray, ndarray, ndarray],
+    draw: Drawn,
     normal: ndarray,
     temperature: float,
 ) -> tuple[float, float, float, ndarray]:
@@ -27,7 +26,7 @@ def backpropagate(
     Return the value loss, the policy loss, the entropy and each step's mean absolute error.
     `models` and `critics` are the trained ones and then the targets.
     """
-    (online, target), (now, after), (rewards, discounts, weights) = models, rows, targets
+    (online, target), (now, after, rewards, discounts, weights) = models, draw
     count, reals = len(now), replay.controls.shape[1]
 
     x = inputs(online, replay, after)

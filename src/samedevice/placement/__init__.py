@@ -1,6 +1,6 @@
 """Choosing a device, and crossing to and from it. No other training code moves data."""
 
-from samedevice.placement.choice import HOST, Placement, choose, resolve
+from samedevice.placement.choice import HOST, Placement, choose, is_small, resolve
 from samedevice.placement.columns import Columns, require_room
 from samedevice.placement.crossing import copy_weights, download, load_weights, move, upload
 from samedevice.placement.nested import to_device
@@ -16,6 +16,7 @@ __all__ = [
     "choose",
     "copy_weights",
     "download",
+    "is_small",
     "load_weights",
     "move",
     "require_room",

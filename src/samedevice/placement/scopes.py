@@ -2,15 +2,15 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
-from torch import nn
 
-from samedevice.placement.choice import HOST, is_small
+from samedevice.placement.choice import HOST
 
 
 @contextmanager
@@ -38,29 +38,30 @@ def building_on_host(seed: int) -> Iterator[None]:
 
 
 @contextmanager
-def threads_for(network: nn.Module, *, in_kernels: bool = False) -> Iterator[None]:
-    """Use one thread for a small network, where waking others costs more than they save.
+def threads_for(*, small: bool, in_kernels: bool = False) -> Iterator[None]:
+    """Use one thread for a `small` network, where waking others costs more than they save.
 
     A large one gets the cores: for torch, or `in_kernels` for BLAS. Idle threads of either spin,
     and would halve the other's speed.
     """
     _keep_freed_memory()
-    small, before = is_small(network), torch.get_num_threads()
     if not (small or in_kernels):
         yield
         return
-    torch.set_num_threads(1)
-    try:
-        with _numpy_threads("scipy.linalg" in sys.modules).limit(limits=1 if small else before):
-            yield
-    finally:
-        torch.set_num_threads(before)
+    cores, libraries = torch.get_num_threads(), _blas("scipy.linalg" in sys.modules)
+    wanted = [(torch, 1), *((blas, 1 if small else cores) for blas in libraries)]
+    with ExitStack() as restoring:
+        for library, threads in wanted:
+            if (before := library.get_num_threads()) != threads:
+                restoring.callback(library.set_num_threads, before)
+                library.set_num_threads(threads)
+        yield
 
 
 @cache
-def _numpy_threads(with_scipy: bool) -> ThreadpoolController:
+def _blas(with_scipy: bool) -> list[Any]:
     """Looked up again once SciPy, whose BLAS the kernels use, has been loaded."""
-    return ThreadpoolController().select(user_api="blas")
+    return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
 @cache

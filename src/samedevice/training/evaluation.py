@@ -13,7 +13,7 @@ from samedevice.envs.episodes import Episode, mean_info
 from samedevice.envs.recipe import EnvRecipe
 from samedevice.errors import OptionError, warn
 from samedevice.options import Options
-from samedevice.placement import threads_for
+from samedevice.placement import is_small, threads_for
 from samedevice.policy.agent import Agent, TeamAgent, agent_for
 from samedevice.training.players import Stage, choosing_with
 from samedevice.training.video import Video, rendering
@@ -86,7 +86,7 @@ def evaluate(
         closer.callback(stage.close)
         choose = choosing_with(_twin(agent, seed), deterministic=deterministic)
         watch = partial(camera.film, stage.env, stage.name) if camera else None
-        with threads_for(agent.policy):
+        with threads_for(small=is_small(agent.policy)):
             seeds = range(seed, seed + episodes)
             result = Evaluation([stage.play(choose, each, max_steps, watch) for each in seeds])
     if cut := sum(episode.length == max_steps for episode in result.episodes):
@@ -143,7 +143,7 @@ class PeriodicEvaluation:
         if self._options.fused and isinstance(twin, Agent):
             twin._use_kernels()
         choose = choosing_with(twin, deterministic=True)
-        with threads_for(agent.policy):
+        with threads_for(small=is_small(agent.policy)):
             return Evaluation([self._stage.play(choose, s, PERIODIC_MAX_STEPS) for s in seeds])
 
     def close(self) -> None:

@@ -21,6 +21,7 @@ from samedevice.placement import (
     building_on_host,
     choose,
     download,
+    is_small,
     load_weights,
     move,
     seeded_torch,
@@ -77,6 +78,7 @@ class Learner:
         self._parts: list[Learnable] = [*self.algorithms, *filter(None, [self.coach])]
         self._networks = torch.nn.ModuleList([self.policy, *(p.networks for p in self._parts)])
         self.placement = choose(options.device, self._networks)
+        self._is_small = is_small(self._networks)
         move(self._networks, self.placement.device)
 
         self.peers = Peers()
@@ -109,7 +111,7 @@ class Learner:
         if in_kernels:
             kernels("compiling")  # whose BLAS has to be loaded before its threads can be limited
         # A coach learns in torch, and is often the larger part.
-        threads = threads_for(self._networks, in_kernels=in_kernels and not self.coach)
+        threads = threads_for(small=self._is_small, in_kernels=in_kernels and not self.coach)
         with threads, randomness, torch.enable_grad():
             yield
 
