@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice, repeat
 
 import numpy as np
@@ -51,7 +52,8 @@ class DQNAlgorithm(OffPolicyAlgorithm[DQNOptions]):
     options_type = DQNOptions
     head = "values"
     _learned_until: int | None = None
-    _kernel: Callable[..., tuple[float, np.ndarray]] | None = None
+    _kernel: Callable[..., float]
+    _errors = np.empty(0, np.float32)
 
     def __init__(
         self, policy: Policy, options: DQNOptions, n_envs: int, rng: np.random.Generator
@@ -149,11 +151,16 @@ class DQNAlgorithm(OffPolicyAlgorithm[DQNOptions]):
         return values.detach() - targets
 
     def _learn_fused(self, draw: Draw, clock: Clock) -> np.ndarray:
-        given = *self._models, self.replay.for_kernels, self.for_kernels(draw), self.options.double
-        self._kernel = self._kernel or kernels("compiling").direct(
-            kernels("dqn").backpropagate, *given
-        )
-        loss, errors = self._kernel(*given)
+        drawn, double = self.for_kernels(draw), self.options.double
+        if len(self._errors) != len(draw.steps):
+            self._errors = np.empty(len(draw.steps), np.float32)
+            models = (model.with_room(len(draw.steps)) for model in filter(None, self._models))
+            given = *models, self.replay.for_kernels, self._errors
+            kernel = kernels("compiling").direct(
+                kernels("dqn").backpropagate, *given, drawn, double
+            )
+            self._kernel = partial(kernel, *given)
+        loss = self._kernel(drawn, double)
         self.apply_gradients(clock, fused=True)
         self.log_samples(value_loss=loss)
-        return errors
+        return self._errors

@@ -56,6 +56,7 @@ class Minibatches:
                 if standardise and standardised is not None:
                     plan[standardise] = _standard(standardised[rows])[own]
                 plans.append((plan, share))
+        self.most_rows = max((len(p[ROWS]) for plans in self._plans for p, _ in plans), default=0)
 
     @cached_property
     def _tensors(self) -> Tensors:

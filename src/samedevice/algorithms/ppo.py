@@ -1,6 +1,7 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
 import math
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -132,18 +133,23 @@ class PPOAlgorithm(Algorithm[ClippedOptions]):
     def _fused_epoch(
         self, minibatches: Minibatches, epoch: int, settings: LossSettings, clock: Clock
     ) -> Tensor:
-        arrays, backpropagate, log_ratios = minibatches.arrays, kernels("ppo").backpropagate, []
+        arrays, log_ratios = minibatches.arrays, []
         returns = arrays.get("returns", NO_REALS.ravel())
         targets = arrays["old_log_probs"], returns, arrays.get("old_values", returns)
-        given = self._model, Steps.of(arrays), targets
+        assert self._model is not None
+        if self._model.actor.rows < minibatches.most_rows:
+            self._model = self._model.with_room(minibatches.most_rows)
+        backpropagate = partial(
+            kernels("ppo").backpropagate, self._model, Steps.of(arrays), targets
+        )
         for plan in minibatches.plans(epoch):
             rows = plan[ROWS]
             advantages = plan["advantages"] if "advantages" in plan else arrays["advantages"][rows]
-            policy_loss, value_loss, entropy, logs = backpropagate(
-                *given, rows, advantages, settings
+            log_ratios.append(np.empty(len(rows), np.float32))
+            policy_loss, value_loss, entropy = backpropagate(
+                rows, advantages, settings, log_ratios[-1]
             )
             self.apply_gradients(clock, fused=True)
-            log_ratios.append(logs)
             critic = {"value_loss": value_loss} if returns.size else {}
             self.log_samples(policy_loss=policy_loss, **critic, entropy=entropy)
         return torch.from_numpy(np.concatenate(log_ratios))

@@ -17,7 +17,7 @@ from samedevice.options import SACOptions
 from samedevice.policy.layers import MLP
 from samedevice.policy.network import Features, Policy
 from samedevice.policy.normaliser import Tensors
-from samedevice.policy.plain import buffer_of, kernels, layer_table
+from samedevice.policy.plain import gather, kernels, net_of
 
 # The share of the greatest possible entropy that discrete choices aim to keep.
 DISCRETE_ENTROPY_SHARE = 0.3
@@ -80,10 +80,9 @@ class SACAlgorithm(OffPolicyAlgorithm[SACOptions]):
 
     def prepare(self) -> None:
         super().prepare()
-        if model := self.use_kernels():
-            self._models = model, model._replace(weights=buffer_of(self.target_critics))
-            both = self.critics, self.target_critics
-            self._twins = tuple(tuple(map(layer_table, each.twins)) for each in both)
+        self._model = self.use_kernels()
+        if self._model:
+            gather(self.target_critics)
         self._follower = Follower(
             nn.ModuleList([self.policy.trunk, self.critics]),
             nn.ModuleList([self.target_trunk, self.target_critics]),
@@ -137,13 +136,17 @@ class SACAlgorithm(OffPolicyAlgorithm[SACOptions]):
     def _learn_fused(self, draw: Draw, normal: np.ndarray, clock: Clock) -> np.ndarray:
         given, fixed = self.for_kernels(draw), self.options.ent_coef
         temperature = math.exp(self.log_temperature.item()) if isinstance(fixed, str) else fixed
-        value_loss, policy_loss, entropy, errors = kernels("sac").backpropagate(
-            self._models,
-            self._twins,
-            self.replay.for_kernels,
-            given,
-            np.ascontiguousarray(normal),
-            float(temperature),
+        assert self._model is not None
+        if self._model.actor.rows != (rows := len(draw.steps)):
+            self._model = self._model.with_room(rows)
+            self._twins = tuple(
+                tuple(net_of(twin).with_room(rows) for twin in critics.twins)
+                for critics in (self.critics, self.target_critics)
+            )
+        results, normal = np.empty((3, rows), np.float32), np.ascontiguousarray(normal)
+        value_loss, policy_loss, entropy = kernels("sac").backpropagate(
+            *(self._model, self._twins, self.replay.for_kernels, given),
+            *(normal, float(temperature), results),
         )
         surplus = entropy - float(self._target_entropy(None)) * given[-1].mean()
         assert self.log_temperature.grad is not None
@@ -151,7 +154,7 @@ class SACAlgorithm(OffPolicyAlgorithm[SACOptions]):
         self.apply_gradients(clock, fused=True)
         self.log_samples(value_loss=value_loss, policy_loss=policy_loss)
         self.log_samples(ent_coef=temperature, entropy=entropy)
-        return errors
+        return results[0]
 
     def _value_of_taken(self, scores: Tensor, now: Tensors) -> Tensor:
         return self.policy.head.chosen(scores, now[CHOICES]) if CHOICES in now else scores[:, 0]

@@ -4,7 +4,7 @@ import math
 
 from numpy import float32, ndarray
 
-from samedevice.kernels.compiling import kernel, vectorised
+from samedevice.kernels.compiling import vectorised_kernel
 
 # Moments that decay further would become subnormal, which is many times slower to work with.
 NEGLIGIBLE = float32(1e-30)
@@ -13,14 +13,9 @@ NEGLIGIBLE = float32(1e-30)
 State = tuple[ndarray, ndarray, ndarray, ndarray, ndarray]
 
 
-@kernel
+@vectorised_kernel
 def step(state: State, betas: tuple[float, float], eps: float, rate: float, most: float) -> None:
     """`state` is the weights, gradients, both moments and the count. `most` limits the norm."""
-    _step(state, betas, eps, rate, most)
-
-
-@vectorised
-def _step(state: State, betas: tuple[float, float], eps: float, rate: float, most: float) -> None:
     weights, gradients, means, squares, count = state
     total = float32(0)
     for i in range(len(gradients)):

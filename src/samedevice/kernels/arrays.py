@@ -27,25 +27,57 @@ _ABSENT: Arrays = {
 Drawn = tuple[np.ndarray, ...]
 
 
-class Model(NamedTuple):
-    """A policy with the default encoder, no images and no memory."""
+class Net(NamedTuple):
+    """An MLP, and the room in which it runs. Kernels allocate nothing."""
 
     weights: np.ndarray
     """One buffer, in which each layer's [inputs, outputs] matrix is followed by its bias."""
     gradients: np.ndarray
-    actor: np.ndarray
-    """For each layer: where it begins in the buffer, its inputs and its outputs."""
-    critic: np.ndarray
-    log_std: int
-    """Where a "gaussian" head's deviations begin in the buffer. -1 for any other head."""
+    stages: np.ndarray
+    """For each layer and then the outputs: its start in the buffer, its width, and those before."""
+    depth: int
+    """0 for a network that is absent."""
     is_tanh: bool
-    branches: np.ndarray
-    """Branch k is outputs branches[k] to branches[k + 1]. The continuous part follows."""
+    rows: int = 0
+    """How many there is room for."""
+    values: np.ndarray = NO_REALS.ravel()
+    """A [rows, width] matrix for each stage, end to end, and likewise the loss's slopes in them."""
+    slopes: np.ndarray = NO_REALS.ravel()
+
+    def with_room(self, rows: int) -> Self:
+        size = rows * int(self.stages[:, 1].sum())
+        return self._replace(rows=rows, values=_aligned(size), slopes=_aligned(size))
+
+
+def _aligned(size: int) -> np.ndarray:
+    """A vector that straddles two cache lines takes twice as long to load."""
+    spare = np.empty(size + 16, np.float32)
+    return spare[-spare.ctypes.data % 64 // 4 :][:size]
+
+
+class Reader(NamedTuple):
+    """How observations become a network's inputs."""
+
     shift: np.ndarray
     scale: np.ndarray
     clip: np.float32
     categories: np.ndarray
-    """Likewise, the one-hot columns of each discrete observation."""
+    """Discrete observation k has the one-hot columns categories[k] to categories[k + 1]."""
+
+
+class Model(NamedTuple):
+    """A policy with the default encoder, no images and no memory."""
+
+    reader: Reader
+    actor: Net
+    critic: Net
+    log_std: int
+    """Where a "gaussian" head's deviations begin in the buffer. -1 for any other head."""
+    branches: np.ndarray
+    """Branch k is outputs branches[k] to branches[k + 1]. The continuous part follows."""
+
+    def with_room(self, rows: int) -> Self:
+        return self._replace(actor=self.actor.with_room(rows), critic=self.critic.with_room(rows))
 
 
 class Steps(NamedTuple):

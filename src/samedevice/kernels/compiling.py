@@ -11,12 +11,16 @@ from typing import Any, TypeVar
 import numba
 import scipy.linalg  # noqa: F401  (now, so that its BLAS is there when threads are limited)
 from numba.core import event
+from numba.core.cpu import CPUTargetOptions
 from numba.misc.appdirs import user_cache_dir
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 # Sums may be reordered. `fastmath=True` would also assume that nothing is NaN or infinite.
 SETTINGS = {"fastmath": {"contract", "reassoc", "nsz"}, "error_model": "numpy", "nogil": True}
+# Kernels allocate nothing, so need no reference counts, which are slow to compile and to pass in.
+UNCOUNTED = {"_nrt": False} if hasattr(CPUTargetOptions, "_nrt") else {}
+SETTINGS |= UNCOUNTED
 # Only those that Python calls need the wrapper for that, which is slow to compile.
 INNER = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
@@ -31,14 +35,24 @@ def vectorised(function: Kernel) -> Kernel:
     return numba.njit(**SETTINGS, **INNER, boundscheck=False)(function)
 
 
-def kernel(function: Kernel) -> Kernel:
+def counting(function: Kernel) -> Kernel:
+    """Likewise, for a call to NumPy that numba compiles only with reference counts."""
+    return numba.njit(**SETTINGS | dict.fromkeys(UNCOUNTED, True), **INNER)(function)
+
+
+def kernel(function: Kernel, *, boundscheck: bool = True) -> Kernel:
+    """For a function that Python calls."""
     folder, before = cache_folder(), numba.config.CACHE_DIR
     numba.config.CACHE_DIR = folder or before
-    settings = {"no_cfunc_wrapper": True, "boundscheck": True, "cache": bool(folder)}
+    settings = {"no_cfunc_wrapper": True, "boundscheck": boundscheck, "cache": bool(folder)}
     try:
         return numba.njit(**SETTINGS, **settings)(function)
     finally:
         numba.config.CACHE_DIR = before
+
+
+def vectorised_kernel(function: Kernel) -> Kernel:
+    return kernel(function, boundscheck=False)
 
 
 @cache

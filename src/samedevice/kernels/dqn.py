@@ -1,68 +1,64 @@
 """DQN's loss and its gradient. `algorithms.dqn` is the definition."""
 
-import numpy as np
-from numpy import float32, ndarray
+from numpy import ndarray
 
 from samedevice.kernels.acting import best
-from samedevice.kernels.arrays import Drawn, Model, Steps
+from samedevice.kernels.arrays import Drawn, Model, Net, Reader, Steps
 from samedevice.kernels.compiling import inner, kernel
-from samedevice.kernels.layers import ONE, backward, clamp, forward, inputs
+from samedevice.kernels.layers import ONE, backward, clamp, forward, read
 
 
 @kernel
 def backpropagate(
-    online: Model,
-    target: Model,
-    replay: Steps,
-    draw: Drawn,
-    double: bool,
-) -> tuple[float, ndarray]:
-    """Write the gradient of the mean Huber loss. Return that loss and each step's error."""
+    online: Model, target: Model, replay: Steps, errors: ndarray, draw: Drawn, double: bool
+) -> float:
+    """Write the gradient of the mean Huber loss, and each step's error. Return that loss."""
     now, after, rewards, discounts, weights = draw
-    count, branches = len(now), len(online.branches) - 1
-    picked = np.empty((count, branches), np.int64)
+    count, reader, firsts = len(now), online.reader, online.branches
+    branches, is_dueling = len(firsts) - 1, online.critic.depth > 0
+    centring = branches / firsts[-1] if is_dueling else 0.0
 
-    x = inputs(online, replay, after)
-    scores = forward(target, target.actor, x)[-1]
-    judged = forward(online, online.actor, x)[-1] if double else scores
+    scores, bases = _run(target.actor, reader, replay, after)[0], errors[:0].reshape(0, 1)
+    judged = _run(online.actor, reader, replay, after)[0] if double else scores
+    if is_dueling:
+        bases = _run(target.critic, reader, replay, after)[0]
     for i in range(count):
+        future = _base(scores, bases, i, centring) if is_dueling else 0.0
         for k in range(branches):
-            picked[i, k] = best(online, judged[i], replay.mask, after[i], k)
-    future = _values(target, scores, forward(target, target.critic, x)[-1], picked)
+            future += scores[i, best(judged[i], replay.mask, after[i], firsts[k], firsts[k + 1])]
+        errors[i] = -rewards[i] - discounts[i] * future
 
-    x = inputs(online, replay, now)
-    actor, critic = forward(online, online.actor, x), forward(online, online.critic, x)
+    (scores, slopes), base_slopes, loss = _run(online.actor, reader, replay, now), bases, 0.0
+    if is_dueling:
+        bases, base_slopes = _run(online.critic, reader, replay, now)
     for i in range(count):
+        errors[i] += _base(scores, bases, i, centring) if is_dueling else 0.0
         for k in range(branches):
-            picked[i, k] = online.branches[k] + replay.choices[now[i], k]
-    errors = _values(online, actor[-1], critic[-1], picked)
-
-    slopes, value_slopes, loss = np.empty_like(actor[-1]), np.empty((count, 1), float32), 0.0
-    centring = branches / slopes.shape[1] if len(online.critic) else 0.0
-    for i in range(count):
-        errors[i] -= rewards[i] + discounts[i] * future[i]
+            errors[i] += scores[i, firsts[k] + replay.choices[now[i], k]]
         clipped = clamp(errors[i], ONE)
-        value_slopes[i, 0] = slope = clipped * weights[i] / count
+        slope = clipped * weights[i] / count
         loss += slope * (errors[i] - 0.5 * clipped)
         for j in range(slopes.shape[1]):
             slopes[i, j] = -slope * centring
         for k in range(branches):
-            slopes[i, picked[i, k]] += slope
-    backward(online, online.actor, actor, slopes)
-    backward(online, online.critic, critic, value_slopes)
-    return loss, errors
+            slopes[i, firsts[k] + replay.choices[now[i], k]] += slope
+        if is_dueling:
+            base_slopes[i, 0] = slope
+    backward(online.actor, count)
+    backward(online.critic, count)
+    return loss
 
 
 @inner
-def _values(model: Model, scores: ndarray, state_values: ndarray, picked: ndarray) -> ndarray:
-    """Q for the picked outputs. Without a critic, `state_values` is not read."""
-    values, centring = np.zeros(len(scores), float32), picked.shape[1] / scores.shape[1]
-    for i in range(len(scores)):
-        for k in range(picked.shape[1]):
-            values[i] += scores[i, picked[i, k]]
-        if len(model.critic):
-            total = 0.0
-            for j in range(scores.shape[1]):
-                total += scores[i, j]
-            values[i] += state_values[i, 0] - centring * total
-    return values
+def _run(net: Net, reader: Reader, replay: Steps, rows: ndarray) -> tuple[ndarray, ndarray]:
+    read(net, reader, replay, rows)
+    return forward(net, len(rows))
+
+
+@inner
+def _base(scores: ndarray, values: ndarray, i: int, centring: float) -> float:
+    """What a dueling network adds to the scores of any action."""
+    total = 0.0
+    for j in range(scores.shape[1]):
+        total += scores[i, j]
+    return values[i, 0] - centring * total

@@ -1,11 +1,10 @@
 """The forward and backward pass of `Normaliser` and `MLP`."""
 
-import numpy as np
 from numpy import float32, ndarray
 
-from samedevice.kernels.arrays import Model, Steps
+from samedevice.kernels.arrays import Net, Reader, Steps
 from samedevice.kernels.compiling import inner, vectorised
-from samedevice.kernels.products import multiply
+from samedevice.kernels.products import multiply, multiply_in_blas
 
 ZERO, ONE = float32(0), float32(1)
 # Beyond this, tanh rounds to 1 in float32.
@@ -33,89 +32,84 @@ def tanh(x: float32) -> float32:
     return u / (u + float32(2))
 
 
-@inner
-def inputs(model: Model, steps: Steps, rows: ndarray) -> ndarray:
-    """Each stacked frame in turn: standardised reals, then one-hot categories."""
-    reals, discretes = len(model.shift), len(model.categories) - 1
-    width = reals + model.categories[-1]
-    frames = steps.real.shape[1] // reals if reals else steps.discrete.shape[1] // discretes
-    x = np.zeros((len(rows), frames * width), float32)
-    for i, row in enumerate(rows):
-        for frame in range(frames):
-            for j in range(reals):
-                value = (steps.real[row, frame * reals + j] - model.shift[j]) * model.scale[j]
-                x[i, frame * width + j] = clamp(value, model.clip)
-            for j in range(discretes):
-                category = model.categories[j] + steps.discrete[row, frame * discretes + j]
-                x[i, frame * width + reals + category] = ONE
-    return x
+@vectorised
+def stage(net: Net, index: int, count: int) -> tuple[ndarray, ndarray]:
+    """`count` rows of what a layer takes in, and of the slopes in that. Last come the outputs."""
+    width, start = net.stages[index, 1], net.stages[index, 2] * net.rows
+    end = start + count * width
+    return net.values[start:end].reshape(count, width), net.slopes[start:end].reshape(count, width)
 
 
 @vectorised
-def _layer(buffer: ndarray, layers: ndarray, index: int) -> tuple[ndarray, ndarray]:
-    start, inputs, outputs = layers[index, 0], layers[index, 1], layers[index, 2]
+def _layer(buffer: ndarray, stages: ndarray, index: int) -> tuple[ndarray, ndarray]:
+    start, inputs, outputs = stages[index, 0], stages[index, 1], stages[index + 1, 1]
     end = start + inputs * outputs
     return buffer[start:end].reshape(inputs, outputs), buffer[end : end + outputs]
 
 
+@inner
+def read(net: Net, reader: Reader, steps: Steps, rows: ndarray) -> None:
+    """Write the inputs. Each stacked frame in turn: standardised reals, then one-hot categories."""
+    x, (shift, scale, clip, categories) = stage(net, 0, len(rows))[0], reader
+    reals, discretes = len(shift), len(categories) - 1
+    width = reals + categories[-1]
+    frames = steps.real.shape[1] // reals if reals else steps.discrete.shape[1] // discretes
+    for i, row in enumerate(rows):
+        for frame in range(frames):
+            for j in range(reals):
+                value = (steps.real[row, frame * reals + j] - shift[j]) * scale[j]
+                x[i, frame * width + j] = clamp(value, clip)
+            for j in range(reals, width):
+                x[i, frame * width + j] = ZERO
+            for j in range(discretes):
+                category = categories[j] + steps.discrete[row, frame * discretes + j]
+                x[i, frame * width + reals + category] = ONE
+
+
 @vectorised
-def forward(model: Model, layers: ndarray, x: ndarray) -> list[ndarray]:
-    """Return what each layer took in, and last the outputs."""
-    trace = [x]
-    for index in range(len(layers)):
-        weight, bias = _layer(model.weights, layers, index)
-        x = np.empty((len(x), len(bias)), float32)
-        multiply(trace[index], weight, x)
-        is_last = index == len(layers) - 1
-        for i in range(len(x)):  # a loop for each case, so that each vectorises
-            if is_last:
+def forward(net: Net, count: int) -> tuple[ndarray, ndarray]:
+    """Run the inputs through. Return the outputs, and the room for the loss's slopes in them."""
+    for index in range(net.depth):
+        (weight, bias), x = _layer(net.weights, net.stages, index), stage(net, index + 1, count)[0]
+        multiply(stage(net, index, count)[0], weight, x)
+        for i in range(count):  # a loop for each case, so that each vectorises
+            if index == net.depth - 1:
                 for j in range(len(bias)):
                     x[i, j] += bias[j]
-            elif model.is_tanh:
+            elif net.is_tanh:
                 for j in range(len(bias)):
                     x[i, j] = tanh(x[i, j] + bias[j])
             else:
                 for j in range(len(bias)):
                     x[i, j] = ZERO if x[i, j] + bias[j] < ZERO else x[i, j] + bias[j]
-        trace.append(x)
-    return trace
+    return stage(net, net.depth, count)
 
 
 @vectorised
-def backward(model: Model, layers: ndarray, trace: list[ndarray], slopes: ndarray) -> None:
-    """Write the layers' gradients, given the loss's slopes in the outputs."""
-    for index in range(len(layers) - 1, -1, -1):
-        weight, bias = _layer(model.gradients, layers, index)
-        multiply(trace[index].T, slopes, weight)
+def backward(net: Net, count: int) -> None:
+    """Write the layers' gradients, from the slopes in the outputs."""
+    for index in range(net.depth - 1, -1, -1):
+        weight, bias = _layer(net.gradients, net.stages, index)
+        slopes = stage(net, index + 1, count)[1]
+        multiply(stage(net, index, count)[0].T, slopes, weight)
         for j in range(len(bias)):
             bias[j] = ZERO
-        for i in range(len(slopes)):
+        for i in range(count):
             for j in range(len(bias)):
                 bias[j] += slopes[i, j]
         if index:
-            slopes = through(model, layers, index, trace, slopes)
+            through(net, index, count)
 
 
 @vectorised
-def through(
-    model: Model, layers: ndarray, index: int, trace: list[ndarray], slopes: ndarray
-) -> ndarray:
+def through(net: Net, index: int, count: int) -> None:
     """Carry slopes back through one layer, and through the activation before it."""
-    slopes = np.dot(slopes, _layer(model.weights, layers, index)[0].T)
-    flat, x = slopes.reshape(slopes.size), trace[index].reshape(slopes.size)
-    if index and model.is_tanh:
-        for i in range(len(x)):
-            flat[i] *= ONE - x[i] * x[i]
+    (x, slopes), weight = stage(net, index, count), _layer(net.weights, net.stages, index)[0]
+    multiply_in_blas(stage(net, index + 1, count)[1], weight.T, slopes)
+    flat, seen = slopes.reshape(x.size), x.reshape(x.size)
+    if index and net.is_tanh:
+        for i in range(len(flat)):
+            flat[i] *= ONE - seen[i] * seen[i]
     elif index:
-        for i in range(len(x)):
-            flat[i] *= ONE if x[i] > ZERO else ZERO
-    return slopes
-
-
-@vectorised
-def take(array: ndarray, rows: list[int]) -> ndarray:
-    taken = np.empty((len(rows), array.shape[1]), float32)
-    for i, row in enumerate(rows):
-        for j in range(array.shape[1]):
-            taken[i, j] = array[row, j]
-    return taken
+        for i in range(len(flat)):
+            flat[i] *= ONE if seen[i] > ZERO else ZERO

@@ -9,7 +9,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy import ndarray
 
-from samedevice.kernels.compiling import vectorised
+from samedevice.kernels.compiling import counting, vectorised
 
 # A tile's sums stay in registers: eight of AVX2's, or sixteen of NEON's.
 ROWS, COLUMNS = 4, 16
@@ -22,11 +22,16 @@ def multiply(a: ndarray, b: ndarray, product: ndarray) -> None:
     """product = a @ b, in float32. Only `a` may be a transposed view."""
     columns = b.shape[1]
     if columns < COLUMNS or b.size > MOST_TILED:
-        np.dot(a, b, product)
+        multiply_in_blas(a, b, product)
         return
     for j in range(0, columns, COLUMNS):
         for i in range(0, len(a), ROWS):
             _tile(a, b, product, i, min(j, columns - COLUMNS))  # the last may overlap
+
+
+@counting
+def multiply_in_blas(a: ndarray, b: ndarray, product: ndarray) -> None:
+    np.dot(a, b, product)
 
 
 @intrinsic

@@ -89,7 +89,7 @@ class Agent:
     def _use_kernels(self) -> None:
         """For a trainer, which has paid for loading them already."""
         model = plain_view(self.policy)
-        self._kernel = model and PlainActor(model)
+        self._kernel = model and PlainActor(model, 1)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return a copy of the weights and the normaliser's statistics, on the agent's device."""

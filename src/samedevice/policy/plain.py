@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
+from itertools import accumulate
 from types import ModuleType
 
 import numpy as np
@@ -11,10 +12,12 @@ from torch import Tensor, nn
 
 from samedevice.envs.actions import GUMBEL, NORMAL, ActionCodec
 from samedevice.envs.spaces import Arrays
-from samedevice.kernels.arrays import ACTIVATIONS, NO_REALS, Model, Steps, as_rows
+from samedevice.kernels.arrays import ACTIVATIONS, NO_REALS, Model, Net, Reader, Steps, as_rows
 from samedevice.policy.layers import MLP, flatten
 from samedevice.policy.network import Policy
 from samedevice.policy.normaliser import CLIP
+
+APPRAISED_AT_ONCE = 256
 
 
 def obstacle(policy: Policy) -> str | None:
@@ -40,35 +43,40 @@ def plain_view(policy: Policy) -> Model | None:
     """Call once the optimizer holds the weights, because it moves them into its own buffer."""
     if obstacle(policy):
         return None
-    spec, weights, first = policy.spec, buffer_of(policy), next(policy.parameters())
+    spec, normaliser, head = policy.spec, policy.normaliser, policy.head
+    gather(policy)
+    actor = net_of(policy.actor)
     return Model(
-        weights=weights,
-        gradients=NO_REALS.ravel() if first.grad is None else _whole_buffer(first.grad),
-        actor=layer_table(policy.actor),
-        critic=layer_table(None if spec.critic_widths is None else policy.critic),
-        log_std=int(policy.head.log_std.storage_offset())
-        if hasattr(policy.head, "log_std")
-        else -1,
-        is_tanh=spec.activation == "tanh",
+        reader=Reader(
+            shift=normaliser.shift.numpy(),
+            scale=normaliser.scale.numpy(),
+            clip=np.float32(CLIP if spec.norm_obs else np.inf),
+            categories=np.cumsum([0, *spec.observations.category_counts], dtype=np.int64),
+        ),
+        actor=actor,
+        critic=actor._replace(stages=actor.stages[:0], depth=0)
+        if spec.critic_widths is None
+        else net_of(policy.critic),
+        log_std=int(head.log_std.storage_offset()) if hasattr(head, "log_std") else -1,
         branches=np.cumsum([0, *spec.actions.branches], dtype=np.int64),
-        shift=policy.normaliser.shift.numpy(),
-        scale=policy.normaliser.scale.numpy(),
-        clip=np.float32(CLIP if spec.norm_obs else np.inf),
-        categories=np.cumsum([0, *spec.observations.category_counts], dtype=np.int64),
     )
 
 
-def buffer_of(network: nn.Module) -> np.ndarray:
-    """Return the one buffer that holds a network's weights, moving them there if need be."""
+def gather(network: nn.Module) -> None:
+    """Move a network's weights into one buffer, unless they are in one."""
     parameters = list(network.parameters())
     if len({each.untyped_storage().data_ptr() for each in parameters}) > 1:
         flatten(parameters)
-    return _whole_buffer(parameters[0])
 
 
-def layer_table(mlp: MLP | None) -> np.ndarray:
-    rows = [(weight.storage_offset(), *weight.shape) for weight, _ in (mlp.layers if mlp else ())]
-    return np.array(rows, np.int64).reshape(-1, 3)
+def net_of(mlp: MLP) -> Net:
+    matrices = [weight for weight, _ in mlp.layers]
+    starts = [*(weight.storage_offset() for weight in matrices), -1]
+    widths = [*(len(weight) for weight in matrices), matrices[-1].shape[1]]
+    stages = np.array([*zip(starts, widths, accumulate(widths, initial=0), strict=False)], np.int64)
+    gradients = NO_REALS.ravel() if matrices[0].grad is None else _whole_buffer(matrices[0].grad)
+    weights = _whole_buffer(matrices[0])
+    return Net(weights, gradients, stages, len(matrices), mlp.activation == "tanh")
 
 
 def _whole_buffer(view: Tensor | nn.Parameter) -> np.ndarray:
@@ -79,17 +87,21 @@ def _whole_buffer(view: Tensor | nn.Parameter) -> np.ndarray:
 class PlainActor:
     """Fills in actions, a step of all rows at a time, from arrays that hold every step."""
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, rows: int) -> None:
+        self._rows = rows
+        self._model = model._replace(
+            actor=model.actor.with_room(rows), critic=model.critic.with_room(APPRAISED_AT_ONCE)
+        )
         self._act: Callable[..., None] | None = None
 
-    def begin(self, arrays: Arrays, rows: int) -> Callable[[int], None]:
+    def begin(self, arrays: Arrays) -> Callable[[int], None]:
         """Return what fills in a step's actions.
 
         `arrays` are [steps, rows, ...]: observations, masks, noise, and room for actions.
         """
         noise = tuple(as_rows(arrays[k], 2) if k in arrays else NO_REALS for k in (GUMBEL, NORMAL))
-        self.outputs = np.empty((max(map(len, noise)), self._model.actor[-1, 2]), np.float32)
+        rows = np.arange(max(map(len, noise))).reshape(-1, self._rows)
+        self.outputs = np.empty((rows.size, self._model.actor.stages[-1, 1]), np.float32)
         given = self._model, Steps.of(arrays, 2), noise, self.outputs, rows
         self._act = self._act or kernels("compiling").direct(kernels("acting").act, *given, 0)
         return partial(self._act, *given)
@@ -99,10 +111,12 @@ class PlainActor:
         actions = codec.allocate(1)
         widths = {GUMBEL: codec.mask_width, NORMAL: codec.real_width}
         noise = {name: np.zeros((1, width), np.float32) for name, width in widths.items() if width}
-        self.begin({name: array[None] for name, array in (now | noise | actions).items()}, 1)(0)
+        self.begin({name: array[None] for name, array in (now | noise | actions).items()})(0)
         return actions
 
     def values(self, observations: Arrays, axes: int) -> np.ndarray:
         """The critic's values, in a row, for arrays whose first `axes` axes count the rows."""
         steps = Steps.of(observations, axes)
-        return kernels("acting").values(self._model, steps, max(map(len, steps)))[:, 0]
+        values = np.empty(max(map(len, steps)), np.float32)
+        kernels("acting").appraise(self._model, steps, np.arange(len(values)), values)
+        return values

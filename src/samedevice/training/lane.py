@@ -28,7 +28,7 @@ class Lane:
         self.starts = np.ones(len(next(iter(view.observations.values()))), bool)
         self._actor = Actor(policy, len(self.starts))
         model = plain_view(policy)
-        self._plain_actor = model and PlainActor(model)
+        self._plain_actor = model and PlainActor(model, len(self.starts))
 
     def begin(self, order: Sampling, rng: np.random.Generator, fused: bool) -> Batch:
         steps, rows = shape = order.steps, len(self.starts)
@@ -52,7 +52,7 @@ class Lane:
         self._order, self._rng = order, rng
         self._kernel = self._plain_actor if fused and not order.random else None
         if self._kernel:
-            self.act = self._kernel.begin(observations | noise | actions, rows)
+            self.act = self._kernel.begin(observations | noise | actions)
         else:
             self._actor.begin(self._batch, noise, estimates=order.estimates)
             self.act = self._act_at_random if order.random else self._actor.act
