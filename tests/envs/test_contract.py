@@ -16,6 +16,7 @@ from gymnasium.wrappers import (
 )
 
 import samedevice as sd
+from samedevice.envs.observations import FEW_VALUES, REAL, ObservationCodec
 from tests.support.envs import VECTOR, Counter, Faulty, Strict
 from tests.support.training import STRICT, next_batch, small
 
@@ -142,10 +143,22 @@ def test_an_empty_mask_on_the_last_observation_is_fine(mask):
     assert small("PPO", spoiled(masking(mask, over=True))).step()["episodes"] > 1
 
 
-def test_leaving_a_boxs_bounds_is_warned_of_once():
+@pytest.mark.parametrize("n_envs", [1, FEW_VALUES + 1])
+def test_leaving_a_boxs_bounds_is_warned_of_once(n_envs):
     with pytest.warns(sd.SamedeviceWarning, match="holds 101") as caught:
-        small("PPO", partial(Counter, length=120), n_steps=110).step()
+        small("PPO", partial(Counter, length=120), n_steps=110, n_envs=n_envs, n_epochs=1).step()
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 1), (4, 4), (5, 4), (1, FEW_VALUES + 1)])
+def test_every_value_is_held_to_its_own_bounds_however_many_there_are(rows, width):
+    low = np.arange(width, dtype=np.float32)
+    codec = ObservationCodec(spaces.Box(low, low + 0.5))
+    for row, column in np.ndindex(rows, width):
+        for change, fits in (0, True), (0.5, True), (-0.25, False), (0.75, False), (np.nan, False):
+            values = np.tile(low, (rows, 1))
+            values[row, column] += change
+            assert codec.fits({REAL: values}) == fits
 
 
 def declaring(**spaces_):

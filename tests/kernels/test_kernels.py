@@ -17,14 +17,15 @@ from samedevice.algorithms.minibatches import Minibatches
 from samedevice.kernels.arrays import LossSettings
 from samedevice.kernels.compiling import announced
 from samedevice.kernels.layers import tanh
-from samedevice.policy.plain import plain_view
+from samedevice.kernels.products import multiply
+from samedevice.policy.plain import APPRAISED_AT_ONCE, plain_view
 from tests.support.envs import ACTIONS, VECTOR, Strict
 from tests.support.training import ROOT, assert_same_weights, command, next_batch, small
 
 FLAT = spaces.Dict(x=VECTOR, k=spaces.MultiDiscrete([2, 3]), b=spaces.MultiBinary(2))
 NETWORKS = st.fixed_dictionaries(
     {
-        "net_arch": st.lists(st.integers(1, 9), max_size=3),
+        "net_arch": st.lists(st.integers(1, 9) | st.integers(15, 37), max_size=3),
         "activation": st.sampled_from(["tanh", "relu"]),
         "norm_obs": st.booleans(),
         "frame_stack": st.integers(1, 2),
@@ -126,6 +127,43 @@ def test_a_run_acts_and_learns_the_same_on_both_paths(algorithm, action):
     assert_same_weights(agent(True), agent(False), tolerance=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "action"), [("PPO", "mixed"), ("DQN", "multidiscrete"), ("SAC", "box")]
+)
+def test_kernels_make_room_when_the_batch_size_changes(algorithm, action):
+    def agent(fused):
+        trainer = small(algorithm, lambda: Strict(FLAT, action), fused=fused)
+        for batch_size in 8, 31, 5:
+            trainer.set(batch_size=batch_size)
+            trainer.step()
+        return trainer.agent
+
+    assert_same_weights(agent(True), agent(False), tolerance=1e-5)
+
+
+def test_a_long_rollout_is_appraised_in_parts():
+    fused, plain = (
+        next_batch(small("PPO", Strict, n_steps=APPRAISED_AT_ONCE + 3, fused=fused)).estimates
+        for fused in (True, False)
+    )
+    for name in "values", "next_values", "log_probs":
+        assert_close(fused[name], torch.from_numpy(plain[name]))
+
+
+compiled_multiply = numba.njit(lambda a, b, product: multiply(a, b, product))
+SIDES = st.integers(1, 40) | st.sampled_from([64, 130])
+
+
+@given(SIDES, SIDES, SIDES, st.booleans())
+def test_a_product_is_right_and_writes_nothing_beside_itself(rows, depth, columns, is_transposed):
+    rng = np.random.default_rng(0)
+    a, b = (np.float32(rng.integers(-9, 9, shape)) for shape in [(rows, depth), (depth, columns)])
+    padded = np.full((rows + 8, columns), np.nan, np.float32)
+    compiled_multiply(np.asfortranarray(a) if is_transposed else a, b, padded[4:-4])
+    np.testing.assert_array_equal(padded[4:-4], a @ b)
+    assert np.isnan(padded[:4]).all() and np.isnan(padded[-4:]).all()
+
+
 @given(st.sampled_from([None, 0.01, 1e3]), st.integers(0, 99))
 def test_adam(max_grad_norm, seed):
     fused, plain = (small("PPO", Strict)._learner.algorithms[0].optimizer for _ in range(2))
@@ -176,6 +214,16 @@ def test_compiling_is_announced_and_cached_where_the_install_cannot_be_written(t
         words = "train", "ppo", "CartPole-v1", "--steps", "1k"
         result = command(*words, cwd=tmp_path, env=os.environ | homes)
         assert result.returncode == 0 and ("kernels, once" in result.stderr) == is_first
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "dqn", "sac"])
+@pytest.mark.slow
+def test_kernels_run_as_python_where_a_user_has_turned_numba_off(algorithm, tmp_path):
+    env = "Pendulum-v1" if algorithm == "sac" else "CartPole-v1"
+    brief = ["--n-steps", "8"] if algorithm == "ppo" else ["--learning-starts", "180"]
+    words = "train", algorithm, env, "--steps", "200", "--net-arch", "16", "--batch-size", "8"
+    result = command(*words, *brief, cwd=tmp_path, env=os.environ | {"NUMBA_DISABLE_JIT": "1"})
+    assert result.returncode == 0 and "fused kernels" in result.stderr, result.stderr
 
 
 def test_a_users_own_compilation_is_not_announced():

@@ -77,15 +77,13 @@ class Minibatches:
 
     def epoch(self, epoch: int = 0) -> Iterator[Tensors]:
         tensors = self._tensors
-        for index, (names, share) in enumerate(self._plans[epoch]):
-            self._peers.share = share
+        for index, names in enumerate(self.plans(epoch)):
             minibatch = {name: tensors[f"{epoch}/{index}/{name}"] for name in names}
             rows = minibatch.pop(ROWS)
             minibatch |= {name: tensors[name].index_select(0, rows) for name in self._columns}
             if STATE in tensors:
                 minibatch[STATE] = tensors[STATE].index_select(0, minibatch.pop(FIRST_ROWS))
             yield minibatch
-        self._peers.share = None
 
 
 def _standard(values: np.ndarray) -> np.ndarray:

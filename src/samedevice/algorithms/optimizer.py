@@ -41,12 +41,13 @@ class Adam:
         self.means = [torch.zeros_like(weights) for weights in self.weights]
         self.squares = [torch.zeros_like(weights) for weights in self.weights]
         self.count = flat.new_zeros(())
+        self._one = flat.new_ones(())  # which PyTorch would otherwise make twice a step
 
     def backpropagate(self, loss: Tensor) -> None:
         torch._foreach_zero_(self.gradients)
         # Handing a small graph to the GPU's autograd thread takes longer than running it.
         with torch.autograd.set_multithreading_enabled(False):
-            loss.backward()
+            loss.backward(self._one)
 
     def step(self, learning_rate: float, max_grad_norm: float | None) -> None:
         excess = None
@@ -54,7 +55,7 @@ class Adam:
             norms = [torch.linalg.vector_norm(gradient) for gradient in self.gradients]
             norm = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
             excess = norm.div_(max_grad_norm).clamp_(min=1.0)
-        self.count += 1
+        self.count += self._one
         counts = [self.count] * len(self.weights)
         torch._fused_adam_(
             *(self.weights, self.gradients, self.means, self.squares, [], counts),

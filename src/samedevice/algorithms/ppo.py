@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from samedevice.algorithms.base import Algorithm
 from samedevice.algorithms.batch import Batch, Sampling
@@ -26,11 +25,13 @@ from samedevice.policy.plain import kernels
 from samedevice.policy.statistics import RewardScale
 
 KL_TOLERANCE = 1.5
+# The operator itself: the checks in `F.mse_loss` take longer than it does.
+mean_squared_error = torch.ops.aten.mse_loss.default
 
 
 def clipped_surrogate(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    """−mean min(rA, clip(r, 1 − ε, 1 + ε)A)."""
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages).mean()
+    """−mean min(rA, clip(r, 1 − ε, 1 + ε)A), which is −mean min(rA, A + ε|A|)."""
+    return -(ratio * advantages).clamp_max(advantages.add(advantages.abs(), alpha=clip)).mean()
 
 
 def approximate_kl(log_ratio: Tensor) -> Tensor:
@@ -47,16 +48,17 @@ def adapted_kl_weight(weight: float, kl: float, target: float) -> float:
 def ppo_loss(policy: Policy, rows: Tensors, settings: LossSettings) -> tuple[Tensor, Tensors]:
     """Return the loss, and its parts with the log of each row's probability ratio."""
     features = policy.features(rows)
-    log_probs, choices = policy.head.log_prob(policy.actor(features.policy), rows.get(MASK), rows)
+    outputs = policy.actor.forward(features.policy)
+    log_probs, choices = policy.head.log_prob(outputs, rows.get(MASK), rows)
     log_ratio = log_probs - rows["old_log_probs"]
 
     loss = clipped_surrogate(log_ratio.exp(), rows["advantages"], settings.clip)
     parts = {"policy_loss": loss}
     if "returns" in rows:
-        values = policy.critic(features.value).squeeze(1)
+        values = policy.critic.forward(features.value).squeeze(1)
         if (reach := settings.value_clip) < math.inf:
             values = rows["old_values"] + (values - rows["old_values"]).clamp(-reach, reach)
-        parts["value_loss"] = F.mse_loss(values, rows["returns"])
+        parts["value_loss"] = mean_squared_error(values, rows["returns"])
         loss = loss.add(parts["value_loss"], alpha=settings.vf_coef)
     with torch.set_grad_enabled(settings.ent_coef > 0):
         entropy = policy.head.mean_entropy(choices)

@@ -6,9 +6,8 @@ image, which stays as it came. Everything downstream sees only these.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ MASK_KEYS = ("action_mask", "action_masks")
 # A Box that is not plainly an image needs sides this long to be worth convolving.
 MIN_IMAGE_SIDE = 8
 # Python compares this many numbers sooner than NumPy can be called.
-FEW_VALUES = 24
+FEW_VALUES = 16
 LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -96,9 +95,9 @@ class ObservationCodec:
         self._counts = np.array(self.category_counts, np.uint64)
         self._starts = np.array([start for starts, _ in discrete for start in starts], np.int64)
         # Finite bounds, so that one comparison finds NaN, infinity and values out of range.
-        self._tests: dict[int, Callable[[np.ndarray], bool]] = {}
         self._low = np.zeros(self.widths[REAL], np.float32)
         self._high = np.ones(self.widths[REAL], np.float32)
+        self._tabulate_bounds()
         for field in self.fields:
             if field.array == REAL and isinstance(field.space, spaces.Box):
                 self._bound(field, field.space.low, field.space.high)
@@ -116,9 +115,14 @@ class ObservationCodec:
         self.fields.append(Field(path, leaf, array, slice(start, self.widths[array])))
 
     def _bound(self, field: Field, low: Any, high: Any) -> None:
-        self._tests.clear()
         for bounds, values in ((self._low, low), (self._high, high)):
             bounds[field.columns] = np.ravel(values).astype(np.float64).clip(-LARGEST, LARGEST)
+        self._tabulate_bounds()
+
+    def _tabulate_bounds(self) -> None:
+        lows, highs = self._low[:FEW_VALUES].tolist(), self._high[:FEW_VALUES].tolist()
+        self._few_bounds = list(zip(range(FEW_VALUES), lows, highs, strict=False))
+        self._tiled_bounds: dict[int, tuple[np.ndarray, np.ndarray, bytes]] = {}
 
     def allocate(self, rows: int) -> Arrays:
         arrays: Arrays = {
@@ -159,10 +163,8 @@ class ObservationCodec:
 
     def fits(self, arrays: Arrays) -> bool:
         """Whether every value of every row is within its space."""
-        if (real := arrays.get(REAL)) is not None:
-            is_within = self._tests.get(len(real)) or self._test_for(len(real))
-            if not is_within(real):
-                return False
+        if REAL in arrays and not self._are_within_bounds(arrays[REAL]):
+            return False
         # Seen as unsigned, a negative index is too large.
         if DISCRETE in arrays and not (arrays[DISCRETE].view(np.uint64) < self._counts).all():
             return False
@@ -171,13 +173,19 @@ class ObservationCodec:
             for image in self.images
         )
 
-    def _test_for(self, rows: int) -> Callable[[np.ndarray], bool]:
-        low, high = (np.tile(bounds, (rows, 1)) for bounds in (self._low, self._high))
-        if low.size <= FEW_VALUES:
-            test = partial(_each_within, low.ravel().tolist(), high.ravel().tolist())
-        else:
-            test = partial(_all_within, low, high, np.ones(low.shape, bool).tobytes())
-        return self._tests.setdefault(rows, test)
+    def _are_within_bounds(self, real: np.ndarray) -> bool:
+        if real.size <= FEW_VALUES:
+            for row in real.tolist():
+                for column, least, most in self._few_bounds:
+                    if not least <= row[column] <= most:
+                        return False
+            return True
+        # Broadcasting, or reducing the answers, would each cost more than comparing does.
+        if len(real) not in self._tiled_bounds:
+            low, high = (np.tile(bounds, (len(real), 1)) for bounds in (self._low, self._high))
+            self._tiled_bounds[len(real)] = low, high, np.ones(real.shape, bool).tobytes()
+        low, high, yes = self._tiled_bounds[len(real)]
+        return (real >= low).tobytes() == yes == (real <= high).tobytes()
 
     def check(self, arrays: Arrays, row: int) -> None:
         """Raise for the value that made `fits` false. Leaving a Box's bounds is only warned of."""
@@ -198,18 +206,6 @@ class ObservationCodec:
                         f"{field.space}. It is used as it is; widen the space to silence this."
                     )
                     self._bound(field, -LARGEST, LARGEST)
-
-
-def _each_within(low: list[float], high: list[float], values: np.ndarray) -> bool:
-    for index, value in enumerate(values.ravel().tolist()):
-        if not low[index] <= value <= high[index]:
-            return False
-    return True
-
-
-def _all_within(low: np.ndarray, high: np.ndarray, yes: bytes, values: np.ndarray) -> bool:
-    """Broadcasting, or reducing the answers, would each cost more than comparing does."""
-    return (values >= low).tobytes() == yes == (values <= high).tobytes()
 
 
 def check_keys(observation: Any, space: spaces.Space, path: Path = ()) -> None:

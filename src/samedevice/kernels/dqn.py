@@ -17,6 +17,9 @@ def backpropagate(
     count, reader, firsts = len(now), online.reader, online.branches
     branches, is_dueling = len(firsts) - 1, online.critic.depth > 0
     centring = branches / firsts[-1] if is_dueling else 0.0
+    _fetch(replay.real, after, errors)
+    _fetch(replay.real, now, errors)
+    _fetch(replay.choices, now, errors)
 
     scores, bases = _run(target.actor, reader, replay, after)[0], errors[:0].reshape(0, 1)
     judged = _run(online.actor, reader, replay, after)[0] if double else scores
@@ -47,6 +50,13 @@ def backpropagate(
     backward(online.actor, count)
     backward(online.critic, count)
     return loss
+
+
+@inner
+def _fetch(column: ndarray, rows: ndarray, scratch: ndarray) -> None:
+    """Bring scattered rows into the cache. In a loop this short, the waits for them overlap."""
+    for i in range(len(rows) if column.size else 0):
+        scratch[i] = column[rows[i], 0]
 
 
 @inner

@@ -69,9 +69,11 @@ def read(net: Net, reader: Reader, steps: Steps, rows: ndarray) -> None:
 @vectorised
 def forward(net: Net, count: int) -> tuple[ndarray, ndarray]:
     """Run the inputs through. Return the outputs, and the room for the loss's slopes in them."""
+    x, slopes = stage(net, 0, count)
     for index in range(net.depth):
-        (weight, bias), x = _layer(net.weights, net.stages, index), stage(net, index + 1, count)[0]
-        multiply(stage(net, index, count)[0], weight, x)
+        weight, bias = _layer(net.weights, net.stages, index)
+        inputs, (x, slopes) = x, stage(net, index + 1, count)
+        multiply(inputs, weight, x)
         for i in range(count):  # a loop for each case, so that each vectorises
             if index == net.depth - 1:
                 for j in range(len(bias)):
@@ -82,7 +84,7 @@ def forward(net: Net, count: int) -> tuple[ndarray, ndarray]:
             else:
                 for j in range(len(bias)):
                     x[i, j] = ZERO if x[i, j] + bias[j] < ZERO else x[i, j] + bias[j]
-    return stage(net, net.depth, count)
+    return x, slopes
 
 
 @vectorised

@@ -48,9 +48,12 @@ def _writing_into(result: Any, call: partial[Any]) -> Call:
         return result.zero_
     if name in ("contiguous", "to"):
         return partial(result.copy_, call.args[0])
+    args = call.args
+    if name == "where":  # which takes no `out` beside a number
+        args = tuple(x if isinstance(x, Tensor) else result.new_full((), x) for x in args)
     # A method takes no `out`, but the function of the same name mostly does.
     with suppress(AttributeError, TypeError):
-        in_place = partial(getattr(torch, name), *call.args, **call.keywords, out=result)
+        in_place = partial(getattr(torch, name), *args, **call.keywords, out=result)
         in_place()
         return in_place
     return lambda: result.copy_(call())

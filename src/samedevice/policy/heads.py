@@ -53,7 +53,7 @@ class ActionHead(nn.Module):
         """Return the scores as [B, branches, most choices], with `fill` where none is legal."""
         scores = self.legal(outputs, mask, fill)
         if self.is_ragged:
-            scores = scores.index_select(1, self.layout).masked_fill(self.padding, fill)
+            scores = scores.index_select(1, self.layout).masked_fill_(self.padding, fill)
         return scores.reshape(-1, *self.grid)
 
     def legal(self, outputs: Tensor, mask: Tensor | None, fill: float = FORBIDDEN) -> Tensor:

@@ -45,11 +45,17 @@ class CsvLog:
                 replace_text(self.path, _as_csv(widened))
                 self._columns += new
             table = [[_cell(row.get(name)) for name in self._columns] for row in self.waiting]
-            with self.path.open("a", encoding="utf-8", newline="") as file:
-                file.write(_as_csv(table))
+            _append(self.path, _as_csv(table).encode())
         except PermissionError:
             return  # a spreadsheet on Windows locks the file it shows; the rows wait
         self._written, self.waiting = self.rows, []
+
+
+def _append(path: Path, data: bytes) -> None:
+    """Unbuffered, since setting a buffer up costs more than the write."""
+    with path.open("ab", buffering=0) as file:
+        while data:
+            data = data[file.write(data) :]
 
 
 def read_table(path: Path) -> list[list[str]]:
@@ -87,8 +93,9 @@ class TensorBoardLog:
 
     def _write(self, **fields: Any) -> None:
         event = self._event_type(wall_time=time.time(), **fields)
-        with self.path.open("ab") as file:
-            self._writer_type(file).write(event.SerializeToString())
+        record = io.BytesIO()
+        self._writer_type(record).write(event.SerializeToString())
+        _append(self.path, record.getvalue())
 
 
 class Logs:

@@ -1,7 +1,6 @@
 """One kind of agent's part in a rollout."""
 
-from collections.abc import Callable, Iterator
-from itertools import repeat
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -59,10 +58,13 @@ class Lane:
         self._lasts: list[Arrays] = []
         return self._batch
 
-    def actions(self) -> Iterator[Arrays]:
-        """Views of each step's actions in turn."""
-        actions = self._batch.actions
-        return map(dict, map(zip, repeat(list(actions)), zip(*actions.values(), strict=True)))
+    def actions(self) -> list[Arrays]:
+        """Views of each step's actions."""
+        steps: list[Arrays] = [{} for _ in range(self._order.steps)]
+        for name, array in self._batch.actions.items():
+            for step, view in zip(steps, array, strict=True):
+                step[name] = view
+        return steps
 
     def _act_at_random(self, t: int) -> None:
         batch = self._batch
