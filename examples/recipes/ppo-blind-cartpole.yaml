@@ -13,3 +13,4 @@ gamma: 0.98
 gae_lambda: 0.95
 learning_rate: lin_1e-3
 clip_range: lin_0.2
+ent_coef: 0
