@@ -15,6 +15,11 @@ from statistics import median
 from verdicts import Figure, main
 
 COMMAND = [sys.executable, "-m", "samedevice"]
+WEIGHED_COMMAND = """
+import atexit, runpy, memory_use
+atexit.register(lambda: print(memory_use.peak_mib()))
+runpy.run_module("samedevice", run_name="__main__")
+"""
 SOLVED = 475
 
 # The tuned recipe of RL Baselines3 Zoo.
@@ -33,9 +38,9 @@ model.learn(100_000, lambda *_: model.num_timesteps % 256 or sum(returns()) < {S
 """
 
 
-def seconds(words, **variables):
+def seconds(words):
     began = time.perf_counter()
-    subprocess.run(words, check=True, capture_output=True, env=os.environ | variables)
+    subprocess.run(words, check=True, capture_output=True)
     return time.perf_counter() - began
 
 
@@ -62,12 +67,24 @@ def solving():
     yield Figure(f"SB3's seconds to {SOLVED} over ours ({each})", theirs / ours, least=3)
 
 
+def seconds_and_peak(arguments, **variables):
+    words = [sys.executable, "-c", WEIGHED_COMMAND, *arguments]
+    began, here = time.perf_counter(), Path(__file__).parent
+    printed = subprocess.check_output(
+        words, stderr=subprocess.DEVNULL, cwd=here, env=os.environ | variables
+    )
+    return time.perf_counter() - began, float(printed.split()[-1])
+
+
 def compiling():
     for algorithm, env in ("ppo", "CartPole-v1"), ("dqn", "CartPole-v1"), ("sac", "Pendulum-v1"):
         with tempfile.TemporaryDirectory() as folder:
-            words = [*COMMAND, "train", algorithm, env, "--steps", "1001", "--out"]
-            cold, warm = (seconds([*words, f"{folder}/{n}"], NUMBA_CACHE_DIR=folder) for n in "ab")
-        yield f"seconds that {algorithm}'s first run compiles", cold - warm, 20
+            words = ["train", algorithm, env, "--steps", "1001", "--out"]
+            cold, warm = (
+                seconds_and_peak([*words, f"{folder}/{n}"], NUMBA_CACHE_DIR=folder) for n in "ab"
+            )
+        yield f"seconds that {algorithm}'s first run compiles", cold[0] - warm[0], 20
+        yield f"MiB that this adds to a peak of {warm[1]:.0f}", cold[1] - warm[1]
 
 
 def usage():

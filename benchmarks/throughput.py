@@ -3,9 +3,9 @@
     python benchmarks/throughput.py [WORKLOAD ...] [--threads N] [--device D] [--peers rllib sbx]
 
 Each library trains in a process of its own. They take turns in short slices, in shuffled order, so
-that a machine's drift hits all alike. Start-up and a warm-up are left out. On one CPU thread rates
-are per CPU second, and otherwise per wall second. With a CUDA device, the copies and waits of each
-library are also counted, on the simulated GPU.
+that a machine's drift hits all alike. Start-up, compiling and a warm-up are left out. On one CPU
+thread rates are per CPU second, and otherwise per wall second. With a CUDA device, the copies and
+waits of each library are also counted, on the simulated GPU.
 """
 
 import argparse
@@ -17,6 +17,7 @@ import tempfile
 import time
 
 from memory_use import peak_mib
+from verdicts import apart
 from workloads import CONTENDERS, PEER_WORKLOADS, WORKLOADS
 
 MEMORY_TARGET = 1.25
@@ -38,6 +39,11 @@ def serve(contender, name, threads, device, pipe):
             while clock() - began < LEAST_SLICE_SECONDS:
                 steps += train(WORKLOADS[name].slice_steps)
             pipe.send((steps, clock() - began, peak_mib()))
+
+
+def fill_kernel_cache(name):
+    with tempfile.TemporaryDirectory() as folder:
+        CONTENDERS["fused"](name, "cpu", folder)(WARM_UP_STEPS)
 
 
 def compare(contenders, name, rounds, threads, device="cpu"):
@@ -71,6 +77,7 @@ def print_speeds(name, args):
     targets = WORKLOADS[name].targets
     labels = ["sb3", *targets, *(peer for peer in args.peers if name in PEER_WORKLOADS[peer])]
     contenders = {label: CONTENDERS[label] for label in labels}
+    apart(fill_kernel_cache, name)
     results, are_met = compare(contenders, name, args.rounds, args.threads, args.device), True
     for label, (speed, memory) in results.items():
         faster, larger = speed / results["sb3"][0], memory / results["sb3"][1]
@@ -107,7 +114,7 @@ def print_crossings(name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=16)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--peers", nargs="+", default=[], choices=PEER_WORKLOADS)
