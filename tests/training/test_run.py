@@ -2,6 +2,8 @@
 
 import csv
 import signal
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -11,7 +13,7 @@ import samedevice as sd
 from samedevice.storage.logs import CsvLog
 from samedevice.training import evaluation
 from tests.support.envs import Counter, Faulty, Strict
-from tests.support.training import assert_same_weights, small, weights
+from tests.support.training import ROOT, assert_same_weights, small, weights
 
 
 def table(path):
@@ -195,3 +197,15 @@ def test_defaults_follow_the_task_and_never_override_what_was_given():
     assert (options("discrete").n_steps, options("box").n_steps) == (128, 256)
     assert (options("discrete").gae_lambda, options("multidiscrete").gae_lambda) == (0.95, 0.8)
     assert options("box", n_steps=128).n_steps == 128
+
+
+def test_training_with_autograd_loads_no_heavy_module():
+    """Constructing torch.optim.Adam would, and so would giving `backward` a gradient."""
+    script = """
+import sys
+from tests.support.training import ALGORITHMS, small
+for algorithm in ALGORITHMS:
+    small(algorithm, "Pendulum-v1" if algorithm == "SAC" else "CartPole-v1", fused=False).step()
+print(sorted({"sympy", "torch._dynamo", "numba"} & set(sys.modules)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT).strip() == b"[]"

@@ -41,13 +41,13 @@ class Adam:
         self.means = [torch.zeros_like(weights) for weights in self.weights]
         self.squares = [torch.zeros_like(weights) for weights in self.weights]
         self.count = flat.new_zeros(())
-        self._one = flat.new_ones(())  # which PyTorch would otherwise make twice a step
+        self._one = flat.new_ones(())  # a Python 1 would become a new tensor at each step
 
     def backpropagate(self, loss: Tensor) -> None:
         torch._foreach_zero_(self.gradients)
         # Handing a small graph to the GPU's autograd thread takes longer than running it.
         with torch.autograd.set_multithreading_enabled(False):
-            loss.backward(self._one)
+            loss.backward()
 
     def step(self, learning_rate: float, max_grad_norm: float | None) -> None:
         excess = None
