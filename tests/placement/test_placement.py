@@ -10,7 +10,15 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from torch import nn
 
 import samedevice as sd
-from samedevice.placement import choose, download, is_small, resolve, threads_for, upload
+from samedevice.placement import (
+    building_on_host,
+    choose,
+    download,
+    is_small,
+    resolve,
+    threads_for,
+    upload,
+)
 
 Pair = namedtuple("Pair", "left right")
 DTYPES = st.sampled_from([bool, np.uint8, np.int64, np.float32, np.float64])
@@ -102,3 +110,16 @@ def test_torch_gets_the_cores_only_for_a_large_network_that_it_runs(width, in_ke
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(before)
+
+
+def test_a_seed_builds_the_same_weights_on_any_number_of_threads():
+    before, built = torch.get_num_threads(), []
+    try:
+        for threads in 1, 2:
+            torch.set_num_threads(threads)
+            with building_on_host(0):
+                built.append(nn.init.orthogonal_(torch.empty(256, 256)))
+            assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(before)
+    assert torch.equal(*built)

@@ -28,13 +28,15 @@ def seeded_torch(seed: int, device: torch.device) -> Iterator[None]:
 @contextmanager
 def building_on_host(seed: int) -> Iterator[None]:
     """Build layers on the CPU in float32, so that a seed gives the same weights on any device."""
-    dtype = torch.get_default_dtype()
+    dtype, threads = torch.get_default_dtype(), torch.get_num_threads()
     torch.set_default_dtype(torch.float32)
+    torch.set_num_threads(1)  # or an orthogonal matrix would round differently with the cores
     try:
         with HOST, seeded_torch(seed, HOST), torch.enable_grad():
             yield
     finally:
         torch.set_default_dtype(dtype)
+        torch.set_num_threads(threads)
 
 
 @contextmanager
