@@ -28,15 +28,14 @@ def seeded_torch(seed: int, device: torch.device) -> Iterator[None]:
 @contextmanager
 def building_on_host(seed: int) -> Iterator[None]:
     """Build layers on the CPU in float32, so that a seed gives the same weights on any device."""
-    dtype, threads = torch.get_default_dtype(), torch.get_num_threads()
+    dtype = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
-    torch.set_num_threads(1)  # or an orthogonal matrix would round differently with the cores
     try:
-        with HOST, seeded_torch(seed, HOST), torch.enable_grad():
+        # One thread, or an orthogonal matrix would round differently with the number of cores.
+        with HOST, seeded_torch(seed, HOST), torch.enable_grad(), _threads([(torch, 1)]):
             yield
     finally:
         torch.set_default_dtype(dtype)
-        torch.set_num_threads(threads)
 
 
 @contextmanager
@@ -51,7 +50,13 @@ def threads_for(*, small: bool, in_kernels: bool = False) -> Iterator[None]:
         yield
         return
     cores, libraries = torch.get_num_threads(), _blas("scipy.linalg" in sys.modules)
-    wanted = [(torch, 1), *((blas, 1 if small else cores) for blas in libraries)]
+    with _threads([(torch, 1), *((blas, 1 if small else cores) for blas in libraries)]):
+        yield
+
+
+@contextmanager
+def _threads(wanted: list[tuple[Any, int]]) -> Iterator[None]:
+    """Give each library its number of threads."""
     with ExitStack() as restoring:
         for library, threads in wanted:
             if (before := library.get_num_threads()) != threads:
