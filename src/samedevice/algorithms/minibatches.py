@@ -69,7 +69,7 @@ class Minibatches:
         return upload(self.arrays | plans, self._device)
 
     def plans(self, epoch: int) -> Iterator[Arrays]:
-        """The same minibatches for a kernel: their rows of `arrays`, and what is standardised."""
+        """Each minibatch on the host: its rows of `arrays`, and what is standardised."""
         for plan, share in self._plans[epoch]:
             self._peers.share = share
             yield plan
