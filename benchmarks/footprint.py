@@ -64,7 +64,7 @@ def save_full_replay(env, steps):
 
 
 def checkpoint():
-    from samedevice.training.recorder import SECONDS_BETWEEN_CHECKPOINTS
+    from samedevice.runs.logger import SECONDS_BETWEEN_CHECKPOINTS
 
     for name, env, steps in ("CartPole", "CartPole-v1", 1_000_000), ("image", AnyAction, IMAGES):
         seconds, size, memory = apart(save_full_replay, env, steps)

@@ -16,7 +16,7 @@ import minari
 from returns import DIALS, Task, measure
 
 import samedevice as sd
-from samedevice.options.plain_yaml import read_value
+from samedevice.config.plain_yaml import read_value
 
 TARGET = 0.7
 EPISODES = 50

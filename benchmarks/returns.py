@@ -15,8 +15,8 @@ from statistics import median
 from typing import NamedTuple
 
 import samedevice as sd
-from samedevice.options.files import read_options
-from samedevice.options.plain_yaml import read_value
+from samedevice.config.files import read_options
+from samedevice.config.plain_yaml import read_value
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 

@@ -104,7 +104,7 @@ def growth():
 
 def tuning():
     """The same four first trials, with PB2 and left alone. Returns are measured as usual."""
-    from samedevice.cluster.session import Session
+    from samedevice.distributed.session import Session
 
     space = {"learning_rate": "log:1e-5:1e-3", "gamma": "0.9:0.999"}
     with closing(Session(None)), tempfile.TemporaryDirectory() as folder:

@@ -84,7 +84,7 @@ def rllib(name, device, folder, runners=0):
     from ray.rllib.algorithms.dqn import DQNConfig
     from ray.rllib.algorithms.ppo import PPOConfig
 
-    from samedevice.cluster.session import Session
+    from samedevice.distributed.session import Session
 
     Session(None)  # a Ray that stays on this machine
     options, network = WORKLOADS[name].options, {"fcnet_hiddens": [64, 64]}

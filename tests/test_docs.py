@@ -11,8 +11,8 @@ import yaml
 
 import samedevice as sd
 from samedevice.cli.main import COMMANDS, main
-from samedevice.options import BY_ALGORITHM
-from samedevice.options.files import read_options
+from samedevice.config import BY_ALGORITHM
+from samedevice.config.files import read_options
 from tests.support.training import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import samedevice as sd
-from samedevice.storage.manifest import VERSION
+from samedevice.runs.manifest import VERSION
 from tests.support.envs import Strict
 from tests.support.teams import Crew
 from tests.support.training import ROOT, small
@@ -36,7 +36,7 @@ RUNS = {
 
 if __name__ == "__main__":
     for name, (algorithm, env, kwargs, options) in RUNS.items():
-        folder = ROOT / f"tests/storage/stored/v{VERSION}" / name
+        folder = ROOT / f"tests/runs/stored/v{VERSION}" / name
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
             if "imitation" in options:
                 sd.record("random", "demos", env, episodes=2)

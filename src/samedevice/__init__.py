@@ -9,16 +9,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from samedevice.check.findings import audit
+    from samedevice.check.simulator import simulate
     from samedevice.errors import SamedeviceError, SamedeviceWarning
-    from samedevice.findings import audit
+    from samedevice.evaluation.evaluate import evaluate
+    from samedevice.evaluation.record import record
+    from samedevice.loading import load, resume
+    from samedevice.nn.agent import Agent, TeamAgent
     from samedevice.placement import to_device
-    from samedevice.policy.agent import Agent, TeamAgent
-    from samedevice.simulator import simulate
-    from samedevice.trainers import DQN, POCA, PPO, SAC, load, resume
-    from samedevice.trainers.trainer import Trainer
-    from samedevice.training.callbacks import Callback
-    from samedevice.training.demonstrating import record
-    from samedevice.training.evaluation import evaluate
+    from samedevice.runs.callbacks import Callback
+    from samedevice.trainer import DQN, POCA, PPO, SAC, Trainer
     from samedevice.tuning import resume_tuning, trainable, tune
 
 __version__ = "0.1.0"
@@ -47,23 +47,23 @@ __all__ = [
 ]
 
 _HOMES = {
-    "DQN": "trainers",
-    "POCA": "trainers",
-    "PPO": "trainers",
-    "SAC": "trainers",
-    "Agent": "policy.agent",
-    "Callback": "training.callbacks",
+    "DQN": "trainer",
+    "POCA": "trainer",
+    "PPO": "trainer",
+    "SAC": "trainer",
+    "Agent": "nn.agent",
+    "Callback": "runs.callbacks",
     "SamedeviceError": "errors",
     "SamedeviceWarning": "errors",
-    "TeamAgent": "policy.agent",
-    "Trainer": "trainers.trainer",
-    "audit": "findings",
-    "evaluate": "training.evaluation",
-    "load": "trainers",
-    "record": "training.demonstrating",
-    "resume": "trainers",
+    "TeamAgent": "nn.agent",
+    "Trainer": "trainer",
+    "audit": "check.findings",
+    "evaluate": "evaluation.evaluate",
+    "load": "loading",
+    "record": "evaluation.record",
+    "resume": "loading",
     "resume_tuning": "tuning",
-    "simulate": "simulator",
+    "simulate": "check.simulator",
     "to_device": "placement",
     "trainable": "tuning",
     "tune": "tuning",

@@ -1,11 +1,11 @@
 """The parts from which to build an algorithm of your own. See docs/your-algorithm.md."""
 
 from samedevice.algorithms.base import Algorithm
-from samedevice.algorithms.batch import Batch, Sampling
 from samedevice.algorithms.learnable import Clock
 from samedevice.algorithms.minibatches import Minibatches
 from samedevice.algorithms.returns import generalised_advantages
-from samedevice.options import Options
+from samedevice.config import Options
+from samedevice.data.rollout import Batch, Sampling
 
 __all__ = [
     "Algorithm",

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 from samedevice.algorithms.base import Clock
-from samedevice.algorithms.batch import Batch
 from samedevice.algorithms.dqn import action_values
 from samedevice.algorithms.minibatches import deal
 from samedevice.algorithms.optimizer import Adam
 from samedevice.algorithms.ppo import adapted_kl_weight, approximate_kl, clipped_surrogate
 from samedevice.algorithms.returns import generalised_advantages
+from samedevice.data.rollout import Batch
 from tests.support.envs import Counter, Strict
 from tests.support.training import small
 

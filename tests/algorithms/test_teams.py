@@ -10,7 +10,7 @@ import samedevice as sd
 from samedevice.algorithms.learnable import Clock
 from samedevice.algorithms.poca import clipped_errors
 from samedevice.envs.actions import CHOICES
-from samedevice.policy.team_critic import PRESENT
+from samedevice.nn.team_critic import PRESENT
 from tests.support.envs import ACTIONS, Strict
 from tests.support.teams import Crew, Relay, Turns
 from tests.support.training import ROOT, assert_same_weights, assert_stepped_on, small

@@ -170,7 +170,7 @@ def test_max_seconds_ends_an_endless_program_cleanly(capfd):
 
 
 def test_max_seconds_also_ends_a_program_that_will_not_listen(monkeypatch):
-    monkeypatch.setattr("samedevice.checker.program._GRACE_SECONDS", 0.2)
+    monkeypatch.setattr("samedevice.check.program._GRACE_SECONDS", 0.2)
     program = "import signal, time; signal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(600)"
     assert check(program, "--max-seconds", "1") == (0, [])
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from samedevice.nn.layers import ACTIVATIONS
 from samedevice.placement import RoundTrip
-from samedevice.policy.layers import ACTIVATIONS
 from samedevice.training import actor
 from tests.support.envs import ACTIONS, OBSERVATIONS, VECTOR, Strict
 from tests.support.training import assert_same_weights, small

@@ -10,8 +10,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import samedevice as sd
-from samedevice.storage.logs import CsvLog
-from samedevice.training import evaluation
+from samedevice.evaluation import evaluate as evaluation
+from samedevice.runs.logs import CsvLog
 from tests.support.envs import Counter, Faulty, Strict
 from tests.support.training import ROOT, assert_same_weights, small, weights
 

@@ -14,10 +14,10 @@ from ray import tune
 
 import samedevice as sd
 from samedevice.cli.main import main
-from samedevice.cluster.session import Session
-from samedevice.options import PPOOptions
-from samedevice.options.search import Dimension, options_in
-from samedevice.storage.ledger import Ledger
+from samedevice.config import PPOOptions
+from samedevice.config.search import Dimension, options_in
+from samedevice.distributed.session import Session
+from samedevice.runs.trial_history import TrialHistory
 from samedevice.tuning.schedulers import first_configs, perturbed
 from tests.support.envs import Counter, Faulty
 from tests.support.training import COMMON, ON_POLICY, ROOT, assert_same_weights, command
@@ -88,7 +88,7 @@ def test_a_new_config_holds_from_the_first_step_after_an_exploit(local_ray, tmp_
 
 @pytest.mark.parametrize("folder", sorted(STORED.iterdir()), ids=lambda path: path.name)
 def test_ledgers_of_every_format_version_open_and_give_their_lineage(folder):
-    ledger = Ledger.read(folder)
+    ledger = TrialHistory.read(folder)
     with (folder / "schedules.csv").open() as file:
         rows = [(int(r["of_trial"]), int(r["trial"])) for r in csv.DictReader(file)]
     assert [(t, each.trial) for t in range(4) for each in ledger.schedule(t)] == rows
@@ -104,7 +104,7 @@ def test_a_ledger_cannot_point_outside_its_folder(tmp_path):
 
 
 def test_a_resume_keeps_the_rounds_whose_checkpoints_are_gone():
-    ledger = Ledger.read(STORED / "v1")
+    ledger = TrialHistory.read(STORED / "v1")
     ledger.search, ledger.finished = ledger.search.model_copy(update={"scheduler": "none"}), []
     for done in ledger.rounds:
         done.checkpoint = "kept" * ((done.trial, done.round) in [(0, 3), (1, 2)])
@@ -150,7 +150,7 @@ def test_asha_stops_trials_and_searches_what_pbt_cannot(local_ray, tmp_path):
     space = {"learning_rate": "log:1e-5:1e-1", "net_arch": [[4], [8, 8]]}
     options = {k: v for k, v in SMALL.items() if k != "net_arch"} | {"steps": 1500, "rounds": 5}
     sd.tune("ppo", "CartPole-v1", space, scheduler="asha", population=6, out=tmp_path, **options)
-    ledger = Ledger.read(tmp_path)
+    ledger = TrialHistory.read(tmp_path)
     assert 6 <= len(ledger.rounds) < 30 and not ledger.exploits
 
 
@@ -158,7 +158,7 @@ def test_asha_stops_trials_and_searches_what_pbt_cannot(local_ray, tmp_path):
 def test_a_trial_that_diverges_is_replaced(local_ray, tmp_path):
     space, options = {"learning_rate": [1e-3, 1e30]}, {"population": 2, "steps": 256, "rounds": 4}
     result = sd.tune("ppo", "Pendulum-v1", space, scheduler="pbt", out=tmp_path, **SMALL, **options)
-    assert result.exploits and Ledger.read(tmp_path).newest(result.best_trial).steps == 256
+    assert result.exploits and TrialHistory.read(tmp_path).newest(result.best_trial).steps == 256
 
 
 @pytest.mark.slow
@@ -187,7 +187,7 @@ def test_a_search_that_was_stopped_resumes(local_ray, tmp_path, ending, schedule
     assert result.returncode == 0 and "round 10/10" in result.stderr, result.stderr
     assert "Traceback" not in result.stderr
     assert len(list(tmp_path.glob("trials/part-2/trial-0/checkpoint_*"))) <= 4
-    done = [(each.round, each.trial) for each in Ledger.read(tmp_path).rounds]
+    done = [(each.round, each.trial) for each in TrialHistory.read(tmp_path).rounds]
     assert done == [(number, trial) for number in range(1, 11) for trial in range(2)]
     assert sd.resume(tmp_path / "best").steps >= 40_000
 

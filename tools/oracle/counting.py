@@ -6,7 +6,7 @@ from dataclasses import astuple
 import torch
 
 import samedevice as sd
-from samedevice.simulator.state import machine
+from samedevice.check.simulator.state import machine
 from tools.oracle import stub
 
 

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 import samedevice as sd
-from samedevice.findings import naming
+from samedevice.check.findings import naming
 from tools.oracle import verdicts
 from tools.oracle.verdicts import Probes, Score
 

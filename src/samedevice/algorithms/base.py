@@ -7,14 +7,14 @@ from typing import ClassVar
 import numpy as np
 from torch import Tensor, nn
 
-from samedevice.algorithms.batch import Batch, Rollout, Sampling
 from samedevice.algorithms.learnable import Clock, Learnable, OptionsT
+from samedevice.config import Options
+from samedevice.data.rollout import Batch, Rollout, Sampling
 from samedevice.envs.actions import ActionCodec
 from samedevice.kernels.arrays import Model
-from samedevice.options import Options
-from samedevice.policy.network import Policy
-from samedevice.policy.plain import obstacle, plain_view
-from samedevice.policy.spec import HeadKind
+from samedevice.nn.network import Policy
+from samedevice.nn.plain import obstacle, plain_view
+from samedevice.nn.spec import HeadKind
 
 
 class Coach(Learnable[OptionsT], ABC):
@@ -59,7 +59,7 @@ class Algorithm(Learnable[OptionsT], ABC):
         """Raise, with the reason, if the algorithm cannot choose such actions."""
 
     @classmethod
-    def coach(cls, algorithms: list["Algorithm"], seats: list[int]) -> Coach | None:
+    def coach(cls, algorithms: list["Algorithm"], slots: list[int]) -> Coach | None:
         """Build what the kinds share, given how many agents of each an environment has."""
         return None
 

@@ -6,15 +6,15 @@ import numpy as np
 from torch import Tensor
 
 from samedevice.algorithms.base import Algorithm
-from samedevice.algorithms.batch import Batch
 from samedevice.algorithms.learnable import Clock
+from samedevice.data.rollout import Batch
 from samedevice.envs.actions import CHOICES, CONTROLS
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
+from samedevice.nn.memory import STATE, plan_sequences
+from samedevice.nn.network import Policy
+from samedevice.nn.normaliser import Tensors
 from samedevice.placement import upload
-from samedevice.policy.memory import STATE, plan_sequences
-from samedevice.policy.network import Policy
-from samedevice.policy.normaliser import Tensors
 
 MINIBATCH = 128
 

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from samedevice.algorithms.batch import Batch, Sampling
 from samedevice.algorithms.draws import Draw
 from samedevice.algorithms.learnable import Clock
 from samedevice.algorithms.off_policy import Follower, OffPolicyAlgorithm, frozen_copy
+from samedevice.config import DQNOptions
+from samedevice.data.rollout import Batch, Sampling
 from samedevice.envs.actions import CHOICES, ActionCodec
 from samedevice.envs.masks import MASK
 from samedevice.errors import EnvError
-from samedevice.options import DQNOptions
-from samedevice.policy.network import Policy
-from samedevice.policy.normaliser import Tensors
-from samedevice.policy.plain import kernels, plain_view
+from samedevice.nn.network import Policy
+from samedevice.nn.normaliser import Tensors
+from samedevice.nn.plain import kernels, plain_view
 
 # What exploration_fraction is a part of when the run has no stated length.
 ASSUMED_STEPS = 100_000

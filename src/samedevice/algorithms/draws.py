@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from samedevice.policy.normaliser import Tensors
+from samedevice.nn.normaliser import Tensors
 
 
 class Draw(NamedTuple):

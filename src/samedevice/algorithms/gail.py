@@ -10,18 +10,18 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from samedevice.algorithms.base import Algorithm, Coach
-from samedevice.algorithms.batch import Batch, Rollout
 from samedevice.algorithms.learnable import Clock
 from samedevice.algorithms.off_policy import OffPolicyAlgorithm
 from samedevice.algorithms.replay import TERMINAL
+from samedevice.config import ImitationOptions
+from samedevice.data.rollout import Batch, Rollout
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
-from samedevice.options import ImitationOptions
+from samedevice.nn.encoders import DefaultEncoder
+from samedevice.nn.layers import MLP
+from samedevice.nn.network import Policy
+from samedevice.nn.normaliser import VECTOR, Tensors
 from samedevice.placement import download, upload
-from samedevice.policy.encoders import DefaultEncoder
-from samedevice.policy.layers import MLP
-from samedevice.policy.network import Policy
-from samedevice.policy.normaliser import VECTOR, Tensors
 
 ACTION = "action"
 MINIBATCH = 128

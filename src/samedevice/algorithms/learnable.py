@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from samedevice.algorithms.optimizer import Adam
 from samedevice.algorithms.peers import Peers
-from samedevice.options import Options, scheduled_value
+from samedevice.config import Options, scheduled_value
 from samedevice.placement import HOST, download, load_weights, upload
 
 OptionsT = TypeVar("OptionsT", bound=Options)

@@ -6,12 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
-from samedevice.algorithms.batch import Batch
 from samedevice.algorithms.learnable import Learnable
+from samedevice.data.rollout import Batch
 from samedevice.envs.spaces import Arrays
+from samedevice.nn.memory import STATE, plan_sequences
+from samedevice.nn.normaliser import Tensors
 from samedevice.placement import upload
-from samedevice.policy.memory import STATE, plan_sequences
-from samedevice.policy.normaliser import Tensors
 
 ROWS = "rows"
 FIRST_ROWS = "first_rows"

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from samedevice.algorithms.base import Algorithm
-from samedevice.algorithms.batch import Batch, Sampling
 from samedevice.algorithms.draws import Draw, Transitions
 from samedevice.algorithms.learnable import Clock
 from samedevice.algorithms.replay import Replay
+from samedevice.config import ImitationOptions, OffPolicyOptions
+from samedevice.data.rollout import Batch, Sampling
 from samedevice.envs.spaces import Arrays
-from samedevice.options import ImitationOptions, OffPolicyOptions
+from samedevice.nn.normaliser import Tensors
+from samedevice.nn.statistics import Moments
 from samedevice.placement import download
-from samedevice.policy.normaliser import Tensors
-from samedevice.policy.statistics import Moments
 
 OptionsT = TypeVar("OptionsT", bound=OffPolicyOptions)
 Network = TypeVar("Network", bound=nn.Module)

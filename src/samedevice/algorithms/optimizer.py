@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from samedevice.nn.layers import flatten
+from samedevice.nn.plain import kernels
 from samedevice.placement import download, upload
-from samedevice.policy.layers import flatten
-from samedevice.policy.plain import kernels
 
 BETAS = (0.9, 0.999)
 

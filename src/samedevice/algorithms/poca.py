@@ -8,19 +8,19 @@ import torch
 from torch import Tensor
 
 from samedevice.algorithms.base import Algorithm, Coach
-from samedevice.algorithms.batch import Batch, Rollout
 from samedevice.algorithms.learnable import Clock
 from samedevice.algorithms.ppo import PPOAlgorithm
 from samedevice.algorithms.returns import generalised_advantages
+from samedevice.config import POCAOptions
+from samedevice.data.rollout import Batch, Rollout
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
-from samedevice.options import POCAOptions
+from samedevice.nn.memory import STATE
+from samedevice.nn.network import Policy
+from samedevice.nn.normaliser import Tensors
+from samedevice.nn.statistics import RewardScale
+from samedevice.nn.team_critic import PRESENT, TeamCritic
 from samedevice.placement import download, upload
-from samedevice.policy.memory import STATE
-from samedevice.policy.network import Policy
-from samedevice.policy.normaliser import Tensors
-from samedevice.policy.statistics import RewardScale
-from samedevice.policy.team_critic import PRESENT, TeamCritic
 
 BASELINE_WEIGHT = 0.5
 
@@ -36,9 +36,9 @@ class POCAAlgorithm(PPOAlgorithm):
         return False
 
     @classmethod
-    def coach(cls, algorithms: list[Algorithm], seats: list[int]) -> "CentralCritic":
+    def coach(cls, algorithms: list[Algorithm], slots: list[int]) -> "CentralCritic":
         first, policies = algorithms[0], [algorithm.policy for algorithm in algorithms]
-        return CentralCritic(policies, seats, first.n_envs // seats[0], first.options, first.rng)
+        return CentralCritic(policies, slots, first.n_envs // slots[0], first.options, first.rng)
 
     def targets(self, batch: Batch) -> Arrays:
         return {"advantages": batch.estimates["advantages"]}
@@ -64,16 +64,16 @@ class CentralCritic(Coach[POCAOptions]):
     def __init__(
         self,
         policies: list[Policy],
-        seats: list[int],
+        slots: list[int],
         n_envs: int,
         options: POCAOptions,
         rng: np.random.Generator,
     ) -> None:
         super().__init__(options, rng)
         assert options.net_arch is not None
-        self._policies, self._seats = policies, seats
+        self._policies, self._slots = policies, slots
         self.critic = self.networks["critic"] = TeamCritic(
-            policies, sum(seats), options.attention_size, options.net_arch.vf
+            policies, sum(slots), options.attention_size, options.net_arch.vf
         )
         self.reward_scale = RewardScale(n_envs)
 
@@ -82,8 +82,8 @@ class CentralCritic(Coach[POCAOptions]):
         is_cut = rollout.ended & self._by_team([b.truncated for b in rollout.batches]).any(2)
         moments = {
             (kind, name): array
-            for kind, (batch, seats) in enumerate(zip(rollout.batches, self._seats, strict=True))
-            for name, array in _moments(batch, seats, is_cut).items()
+            for kind, (batch, slots) in enumerate(zip(rollout.batches, self._slots, strict=True))
+            for name, array in _moments(batch, slots, is_cut).items()
         }
         teams = upload(moments, self.device)
         old = self._estimate(teams, len(moments[0, PRESENT]))
@@ -105,7 +105,7 @@ class CentralCritic(Coach[POCAOptions]):
         self._fit(teams, old[:count], returns.astype(np.float32).reshape(-1, 1), clock)
 
         advantages = returns[..., None] - old[:count, :-1].reshape(*shape, -1)
-        by_kind = np.split(advantages, np.cumsum(self._seats)[:-1], axis=2)
+        by_kind = np.split(advantages, np.cumsum(self._slots)[:-1], axis=2)
         return [
             replace(batch, estimates=batch.estimates | {"advantages": own.reshape(shape[0], -1)})
             for batch, own in zip(rollout.batches, by_kind, strict=True)
@@ -113,8 +113,8 @@ class CentralCritic(Coach[POCAOptions]):
 
     def _by_team(self, arrays: list[np.ndarray]) -> np.ndarray:
         """From each kind's [T, N] to [T, environments, agents]."""
-        each = zip(arrays, self._seats, strict=True)
-        return np.concatenate([array.reshape(len(array), -1, seats) for array, seats in each], 2)
+        each = zip(arrays, self._slots, strict=True)
+        return np.concatenate([array.reshape(len(array), -1, slots) for array, slots in each], 2)
 
     def _team_rewards(self, rollout: Rollout) -> np.ndarray:
         present = self._by_team([_presence(batch)[:-1] for batch in rollout.batches])
@@ -125,10 +125,10 @@ class CentralCritic(Coach[POCAOptions]):
         return self.reward_scale.scaled(rewards, rollout.ended, self.options.gamma)
 
     def _appraise(self, teams: dict[Any, Tensor], rows: Tensor | slice) -> tuple[Tensor, Tensor]:
-        kinds: list[Tensors] = [{} for _ in self._policies]
+        groups: list[Tensors] = [{} for _ in self._policies]
         for (kind, name), tensor in teams.items():
-            kinds[kind][name] = tensor[rows]
-        return self.critic(self._policies, kinds)
+            groups[kind][name] = tensor[rows]
+        return self.critic(self._policies, groups)
 
     @torch.no_grad()
     def _estimate(self, teams: dict[Any, Tensor], count: int) -> np.ndarray:
@@ -167,7 +167,7 @@ def _presence(batch: Batch) -> np.ndarray:
     return np.ones(batch.starts.shape, bool) if batch.present is None else batch.present
 
 
-def _moments(batch: Batch, seats: int, is_cut: np.ndarray) -> Arrays:
+def _moments(batch: Batch, slots: int, is_cut: np.ndarray) -> Arrays:
     """Return one kind's part in each moment that needs an estimate, as [moments, seats, ...].
 
     These are the steps, the newest observations, and the ends of the episodes that were cut.
@@ -182,11 +182,11 @@ def _moments(batch: Batch, seats: int, is_cut: np.ndarray) -> Arrays:
     for name, array in batch.actions.items():  # a value does not depend on the padding
         columns[name] = np.concatenate([array, np.zeros_like(array[:1])])
 
-    was_cut = batch.truncated.reshape(*is_cut.shape, seats)
+    was_cut = batch.truncated.reshape(*is_cut.shape, slots)
     with_its_team = np.broadcast_to(is_cut[..., None], was_cut.shape)[was_cut]
     moments = {}
     for name, array in columns.items():
-        ends = np.zeros((is_cut.sum(), seats, *array.shape[2:]), array.dtype)
+        ends = np.zeros((is_cut.sum(), slots, *array.shape[2:]), array.dtype)
         if name in lasts:
             ends[was_cut[is_cut]] = lasts[name][with_its_team]
         moments[name] = np.concatenate([array.reshape(-1, *ends.shape[1:]), ends])

@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 
 from samedevice.algorithms.base import Algorithm
-from samedevice.algorithms.batch import Batch, Sampling
 from samedevice.algorithms.learnable import Clock
 from samedevice.algorithms.minibatches import ROWS, Minibatches
 from samedevice.algorithms.returns import generalised_advantages
+from samedevice.config import ClippedOptions, PPOOptions
+from samedevice.data.rollout import Batch, Sampling
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
 from samedevice.kernels.arrays import NO_REALS, LossSettings, Steps
-from samedevice.options import ClippedOptions, PPOOptions
+from samedevice.nn.custom import refreshing, running_norms
+from samedevice.nn.network import Policy
+from samedevice.nn.normaliser import Tensors
+from samedevice.nn.plain import kernels
+from samedevice.nn.statistics import RewardScale
 from samedevice.placement import download
-from samedevice.policy.custom import refreshing, running_norms
-from samedevice.policy.network import Policy
-from samedevice.policy.normaliser import Tensors
-from samedevice.policy.plain import kernels
-from samedevice.policy.statistics import RewardScale
 
 KL_TOLERANCE = 1.5
 # The operator itself: the checks in `F.mse_loss` take longer than it does.

@@ -8,22 +8,22 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from samedevice.algorithms.batch import Batch
 from samedevice.algorithms.draws import Draw, Transitions
 from samedevice.algorithms.peers import Peers
 from samedevice.algorithms.priorities import SumTree
 from samedevice.algorithms.ring import FLAGS, Ring
+from samedevice.config import OffPolicyOptions
+from samedevice.data.rollout import Batch
 from samedevice.envs.actions import CHOICES, CONTROLS
 from samedevice.envs.frames import FrameStack
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
 from samedevice.errors import OptionError
 from samedevice.kernels.arrays import Steps
-from samedevice.options import OffPolicyOptions
+from samedevice.nn.memory import STATE, plan_sequences
+from samedevice.nn.network import Policy
+from samedevice.nn.normaliser import Tensors
 from samedevice.placement import HOST, Columns, require_room
-from samedevice.policy.memory import STATE, plan_sequences
-from samedevice.policy.network import Policy
-from samedevice.policy.normaliser import Tensors
 
 DEFAULT_SIZE = 1_000_000
 DEFAULT_BYTES = 2 * 2**30

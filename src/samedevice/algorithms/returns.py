@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from samedevice.policy.statistics import discounted_sums
+from samedevice.nn.statistics import discounted_sums
 
 
 def generalised_advantages(

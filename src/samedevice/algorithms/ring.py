@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from samedevice.algorithms.batch import Batch
+from samedevice.data.rollout import Batch
 
 FLAGS = ("is_step", "is_first", "is_terminal")
 NO_ROWS = np.empty(0, np.int64)

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from samedevice.algorithms.draws import Draw
 from samedevice.algorithms.learnable import Clock
 from samedevice.algorithms.off_policy import Follower, OffPolicyAlgorithm, frozen_copy
+from samedevice.config import SACOptions
 from samedevice.envs.actions import CHOICES, CONTROLS, NORMAL, ActionCodec
 from samedevice.envs.masks import MASK
 from samedevice.errors import EnvError
-from samedevice.options import SACOptions
-from samedevice.policy.layers import MLP
-from samedevice.policy.network import Features, Policy
-from samedevice.policy.normaliser import Tensors
-from samedevice.policy.plain import gather, kernels, net_of
+from samedevice.nn.layers import MLP
+from samedevice.nn.network import Features, Policy
+from samedevice.nn.normaliser import Tensors
+from samedevice.nn.plain import gather, kernels, net_of
 
 # The share of the greatest possible entropy that discrete choices aim to keep.
 DISCRETE_ENTROPY_SHARE = 0.3

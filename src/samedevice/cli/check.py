@@ -9,9 +9,9 @@ import os
 import sys
 from pathlib import Path
 
-from samedevice.checker.output import print_report, write_json
-from samedevice.checker.program import check_program
-from samedevice.simulator.recording.settings import validate_gpus
+from samedevice.check.output import print_report, write_json
+from samedevice.check.program import check_program
+from samedevice.check.simulator.recording.settings import validate_gpus
 
 _DESCRIPTION = """\
 Run an unmodified PyTorch program on a simulated GPU. It stops where CUDA would stop it, and the

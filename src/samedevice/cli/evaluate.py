@@ -26,7 +26,7 @@ def main(argv: list[str]) -> int:
         flags.setdefault("episodes", 3)
 
     def job() -> None:
-        from samedevice.training.evaluation import evaluate
+        from samedevice.evaluation.evaluate import evaluate
 
         # What an environment prints would spoil the JSON.
         with redirect_stdout(sys.stderr if "json" in flags else sys.stdout):

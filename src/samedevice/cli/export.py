@@ -4,8 +4,8 @@ from pathlib import Path
 
 from samedevice.cli.flags import Parser
 from samedevice.cli.running import run
+from samedevice.config import Options
 from samedevice.errors import OptionError
-from samedevice.options import Options
 
 DESCRIPTION = "Write a run's agent as one ONNX file, with its normaliser, mask and memory inside."
 
@@ -30,8 +30,8 @@ def main(argv: list[str]) -> int:
             raise OptionError(f"{out} is a link. Name the file to write with --out.")
 
     def job() -> None:
-        from samedevice.policy.export import export_onnx
-        from samedevice.trainers import load
+        from samedevice.loading import load
+        from samedevice.nn.export import export_onnx
 
         trust_code = "trust_code" in flags
         agent = load(flags["run"], "cpu", encoder=flags.get("encoder"), trust_code=trust_code)

@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 
 from pydantic.fields import FieldInfo
 
+from samedevice.config.common import ELSEWHERE
+from samedevice.config.files import read_options
+from samedevice.config.plain_yaml import read_value
 from samedevice.errors import OptionError, did_you_mean
-from samedevice.options.common import ELSEWHERE
-from samedevice.options.files import read_options
-from samedevice.options.plain_yaml import read_value
 
 # Taken as they are typed: a folder may well be called 2024 or none.
 TEXT = {"out", "encoder", "demos", "ray_address"}

@@ -3,8 +3,8 @@
 from typing import Any
 
 from samedevice.cli.flags import Parser, option_values
-from samedevice.options import Options
-from samedevice.options.values import parse_count
+from samedevice.config import Options
+from samedevice.config.values import parse_count
 
 CODE = ("env_kwargs", "wrappers", "encoder")
 
@@ -30,7 +30,7 @@ class PlayParser(Parser):
 
 def load_agent(flags: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Return the run's agent, and the arguments that say how it is to play."""
-    from samedevice.trainers import load
+    from samedevice.loading import load
 
     given = option_values({name: flags[name] for name in CODE if name in flags})
     encoder, trust_code = given.pop("encoder", None), "trust_code" in flags

@@ -16,7 +16,7 @@ def main(argv: list[str]) -> int:
     flags = parser.read(argv)
 
     def job() -> None:
-        from samedevice.training.demonstrating import record
+        from samedevice.evaluation.record import record
 
         agent, playing = load_agent(flags)
         print(f"Wrote {flags['out']}: {record(agent, flags['out'], **playing)}")

@@ -35,7 +35,7 @@ def main(argv: list[str]) -> int:
         from samedevice.report.baseline import random_return
         from samedevice.report.page import render
         from samedevice.report.runs import find
-        from samedevice.storage.files import replace_text
+        from samedevice.runs.files import replace_text
 
         measure = partial(random_return, trust_code="trust_code" in flags)
         baseline = (lambda env: "it was turned off.") if "no_baseline" in flags else measure

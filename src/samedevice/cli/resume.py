@@ -5,9 +5,9 @@ from functools import partial
 from samedevice.cli.flags import Parser, naming_lines, with_config
 from samedevice.cli.running import MAX_SIMULATED_GPUS, run, train_to_the_end
 from samedevice.cli.tune import tune_to_the_end
+from samedevice.config import BY_ALGORITHM
+from samedevice.config.search import SearchOptions
 from samedevice.errors import OptionError
-from samedevice.options import BY_ALGORITHM
-from samedevice.options.search import SearchOptions
 
 DESCRIPTION = """\
 Continue a run from its last checkpoint, up to its own --steps unless a new total is given.
@@ -35,8 +35,8 @@ def main(argv: list[str]) -> int:
     options, where = with_config(flags)
 
     def job() -> None:
-        from samedevice.storage.folder import RunFolder
-        from samedevice.trainers import resume
+        from samedevice.loading import resume
+        from samedevice.runs.folder import RunFolder
         from samedevice.tuning import resume_tuning
 
         if RunFolder(folder).is_tuning:

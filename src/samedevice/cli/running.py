@@ -10,11 +10,11 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from samedevice.config import Options
 from samedevice.errors import OptionError, SamedeviceError, SamedeviceWarning
-from samedevice.options import Options
 
 if TYPE_CHECKING:
-    from samedevice.trainers.trainer import Trainer
+    from samedevice.trainer import Trainer
 
 MAX_SIMULATED_GPUS = 16
 
@@ -36,7 +36,7 @@ def run(
         if gpus > MAX_SIMULATED_GPUS:
             raise OptionError(f"--simulate offers cuda:0 to cuda:{MAX_SIMULATED_GPUS - 1}.")
 
-        from samedevice.checker import run_simulated
+        from samedevice.check.job import run_simulated
 
         return run_simulated(job, gpus=gpus, expected=(SamedeviceError,))
 

@@ -7,8 +7,8 @@ from typing import Any
 from samedevice.cli.flags import naming_lines, with_config
 from samedevice.cli.running import command_line, gpus_for, run, train_to_the_end
 from samedevice.cli.training import DEFAULT_STEPS, TrainingParser, new_folder
+from samedevice.config import BY_ALGORITHM
 from samedevice.errors import OptionError
-from samedevice.options import BY_ALGORITHM
 
 DESCRIPTION = f"""\
 Train an agent: by default for {DEFAULT_STEPS:,} steps, in a new folder under runs/.
@@ -39,8 +39,8 @@ def main(argv: list[str]) -> int:
     runs: list[dict[str, Any]] = [{"seed": s, "out": str(Path(out, f"seed-{s}"))} for s in seeds]
 
     def job() -> None:
-        from samedevice.storage.folder import RunFolder
-        from samedevice.trainers.opening import trainer_named
+        from samedevice.loading import trainer_named
+        from samedevice.runs.folder import RunFolder
 
         for folder in (out, *(own["out"] for own in runs)):
             RunFolder(folder).require_unused()

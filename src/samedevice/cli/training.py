@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from samedevice.cli.flags import Parser
+from samedevice.config import BY_ALGORITHM
 from samedevice.errors import OptionError, did_you_mean
-from samedevice.options import BY_ALGORITHM
 
 DEFAULT_STEPS = 100_000
 

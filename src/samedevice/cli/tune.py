@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from samedevice.cli.flags import naming_lines, with_config
 from samedevice.cli.running import command_line, run
 from samedevice.cli.training import DEFAULT_STEPS, TrainingParser, new_folder
+from samedevice.config import BY_ALGORITHM
+from samedevice.config.search import EXAMPLE, SearchOptions, parse_space
 from samedevice.errors import OptionError
-from samedevice.options import BY_ALGORITHM
-from samedevice.options.search import EXAMPLE, SearchOptions, parse_space
 
 if TYPE_CHECKING:
     from samedevice.tuning import Tuning

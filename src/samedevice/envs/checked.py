@@ -20,7 +20,7 @@ from samedevice.envs.observations import LARGEST, UnfitError, not_finite
 from samedevice.errors import EnvError
 
 
-class Seat:
+class AgentSlot:
     """What an agent last saw, its mask, and its episode's totals."""
 
     def __init__(self, action_space: gym.Space, name: str, *, use_masking: bool) -> None:
@@ -66,7 +66,7 @@ class Seat:
         return EnvError(f"{self.name}, at {moment} of episode {self.episodes}: {problem}")
 
 
-class CheckedEnv(Seat):
+class CheckedEnv(AgentSlot):
     """Steps a Gymnasium environment. Exceptions from its own code pass through untouched."""
 
     def __init__(self, env: gym.Env, name: str, *, use_masking: bool) -> None:

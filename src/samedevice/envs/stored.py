@@ -9,9 +9,9 @@ from typing import Any, Self
 import gymnasium as gym
 from pydantic import BaseModel, ConfigDict
 
-from samedevice.envs.recipe import EnvRecipe, inherits, split_wrapper
+from samedevice.config import references
+from samedevice.envs.factory import EnvFactory, inherits, split_wrapper
 from samedevice.errors import RunError
-from samedevice.options import references
 
 TUPLE = "$tuple"
 
@@ -27,17 +27,17 @@ class StoredEnv(BaseModel):
     wrappers: list[Any] | None
 
     @classmethod
-    def of(cls, recipe: EnvRecipe) -> Self:
-        source, kwargs = recipe.source, dict(recipe.kwargs)
+    def of(cls, factory: EnvFactory) -> Self:
+        source, kwargs = factory.source, dict(factory.kwargs)
         if isinstance(source, partial) and not source.args:
             kwargs, source = source.keywords | kwargs, source.func
         spec = source.spec if isinstance(source, gym.Env) else None
         if spec and spec.id in gym.registry and not spec.additional_wrappers:
             limit = {"max_episode_steps": spec.max_episode_steps} if spec.max_episode_steps else {}
             source, kwargs = spec.id, {**spec.kwargs, **limit}
-        wrappers = [_describe_wrapper(wrapper) for wrapper in recipe.wrappers]
+        wrappers = [_describe_wrapper(wrapper) for wrapper in factory.wrappers]
         return cls(
-            name=recipe.name,
+            name=factory.name,
             source=references.name_of(source),
             kwargs=_as_json(kwargs),
             wrappers=None if None in wrappers else _as_json(wrappers),
@@ -47,18 +47,18 @@ class StoredEnv(BaseModel):
     def needs_trust(self) -> bool:
         return ":" in (self.source or "") or bool(self.wrappers) or _names_a_file(self.kwargs)
 
-    def recipe(
+    def factory(
         self,
         env: Any = None,
         kwargs: Mapping[str, Any] | None = None,
         wrappers: Sequence[Any] | None = None,
         *,
         trust_code: bool,
-    ) -> EnvRecipe:
+    ) -> EnvFactory:
         """As `EnvRecipe.amended`, but a stored part that is code needs trust."""
         at_stake = self.kwargs != {} and kwargs is None, self.wrappers != [] and wrappers is None
         if not inherits(env, self.name, *at_stake):
-            return EnvRecipe(env, kwargs or {}, wrappers or ())
+            return EnvFactory(env, kwargs or {}, wrappers or ())
 
         def stored(option: str, value: Any, is_code: bool) -> Any:
             flag = f"--{option.replace('_', '-')} ({option}= in Python)"
@@ -81,7 +81,7 @@ class StoredEnv(BaseModel):
             kwargs = {**stored("env_kwargs", kept, _names_a_file(kept)), **(kwargs or {})}
         if wrappers is None:
             wrappers = stored("wrappers", self.wrappers, bool(self.wrappers))
-        return EnvRecipe(env, kwargs, wrappers)
+        return EnvFactory(env, kwargs, wrappers)
 
 
 def _describe_wrapper(wrapper: Any) -> Any:

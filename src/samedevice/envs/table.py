@@ -7,28 +7,33 @@ from typing import Any
 import numpy as np
 
 from samedevice.envs.actions import ActionCodec
-from samedevice.envs.checked import Seat
+from samedevice.envs.base import PolicyGroup, View
+from samedevice.envs.checked import AgentSlot
 from samedevice.envs.frames import FrameStack
-from samedevice.envs.layout import Kind, View
 from samedevice.envs.masks import MASK, branches_are_open, check_open, find_masks
 from samedevice.envs.observations import REAL, ObservationCodec, UnfitError, check_keys
 from samedevice.envs.spaces import Arrays
 
 
-class Table:
+class ObservationBuffer:
     def __init__(
-        self, kind: Kind, seats: Sequence[Seat], frame_stack: int, *, has_gaps: bool = False
+        self,
+        kind: PolicyGroup,
+        slots: Sequence[AgentSlot],
+        frame_stack: int,
+        *,
+        has_gaps: bool = False,
     ) -> None:
         """With `has_gaps`, a row is empty until it is observed, and can be vacated."""
-        self._seats, self._masked = seats, kind.masked
+        self._slots, self._masked = slots, kind.masked
         self._codec = ObservationCodec(kind.observation_space)
         self._actions = ActionCodec(kind.action_space)
         self._blank = self._codec.blank()
         if kind.masked:
             self._blank[MASK] = np.ones((1, self._actions.mask_width), bool)
-        self._latest = {name: row.repeat(len(seats), 0) for name, row in self._blank.items()}
+        self._latest = {name: row.repeat(len(slots), 0) for name, row in self._blank.items()}
         self._frames = FrameStack(self._latest, frame_stack)
-        self.view = View(self._frames.arrays, np.zeros(len(seats), bool) if has_gaps else None)
+        self.view = View(self._frames.arrays, np.zeros(len(slots), bool) if has_gaps else None)
         self._is_stacked, self._has_checked_keys = frame_stack > 1, False
         space = kind.observation_space
         is_plain = self._codec.is_one_vector and not (kind.masked or has_gaps or self._is_stacked)
@@ -44,7 +49,7 @@ class Table:
         return self._actions.decode(actions) if self._actions.allows(actions, masks) else None
 
     def observe(self, row: int, *, first: bool = False, last: bool = False) -> None:
-        seat = self._seats[row]
+        seat = self._slots[row]
         seen = seat.observation
         # The commonest case, one vector as declared and nothing else, needs no taking apart.
         if (
@@ -100,10 +105,10 @@ class Table:
     def check(self) -> None:
         """Judge all rows at once, and look for the culprit only if there is one."""
         if not self._codec.fits(self._latest):
-            for row in range(len(self._seats)):
+            for row in range(len(self._slots)):
                 self._check_observation(row)
         if self._masked and not branches_are_open(self._latest[MASK], self._actions).all():
-            for seat, mask in zip(self._seats, self._latest[MASK], strict=True):
+            for seat, mask in zip(self._slots, self._latest[MASK], strict=True):
                 try:
                     check_open(mask, self._actions)
                 except UnfitError as error:
@@ -114,7 +119,7 @@ class Table:
             if not self._codec.fits(self._latest):
                 self._codec.check(self._latest, row)
         except UnfitError as error:
-            raise self._seats[row].fault(error) from None
+            raise self._slots[row].fault(error) from None
 
     def digest(self, rows: slice) -> str:
         """Stands for what these rows show, to tell whether a replay has led to the same."""

@@ -8,15 +8,15 @@ from typing import Any, Self
 import gymnasium as gym
 import numpy as np
 
-from samedevice.envs.layout import Copy, Layout, View
-from samedevice.envs.recipe import EnvRecipe
+from samedevice.config import Options
+from samedevice.envs.base import EnvSpec, SubEnv, View
+from samedevice.envs.factory import EnvFactory
 from samedevice.envs.spaces import Arrays
-from samedevice.envs.table import Table
-from samedevice.options import Options
+from samedevice.envs.table import ObservationBuffer
 
 
 @dataclass
-class Tape:
+class EpisodeLog:
     seed: int | None
     generator: dict[str, Any] | None
     """The state of `np_random` before a reset that had no seed."""
@@ -62,22 +62,22 @@ class Tape:
 class TapedGroup(ABC):
     """Copies in this process, each of which keeps a tape and can be rebuilt from one."""
 
-    layout: Layout
+    spec: EnvSpec
     views: list[View]
     _players: Sequence[Any]
     """For each copy, a `CheckedEnv` or a `CheckedTeam`."""
-    _tables: list[Table]
-    _tapes: list[Tape]
+    _tables: list[ObservationBuffer]
+    _tapes: list[EpisodeLog]
 
-    def __init__(self, recipe: EnvRecipe, copies: Sequence[Copy], options: Options) -> None:
-        self._recipe, self._copies, self._options = recipe, copies, options
+    def __init__(self, factory: EnvFactory, copies: Sequence[SubEnv], options: Options) -> None:
+        self._factory, self._copies, self._options = factory, copies, options
 
     @abstractmethod
     def _restart(self, copy: int) -> None:
         """Begin an episode from a seed."""
 
     @abstractmethod
-    def _replay(self, copy: int, tape: Tape) -> bool:
+    def _replay(self, copy: int, tape: EpisodeLog) -> bool:
         """Return whether the tape could be played to its end."""
 
     def set_options(self, options: Options) -> None:
@@ -90,7 +90,7 @@ class TapedGroup(ABC):
 
     def close(self) -> None:
         for player in self._players:
-            self._recipe.close(player.env)
+            self._factory.close(player.env)
 
     def state(self) -> list[dict[str, Any]]:
         return [
@@ -102,7 +102,7 @@ class TapedGroup(ABC):
         options, rebuilt = self._options, []
         for copy, (player, saved) in enumerate(zip(self._players, state, strict=True)):
             player.episodes = saved["episodes"] - 1
-            tape = self._tapes[copy] = Tape.from_state(saved["tape"])
+            tape = self._tapes[copy] = EpisodeLog.from_state(saved["tape"])
             rebuilt.append(
                 options.env_replay != "off"
                 and tape.steps is not None
@@ -122,8 +122,8 @@ class TapedGroup(ABC):
         return [self._players[copy].tally.total_reward, *seen]
 
     def _rows(self, kind: int, copy: int) -> slice:
-        seats = self.layout.kinds[kind].seats
-        return slice(copy * seats, (copy + 1) * seats)
+        slots = self.spec.groups[kind].slots
+        return slice(copy * slots, (copy + 1) * slots)
 
     def _check(self) -> None:
         for table in self._tables:

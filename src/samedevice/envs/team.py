@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from samedevice.envs.checked import Seat
+from samedevice.config import Options
+from samedevice.envs.base import EnvSpec, EpisodeEnd, PolicyGroup, SubEnv
+from samedevice.envs.checked import AgentSlot
 from samedevice.envs.episodes import Tally, team_info
-from samedevice.envs.layout import Copy, Ending, Kind, Layout
+from samedevice.envs.factory import EnvFactory
 from samedevice.envs.masks import declares_mask
-from samedevice.envs.recipe import EnvRecipe
 from samedevice.envs.spaces import Arrays
-from samedevice.envs.table import Table
-from samedevice.envs.tape import Tape, TapedGroup
+from samedevice.envs.table import ObservationBuffer
+from samedevice.envs.tape import EpisodeLog, TapedGroup
 from samedevice.errors import EnvError
-from samedevice.options import Options
 
 
 class Turn(NamedTuple):
@@ -31,8 +31,8 @@ class CheckedTeam:
 
     def __init__(self, env: Any, name: str, *, use_masking: bool) -> None:
         self.env, self.name = env, name
-        self.seats = {
-            agent: Seat(env.action_space(agent), f"{agent} in {name}", use_masking=use_masking)
+        self.slots = {
+            agent: AgentSlot(env.action_space(agent), f"{agent} in {name}", use_masking=use_masking)
             for agent in env.possible_agents
         }
         self.present: list[Any] = []
@@ -42,7 +42,7 @@ class CheckedTeam:
 
     def reset(self, seed: int) -> None:
         self.tally, self.episodes = Tally(), self.episodes + 1
-        for seat in self.seats.values():
+        for seat in self.slots.values():
             seat.tally, seat.episodes = self.tally, self.episodes
         result = self.env.reset(seed=seed)
         self._observations, self._infos = self._dicts(result, "reset()", "observations, infos")
@@ -65,7 +65,7 @@ class CheckedTeam:
         staying, turns = set(self.present), {}
         self.tally.length += 1  # so that a fault names this step
         for agent in acted:
-            reward = self.seats[agent].checked_reward(rewards.get(agent, 0.0))
+            reward = self.slots[agent].checked_reward(rewards.get(agent, 0.0))
             is_cut = bool(truncations.get(agent)) and not terminations.get(agent)
             has_left = is_done(agent) or agent not in staying
             turns[agent] = Turn(reward, has_left and not is_cut, is_cut)
@@ -77,9 +77,9 @@ class CheckedTeam:
 
     def _show(self, agents: Sequence[Any]) -> None:
         for agent in agents:
-            if agent not in self.seats:
+            if agent not in self.slots:
                 raise EnvError(f"{self.name} has the agent {agent!r}, but not in possible_agents.")
-            seat = self.seats[agent]
+            seat = self.slots[agent]
             if agent not in self._observations:
                 raise seat.fault("the agent is present, but was given no observation.")
             seat.observation, seat.info = self._observations[agent], self._infos.get(agent)
@@ -96,66 +96,66 @@ class CheckedTeam:
 
 def kinds_of_agents(env: Any) -> list[list[Any]]:
     """Sort the possible agents into those with equal spaces."""
-    kinds: list[tuple[tuple[Any, Any], list[Any]]] = []
+    groups: list[tuple[tuple[Any, Any], list[Any]]] = []
     for agent in env.possible_agents:
         own = env.observation_space(agent), env.action_space(agent)
-        if not any(own == spaces for spaces, _ in kinds):
-            kinds.append((own, []))
-        next(agents for spaces, agents in kinds if spaces == own).append(agent)
-    return [agents for _, agents in kinds]
+        if not any(own == spaces for spaces, _ in groups):
+            groups.append((own, []))
+        next(agents for spaces, agents in groups if spaces == own).append(agent)
+    return [agents for _, agents in groups]
 
 
 class TeamGroup(TapedGroup):
     """Every reset gets a seed, because PettingZoo has no generator in a standard place."""
 
     def __init__(
-        self, recipe: EnvRecipe, envs: Sequence[Any], copies: Sequence[Copy], options: Options
+        self, factory: EnvFactory, envs: Sequence[Any], copies: Sequence[SubEnv], options: Options
     ) -> None:
-        name = recipe.name_for(envs[0])
+        name = factory.name_for(envs[0])
         self._players = self._teams = [
             CheckedTeam(env, copy.name(name), use_masking=options.use_masking)
             for env, copy in zip(envs, copies, strict=True)
         ]
-        super().__init__(recipe, copies, options)
+        super().__init__(factory, copies, options)
         for team, copy in zip(self._teams, copies, strict=True):
             team.reset(copy.first_seed)
-        self._tapes = [Tape(copy.first_seed, None) for copy in copies]
+        self._tapes = [EpisodeLog(copy.first_seed, None) for copy in copies]
 
         by_kind = kinds_of_agents(envs[0])
-        self.layout = Layout(name, len(envs), tuple(map(self._describe, by_kind)))
+        self.spec = EnvSpec(name, len(envs), tuple(map(self._describe, by_kind)))
         self._places = {
             agent: (kind, seat, len(agents))
             for kind, agents in enumerate(by_kind)
             for seat, agent in enumerate(agents)
         }
         self._tables = [
-            Table(
+            ObservationBuffer(
                 kind,
-                [team.seats[agent] for team in self._teams for agent in agents],
+                [team.slots[agent] for team in self._teams for agent in agents],
                 options.frame_stack,
                 has_gaps=True,
             )
-            for kind, agents in zip(self.layout.kinds, by_kind, strict=True)
+            for kind, agents in zip(self.spec.groups, by_kind, strict=True)
         ]
         self.views = [table.view for table in self._tables]
         for number in range(len(envs)):
             self._seat_afresh(number)
         self._check()
 
-    def _describe(self, agents: list[Any]) -> Kind:
+    def _describe(self, agents: list[Any]) -> PolicyGroup:
         team = self._teams[0]
-        space, seat = team.env.observation_space(agents[0]), team.seats[agents[0]]
+        space, seat = team.env.observation_space(agents[0]), team.slots[agents[0]]
         # A kind that joins later is taken to be masked as the others are.
         judged = [agent for agent in agents if agent in team.present] or team.present
-        is_masked = declares_mask(space) or any(team.seats[a].mask() is not None for a in judged)
+        is_masked = declares_mask(space) or any(team.slots[a].mask() is not None for a in judged)
         names = tuple(map(str, agents))
-        return Kind(space, seat.actions.space, seat.use_masking and is_masked, names)
+        return PolicyGroup(space, seat.actions.space, seat.use_masking and is_masked, names)
 
     def _place(self, copy: int, agent: Any) -> tuple[int, int]:
-        kind, seat, seats = self._places[agent]
-        return kind, copy * seats + seat
+        kind, seat, slots = self._places[agent]
+        return kind, copy * slots + seat
 
-    def step(self, actions: Sequence[Arrays], rewards: Sequence[np.ndarray]) -> list[Ending]:
+    def step(self, actions: Sequence[Arrays], rewards: Sequence[np.ndarray]) -> list[EpisodeEnd]:
         decoded = [table.decode(each) for table, each in zip(self._tables, actions, strict=True)]
         by_copy = {
             f"{kind}/{name}": array.reshape(len(self._teams), -1, array.shape[1])
@@ -179,7 +179,7 @@ class TeamGroup(TapedGroup):
         self._check()
         return endings
 
-    def _follow(self, copy: int, turns: Mapping[Any, Turn]) -> list[Ending]:
+    def _follow(self, copy: int, turns: Mapping[Any, Turn]) -> list[EpisodeEnd]:
         """Bring the tables up to date with a step, and return who has left."""
         endings, stayed = [], set()
         # In the order of the rows, which is how a batch lists its last observations.
@@ -188,7 +188,7 @@ class TeamGroup(TapedGroup):
             table = self._tables[kind]
             if turn.terminated or turn.truncated:
                 last = table.observe_last(row, terminated=False) if turn.truncated else None
-                endings.append(Ending(kind, row, last, None))
+                endings.append(EpisodeEnd(kind, row, last, None))
                 table.vacate(row)
             else:
                 stayed.add(agent)
@@ -206,11 +206,11 @@ class TeamGroup(TapedGroup):
     def _restart(self, copy: int) -> None:
         team = self._teams[copy]
         seed = self._copies[copy].seed(team.episodes)
-        self._tapes[copy] = Tape(seed, None)
+        self._tapes[copy] = EpisodeLog(seed, None)
         team.reset(seed)
         self._seat_afresh(copy)
 
-    def _replay(self, copy: int, tape: Tape) -> bool:
+    def _replay(self, copy: int, tape: EpisodeLog) -> bool:
         team = self._teams[copy]
         team.reset(tape.seed or 0)
         self._seat_afresh(copy)

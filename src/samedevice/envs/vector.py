@@ -8,43 +8,47 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
-from samedevice.envs.checked import Seat
-from samedevice.envs.layout import Copy, Ending, Kind, Layout
-from samedevice.envs.recipe import EnvRecipe
+from samedevice.config import Options
+from samedevice.envs.base import EnvSpec, EpisodeEnd, PolicyGroup, SubEnv
+from samedevice.envs.checked import AgentSlot
+from samedevice.envs.factory import EnvFactory
 from samedevice.envs.spaces import Arrays
-from samedevice.envs.table import Table
-from samedevice.options import Options
+from samedevice.envs.table import ObservationBuffer
 
 
 class VectorGroup:
     """In next-step mode, the step in which a copy resets is a gap: no agent is present in it."""
 
-    def __init__(self, recipe: EnvRecipe, env: VectorEnv, first: Copy, options: Options) -> None:
-        self._recipe, self._env, self._first = recipe, env, first
+    def __init__(
+        self, factory: EnvFactory, env: VectorEnv, first: SubEnv, options: Options
+    ) -> None:
+        self._factory, self._env, self._first = factory, env, first
         # The attribute comes first, because copies of one class can share their metadata.
         mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
-        name = recipe.name_for(env)
-        self._seats = [
-            Seat(env.single_action_space, f"{name} (copy {row})", use_masking=options.use_masking)
+        name = factory.name_for(env)
+        self._slots = [
+            AgentSlot(
+                env.single_action_space, f"{name} (copy {row})", use_masking=options.use_masking
+            )
             for row in range(env.num_envs)
         ]
         self._reset()
-        self._ask_for_masks = _mask_method(env) if self._seats[0].use_masking else None
+        self._ask_for_masks = _mask_method(env) if self._slots[0].use_masking else None
         self._masks: list[Any] = []
         self._refresh_masks()
-        for row, seat in enumerate(self._seats if self._ask_for_masks else ()):
+        for row, seat in enumerate(self._slots if self._ask_for_masks else ()):
             seat.ask_for_mask = partial(self._masks.__getitem__, row)
 
-        masked = self._seats[0].mask() is not None
-        kind = Kind(env.single_observation_space, env.single_action_space, masked)
-        self.layout = Layout(name, env.num_envs, (kind,), is_vector=True)
+        masked = self._slots[0].mask() is not None
+        kind = PolicyGroup(env.single_observation_space, env.single_action_space, masked)
+        self.spec = EnvSpec(name, env.num_envs, (kind,), is_vector=True)
         has_gaps = self._mode is AutoresetMode.NEXT_STEP
-        self._table = Table(kind, self._seats, options.frame_stack, has_gaps=has_gaps)
+        self._table = ObservationBuffer(kind, self._slots, options.frame_stack, has_gaps=has_gaps)
         self.views = [self._table.view]
         self._observe_firsts(np.ones(env.num_envs, bool))
 
-    def step(self, actions: Sequence[Arrays], rewards: Sequence[np.ndarray]) -> list[Ending]:
+    def step(self, actions: Sequence[Arrays], rewards: Sequence[np.ndarray]) -> list[EpisodeEnd]:
         env, table, space = self._env, self._table, self._env.single_action_space
         joined = concatenate(
             space, table.decode(actions[0]), create_empty_array(space, env.num_envs)
@@ -68,7 +72,7 @@ class VectorGroup:
                 table.observe(row)
                 continue
             last = table.observe_last(row, terminated=bool(terminated[row]))
-            endings.append(Ending(0, row, last, seat.tally.episode()))
+            endings.append(EpisodeEnd(0, row, last, seat.tally.episode()))
             seat.observation, seat.info = seen
             seat.begin_episode()
             if present is not None:
@@ -80,9 +84,9 @@ class VectorGroup:
         self._observe_firsts(begun)
         return endings
 
-    def _by_row(self, observations: Any, info: Any) -> list[tuple[Seat, tuple[Any, Any]]]:
+    def _by_row(self, observations: Any, info: Any) -> list[tuple[AgentSlot, tuple[Any, Any]]]:
         rows = enumerate(iterate(self._env.observation_space, observations))
-        return [(self._seats[row], (each, _info_of(info, row))) for row, each in rows]
+        return [(self._slots[row], (each, _info_of(info, row))) for row, each in rows]
 
     def _show(self, observations: Any, info: Any) -> None:
         for seat, seen in self._by_row(observations, info):
@@ -98,31 +102,31 @@ class VectorGroup:
             self._masks[:] = self._ask_for_masks()
 
     def _reset(self) -> None:
-        seed = self._first.seed(sum(seat.episodes for seat in self._seats))
-        for seat in self._seats:
+        seed = self._first.seed(sum(seat.episodes for seat in self._slots))
+        for seat in self._slots:
             seat.begin_episode()
         self._show(*self._env.reset(seed=seed))
 
     def restart(self) -> None:
         self._reset()
         self._refresh_masks()
-        self._observe_firsts(np.ones(len(self._seats), bool))
+        self._observe_firsts(np.ones(len(self._slots), bool))
 
     def set_options(self, options: Options) -> None:
         """Nothing that can change concerns a vector environment."""
 
     def state(self) -> list[dict[str, Any]]:
-        return [{"episodes": seat.episodes} for seat in self._seats]
+        return [{"episodes": seat.episodes} for seat in self._slots]
 
     def restore(self, state: list[dict[str, Any]]) -> list[bool]:
         """Its copies cannot be replayed one by one."""
-        for seat, saved in zip(self._seats, state, strict=True):
+        for seat, saved in zip(self._slots, state, strict=True):
             seat.episodes = saved["episodes"]
         self.restart()
         return [False] * len(state)
 
     def close(self) -> None:
-        self._recipe.close(self._env)
+        self._factory.close(self._env)
 
 
 def _info_of(info: Mapping[str, Any], row: int) -> dict[str, Any]:

@@ -16,13 +16,13 @@ from typing import Any
 
 import numpy as np
 
-from samedevice.envs.layout import Copy, Ending, Envs, Layout, View, spans
+from samedevice.config import Options
+from samedevice.envs.base import EnvSpec, EpisodeEnd, SubEnv, VecEnv, View, spans
+from samedevice.envs.factory import EnvFactory
 from samedevice.envs.opening import open_here
-from samedevice.envs.parcel import Parcel, Replier
-from samedevice.envs.recipe import EnvRecipe
+from samedevice.envs.pickling import CloudpickleWrapper, Replier
 from samedevice.envs.spaces import Arrays
 from samedevice.errors import EnvError, Restarts
-from samedevice.options import Options
 
 # Imports can take long on a busy machine, whatever a step may take.
 LEAST_SECONDS_TO_START = 120.0
@@ -33,13 +33,13 @@ class WorkerReplaced(Exception):
     """The step has no result. Episodes have to be restarted."""
 
 
-def open_envs(recipe: EnvRecipe, copies: Sequence[Copy], options: Options) -> Envs:
-    return (WorkerGroup if options.workers else open_here)(recipe, copies, options)
+def open_envs(factory: EnvFactory, copies: Sequence[SubEnv], options: Options) -> VecEnv:
+    return (AsyncVectorEnv if options.workers else open_here)(factory, copies, options)
 
 
-class WorkerGroup:
-    def __init__(self, recipe: EnvRecipe, copies: Sequence[Copy], options: Options) -> None:
-        self._parcel = Parcel.of(f"the environment {recipe.name}", recipe.portable())
+class AsyncVectorEnv:
+    def __init__(self, factory: EnvFactory, copies: Sequence[SubEnv], options: Options) -> None:
+        self._parcel = CloudpickleWrapper.of(f"the environment {factory.name}", factory.portable())
         self._copies, self._options = copies, options
         self._spans = spans(len(copies), options.workers)
         self._restarts, self._has_replaced = Restarts(), False
@@ -51,19 +51,19 @@ class WorkerGroup:
             layouts, views = zip(
                 *(worker.started(options) for worker in self._workers), strict=True
             )
-            self.layout = Layout.joined(layouts)
+            self.spec = EnvSpec.joined(layouts)
         except BaseException:
             self.close()
             raise
         self.views = [_joined(parts) for parts in zip(*views, strict=True)]
-        seats = [kind.seats for kind in self.layout.kinds]
-        self._rows = [[slice(s.start * n, s.stop * n) for n in seats] for s in self._spans]
+        slots = [kind.slots for kind in self.spec.groups]
+        self._rows = [[slice(s.start * n, s.stop * n) for n in slots] for s in self._spans]
 
     def _start(self, span: slice, life: int) -> "_Worker":
         copies = [copy.reborn(life) for copy in self._copies[span]]
         return _Worker(self._parcel, copies, self._options)
 
-    def step(self, actions: Sequence[Arrays], rewards: Sequence[np.ndarray]) -> list[Ending]:
+    def step(self, actions: Sequence[Arrays], rewards: Sequence[np.ndarray]) -> list[EpisodeEnd]:
         shares = (  # made one by one, so that the first worker need not wait for the last's
             [_packed(own, at) for own, at in zip(actions, rows, strict=True)] for rows in self._rows
         )
@@ -71,7 +71,7 @@ class WorkerGroup:
         for rows, (earned, ended) in zip(self._rows, self._ask("step", shares), strict=True):
             for whole, part, at in zip(rewards, earned, rows, strict=True):
                 whole[at] = part
-            endings += [each._replace(row=each.row + rows[each.kind].start) for each in ended]
+            endings += [each._replace(row=each.row + rows[each.group].start) for each in ended]
         return endings
 
     def restart(self) -> None:
@@ -153,7 +153,9 @@ def _joined(parts: Sequence[View]) -> View:
 class _Worker:
     """This process's end of one worker."""
 
-    def __init__(self, parcel: Parcel[EnvRecipe], copies: list[Copy], options: Options) -> None:
+    def __init__(
+        self, parcel: CloudpickleWrapper[EnvFactory], copies: list[SubEnv], options: Options
+    ) -> None:
         first, last = copies[0].number, copies[-1].number
         which = f"copy {first}" if first == last else f"copies {first} to {last}"
         self.name = f"the worker of environment {which}"
@@ -176,7 +178,7 @@ class _Worker:
         code = self.process.exitcode or 0
         return f"signal {-code}" if code < 0 else f"exit status {code}"
 
-    def started(self, options: Options) -> tuple[Layout, list[View]]:
+    def started(self, options: Options) -> tuple[EnvSpec, list[View]]:
         reply = self.receive(max(options.worker_timeout, LEAST_SECONDS_TO_START))
         if reply is None:
             self.process.join(SECONDS_TO_CLOSE)
@@ -259,14 +261,14 @@ def _end_with_parent() -> None:
 
 
 class _Server:
-    envs: Envs
+    envs: VecEnv
 
     def answer(self, method: str, argument: Any) -> tuple[Any, list[tuple[Any, ...]]]:
         answer: Any
         if method == "open":
             parcel, copies, options = argument
             self.envs = open_here(parcel.open(), copies, options)
-            answer = self.envs.layout
+            answer = self.envs.spec
         elif method == "step":
             actions = [*map(_unpacked, argument)]
             rewards = [np.empty(len(next(iter(own.values())))) for own in actions]

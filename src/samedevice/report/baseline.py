@@ -5,8 +5,8 @@ from statistics import fmean
 from time import monotonic
 
 from samedevice.envs.stored import StoredEnv
-from samedevice.training.evaluation import PERIODIC_MAX_STEPS
-from samedevice.training.players import Stage, choosing_at_random
+from samedevice.evaluation.eval_env import Stage, choosing_at_random
+from samedevice.evaluation.evaluate import PERIODIC_MAX_STEPS
 
 EPISODES = 100
 # A slow environment plays fewer episodes.

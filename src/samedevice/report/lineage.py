@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from samedevice.options.search import LOG
+from samedevice.config.search import LOG
 from samedevice.report.charts import Line, figure, key, plot
 from samedevice.report.markup import Markup, number, table, tag
-from samedevice.storage.ledger import Ledger, Round
+from samedevice.runs.trial_history import Ledger, Round
 
 WIDE = (1100, 320)
 

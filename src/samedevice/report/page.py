@@ -12,7 +12,7 @@ from samedevice.report.charts import figure, key, over_seeds, plot
 from samedevice.report.lineage import WIDE, tuning_section
 from samedevice.report.markup import Markup, number, table, tag
 from samedevice.report.runs import Group
-from samedevice.storage.ledger import Ledger
+from samedevice.runs.trial_history import Ledger
 
 Baseline = Callable[[StoredEnv], float | str]
 """Gives the mean return of random legal actions, or why there is none."""

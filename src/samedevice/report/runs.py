@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from samedevice.errors import RunError
-from samedevice.storage.folder import TABLES, RunFolder
-from samedevice.storage.ledger import Ledger
-from samedevice.storage.logs import read_table
-from samedevice.storage.manifest import Manifest
+from samedevice.runs.folder import TABLES, RunFolder
+from samedevice.runs.logs import read_table
+from samedevice.runs.manifest import Manifest
+from samedevice.runs.trial_history import Ledger
 
 # How far below a folder that was named runs are looked for.
 DEPTH = 3

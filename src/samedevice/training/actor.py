@@ -4,13 +4,13 @@ from functools import partial
 
 import numpy as np
 
-from samedevice.algorithms.batch import Batch
+from samedevice.data.rollout import Batch
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
+from samedevice.nn.memory import STATE
+from samedevice.nn.network import Policy
+from samedevice.nn.normaliser import Tensors
 from samedevice.placement import RoundTrip
-from samedevice.policy.memory import STATE
-from samedevice.policy.network import Policy
-from samedevice.policy.normaliser import Tensors
 
 OUTPUTS = "outputs"
 FEATURES = "features"

@@ -7,19 +7,19 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from samedevice.algorithms.batch import Rollout, Sampling
-from samedevice.envs.layout import Envs, Layout
+from samedevice.config import Options
+from samedevice.data.rollout import Rollout, Sampling
+from samedevice.envs.base import EnvSpec, VecEnv
 from samedevice.envs.workers import WorkerReplaced
-from samedevice.options import Options
+from samedevice.nn.network import AnyPolicy
 from samedevice.placement import choose, copy_weights, move
-from samedevice.policy.network import AnyPolicy
 from samedevice.training.lane import Lane
 
 
 class Collector(Protocol):
     """Steps the environments, here or elsewhere. One call runs at a time."""
 
-    layout: Layout
+    spec: EnvSpec
     place: str
     """Where actions are chosen, for people to read."""
 
@@ -46,8 +46,8 @@ class Collector(Protocol):
 
 
 class LocalCollector:
-    def __init__(self, envs: Envs, rng: np.random.Generator) -> None:
-        self.envs, self.layout, self.rng = envs, envs.layout, rng
+    def __init__(self, envs: VecEnv, rng: np.random.Generator) -> None:
+        self.envs, self.spec, self.rng = envs, envs.spec, rng
 
     def act_for(self, policy: AnyPolicy, options: Options) -> None:
         self._source = self.policy = policy
@@ -72,18 +72,18 @@ class LocalCollector:
                 self.restart()
 
     def _collect(self, order: Sampling, meanwhile: Iterator[bool]) -> Rollout:
-        lanes, kinds = self._lanes, self.layout.kinds
+        lanes, groups = self._lanes, self.spec.groups
         batches = [lane.begin(order, self.rng, self._fused) for lane in lanes]
-        rollout = Rollout(batches, np.zeros((order.steps, self.layout.copies), bool), [])
+        rollout = Rollout(batches, np.zeros((order.steps, self.spec.num_envs), bool), [])
         actions = zip(*[lane.actions() for lane in lanes], strict=True)
         rewards = zip(*[batch.rewards for batch in batches], strict=True)
         for t, (chosen, earned) in enumerate(zip(actions, rewards, strict=True)):
             for lane in lanes:
                 lane.act(t)
             for ending in self.envs.step(chosen, earned):
-                lanes[ending.kind].end(t, ending)
+                lanes[ending.group].end(t, ending)
                 if ending.episode is not None:
-                    rollout.ended[t, ending.row // kinds[ending.kind].seats] = True
+                    rollout.ended[t, ending.row // groups[ending.group].slots] = True
                     rollout.episodes.append(ending.episode)
             for lane in lanes:
                 lane.observe(t + 1)
@@ -91,7 +91,7 @@ class LocalCollector:
                 self.catch_up()
         for lane, batch in zip(lanes, batches, strict=True):
             lane.finish()
-            is_dense = self.layout.is_team or batch.present is None
+            is_dense = self.spec.is_team or batch.present is None
             batch.steps = rollout.ended.size if is_dense else len(batch.without_gaps(batch.rewards))
         return rollout
 

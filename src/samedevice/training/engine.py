@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from samedevice.algorithms.batch import Rollout
 from samedevice.algorithms.learnable import Clock
+from samedevice.config import Options
+from samedevice.data.rollout import Rollout
 from samedevice.envs.episodes import Episode
 from samedevice.errors import DivergedError
-from samedevice.options import Options
 from samedevice.training.collector import Collector, LocalCollector
 from samedevice.training.learner import Learner
 
@@ -30,7 +30,7 @@ class Engine:
         self._thread = None
         if learner.options.threaded:
             self._thread = ThreadPoolExecutor(1, "samedevice-collector")
-        layout = collector.layout
+        layout = collector.spec
         self._can_interleave = not (
             self._thread or learner.options.learners > 1 or layout.is_team or layout.is_vector
         )

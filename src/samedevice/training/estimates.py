@@ -4,14 +4,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samedevice.algorithms.batch import Batch
+from samedevice.data.rollout import Batch
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
+from samedevice.nn.memory import STATE
+from samedevice.nn.network import Policy
+from samedevice.nn.normaliser import Tensors
+from samedevice.nn.plain import PlainActor
 from samedevice.placement import download, upload
-from samedevice.policy.memory import STATE
-from samedevice.policy.network import Policy
-from samedevice.policy.normaliser import Tensors
-from samedevice.policy.plain import PlainActor
 from samedevice.training.actor import FEATURES, OUTPUTS, Actor
 
 

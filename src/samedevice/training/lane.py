@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from samedevice.algorithms.batch import Batch, Sampling
-from samedevice.envs.layout import Ending, View
+from samedevice.data.rollout import Batch, Sampling
+from samedevice.envs.base import EpisodeEnd, View
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
-from samedevice.policy.memory import STATE
-from samedevice.policy.network import Policy
-from samedevice.policy.plain import PlainActor, plain_view
+from samedevice.nn.memory import STATE
+from samedevice.nn.network import Policy
+from samedevice.nn.plain import PlainActor, plain_view
 from samedevice.training.actor import Actor
 from samedevice.training.estimates import add_estimates, add_kernels_estimates
 
@@ -75,11 +75,11 @@ class Lane:
         for name, array in drawn.items():
             batch.actions[name][t] = array
 
-    def end(self, t: int, ending: Ending) -> None:
+    def end(self, t: int, ending: EpisodeEnd) -> None:
         self._batch.starts[t + 1, ending.row] = True
-        if ending.last_observation is not None:
+        if ending.final_observation is not None:
             self._batch.truncated[t, ending.row] = True
-            self._lasts.append(ending.last_observation)
+            self._lasts.append(ending.final_observation)
 
     def observe(self, t: int) -> None:
         batch = self._batch

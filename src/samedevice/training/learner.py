@@ -8,15 +8,20 @@ import numpy as np
 import torch
 
 from samedevice.algorithms.base import Algorithm, Coach
-from samedevice.algorithms.batch import Batch, Rollout, Sampling
 from samedevice.algorithms.cloning import Cloning
 from samedevice.algorithms.gail import Adversary
 from samedevice.algorithms.learnable import Clock, Learnable
 from samedevice.algorithms.peers import Peers
+from samedevice.config import Options, references
+from samedevice.data.rollout import Batch, Rollout, Sampling
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
 from samedevice.errors import DivergedError
-from samedevice.options import Options, references
+from samedevice.nn.custom import running_norms
+from samedevice.nn.network import build_policy
+from samedevice.nn.plain import kernels
+from samedevice.nn.spec import AnySpec
+from samedevice.nn.statistics import ObservationStatistics
 from samedevice.placement import (
     building_on_host,
     choose,
@@ -27,11 +32,6 @@ from samedevice.placement import (
     seeded_torch,
     threads_for,
 )
-from samedevice.policy.custom import running_norms
-from samedevice.policy.network import build_policy
-from samedevice.policy.plain import kernels
-from samedevice.policy.spec import AnySpec
-from samedevice.policy.statistics import ObservationStatistics
 
 
 class Streams(NamedTuple):
@@ -51,7 +51,7 @@ class Blueprint(NamedTuple):
 
     algorithm: type[Algorithm]
     spec: AnySpec
-    seats: list[int]
+    slots: list[int]
     """Agents of each kind in one environment."""
     demonstrations: Batch | None
 
@@ -60,7 +60,7 @@ class Learner:
     """An algorithm for each kind of agent, and what helps them."""
 
     def __init__(self, blueprint: Blueprint, options: Options) -> None:
-        kind, spec, seats, self._demonstrations = blueprint
+        kind, spec, slots, self._demonstrations = blueprint
         self.options, streams = options, Streams.of(options.seed)
         encoder, imitation = (
             references.resolved(options.encoder),
@@ -70,9 +70,9 @@ class Learner:
             self.policy = build_policy(spec, encoder)
             self.algorithms = [
                 kind(member, options, (options.n_envs or 1) * count, streams.learning)
-                for member, count in zip(self.policy.members, seats, strict=True)
+                for member, count in zip(self.policy.members, slots, strict=True)
             ]
-            self.coach: Coach | None = kind.coach(self.algorithms, seats)
+            self.coach: Coach | None = kind.coach(self.algorithms, slots)
             if self._demonstrations and imitation == "gail":
                 self.coach = Adversary(self.algorithms[0], self._demonstrations)
         self._parts: list[Learnable] = [*self.algorithms, *filter(None, [self.coach])]

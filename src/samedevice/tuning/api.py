@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from samedevice.envs.recipe import EnvRecipe
+from samedevice.config import BY_ALGORITHM, Options, references
+from samedevice.config.common import NOT_PLAIN
+from samedevice.config.search import SearchOptions, parse_space
+from samedevice.envs.factory import EnvFactory
 from samedevice.envs.stored import StoredEnv
 from samedevice.errors import OptionError, RunError, did_you_mean, require_extra
-from samedevice.options import BY_ALGORITHM, Options, references
-from samedevice.options.common import NOT_PLAIN
-from samedevice.options.search import SearchOptions, parse_space
-from samedevice.storage.folder import RunFolder
-from samedevice.storage.ledger import LEDGER, Ledger
-from samedevice.trainers.opening import trainer_named, trusted_encoder
-from samedevice.trainers.trainer import Trainer
+from samedevice.loading import trainer_named, trusted_encoder
+from samedevice.runs.folder import RunFolder
+from samedevice.runs.trial_history import LEDGER, TrialHistory
+from samedevice.trainer import Trainer
 from samedevice.tuning.job import Job
 
 PathLike = str | os.PathLike[str]
@@ -49,8 +49,8 @@ def trainable(
     parsed = _parsed(trainer_type, options)
     if not isinstance(steps_per_report, int) or steps_per_report < 1:
         raise OptionError("steps_per_report has to be a whole number from 1.")
-    recipe = EnvRecipe(env, parsed.env_kwargs, parsed.wrappers)
-    job = Job(trainer_type, recipe, _plain(parsed), parsed.encoder, steps_per_report)
+    factory = EnvFactory(env, parsed.env_kwargs, parsed.wrappers)
+    job = Job(trainer_type, factory, _plain(parsed), parsed.encoder, steps_per_report)
     return trial_class(job, abroad=True)
 
 
@@ -81,18 +81,18 @@ def tune(
     folder = RunFolder(out)
     folder.require_unused()
 
-    recipe = EnvRecipe(env, parsed.env_kwargs, parsed.wrappers)
+    factory = EnvFactory(env, parsed.env_kwargs, parsed.wrappers)
     seed = secrets.randbelow(2**31) if parsed.seed is None else parsed.seed
-    ledger = Ledger(
+    ledger = TrialHistory(
         algorithm=trainer_type.algorithm.name,
-        env=StoredEnv.of(recipe),
+        env=StoredEnv.of(factory),
         has_encoder=parsed.encoder is not None,
         encoder=references.name_of(parsed.encoder),
         options=_plain(parsed) | {"seed": seed},
         search=search,
         space=dimensions,
     )
-    return _run(ledger, folder, trainer_type, recipe, parsed, callbacks)
+    return _run(ledger, folder, trainer_type, factory, parsed, callbacks)
 
 
 def resume_tuning(
@@ -105,7 +105,7 @@ def resume_tuning(
 ) -> Tuning:
     """Continue a tuning run. Code that it names is opened as `sd.resume` opens it."""
     folder = RunFolder(path)
-    ledger = Ledger.read(folder.path)
+    ledger = TrialHistory.read(folder.path)
     shares = {k: options.pop(k) for k in ("gpus_per_trial", "cpus_per_trial") if k in options}
     ledger.search = SearchOptions.parse(dict(ledger.search) | shares)
     if refused := sorted(options.keys() - NOT_PLAIN | options.keys() & {"out"}):
@@ -119,15 +119,15 @@ def resume_tuning(
     ledger.options = {k: v for k, v in ledger.options.items() if k not in NOT_PLAIN}
     parsed = _parsed(trainer_type, ledger.options | options)
     code = (getattr(parsed, k) if k in options else None for k in ("env_kwargs", "wrappers"))
-    recipe = ledger.env.recipe(env, *code, trust_code=trust_code)
-    return _run(ledger, folder, trainer_type, recipe, parsed, callbacks)
+    factory = ledger.env.factory(env, *code, trust_code=trust_code)
+    return _run(ledger, folder, trainer_type, factory, parsed, callbacks)
 
 
 def _run(
-    ledger: Ledger,
+    ledger: TrialHistory,
     folder: RunFolder,
     trainer_type: type[Trainer],
-    recipe: EnvRecipe,
+    factory: EnvFactory,
     options: Options,
     callbacks: Sequence[Any],
 ) -> Tuning:
@@ -141,7 +141,7 @@ def _run(
     from samedevice.tuning.population import Population
 
     steps = ledger.options["steps"]
-    job = Job(trainer_type, recipe, ledger.options, options.encoder, steps / ledger.search.rounds)
+    job = Job(trainer_type, factory, ledger.options, options.encoder, steps / ledger.search.rounds)
     Population(job, ledger, folder, options.ray_address).run(callbacks)
     if ledger.best_trial is None or ledger.best_return is None:
         raise RunError(f"every trial diverged. {folder.path / LEDGER} has the options they tried.")

@@ -16,12 +16,18 @@ import ray
 from ray import tune
 
 from samedevice.algorithms.learnable import Clock
-from samedevice.cluster.session import Session, environment, is_abroad, require_free, require_room
+from samedevice.distributed.session import (
+    Session,
+    environment,
+    is_abroad,
+    require_free,
+    require_room,
+)
 from samedevice.errors import EnvError, RunError, warn
-from samedevice.storage.files import retrying
-from samedevice.storage.folder import RunFolder
-from samedevice.storage.ledger import Ledger, Round
-from samedevice.training.evaluation import PERIODIC_MAX_STEPS, evaluate
+from samedevice.evaluation.evaluate import PERIODIC_MAX_STEPS, evaluate
+from samedevice.runs.files import retrying
+from samedevice.runs.folder import RunFolder
+from samedevice.runs.trial_history import Round, TrialHistory
 from samedevice.tuning.job import Job
 from samedevice.tuning.schedulers import Config, GivenTrials, first_configs, scheduler_for
 from samedevice.tuning.trial import NOTES, SCORE, START, trial_class
@@ -33,7 +39,9 @@ NAME = "trial-"
 
 
 class Population(tune.Callback):
-    def __init__(self, job: Job, ledger: Ledger, folder: RunFolder, address: str | None) -> None:
+    def __init__(
+        self, job: Job, ledger: TrialHistory, folder: RunFolder, address: str | None
+    ) -> None:
         self._job, self._ledger, self._folder, self._address = job, ledger, folder, address
         self._rng = np.random.default_rng(ledger.options["seed"])
         self._firsts = first_configs(ledger.space, ledger.search.population, self._rng)
@@ -69,7 +77,7 @@ class Population(tune.Callback):
                 f"{layout.name} is a vector environment, in which the best agent could not be "
                 "chosen. Pass what makes one copy, and set n_envs."
             )
-        batch = learner.sampling(Clock(0, None)).steps * layout.copies
+        batch = learner.sampling(Clock(0, None)).steps * layout.num_envs
         least = max(batch, learner.algorithms[0].iteration_steps)
         if least > 1.25 * self._job.steps_per_round:
             warn(

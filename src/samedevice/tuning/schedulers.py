@@ -10,7 +10,7 @@ from ray.tune.schedulers import ASHAScheduler, FIFOScheduler, PopulationBasedTra
 from ray.tune.schedulers.pb2 import PB2
 from ray.tune.search.basic_variant import BasicVariantGenerator
 
-from samedevice.options.search import Dimension, SearchOptions
+from samedevice.config.search import Dimension, SearchOptions
 from samedevice.tuning.trial import SCORE
 
 Config = dict[str, Any]

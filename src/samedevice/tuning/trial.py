@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 import ray
 from ray import tune
 
-from samedevice.envs.parcel import Parcel
+from samedevice.envs.pickling import CloudpickleWrapper
 from samedevice.errors import DivergedError
-from samedevice.trainers.trainer import Trainer
+from samedevice.trainer import Trainer
 from samedevice.tuning.job import Job
 
 SCORE = "score"
@@ -23,15 +23,15 @@ NOTES = "trial.json"
 
 
 def trial_class(job: Job, *, abroad: bool) -> type["Trial"]:
-    what = f"the environment {job.recipe.name}, or the encoder,"
-    parcel = Parcel.of(what, job.portable(abroad=abroad), abroad=abroad)
+    what = f"the environment {job.factory.name}, or the encoder,"
+    parcel = CloudpickleWrapper.of(what, job.portable(abroad=abroad), abroad=abroad)
     return type(job.trainer_type.__name__, (Trial,), {"parcel": parcel})
 
 
 class Trial(tune.Trainable):
     """A checkpoint is a run folder. The trainer is built late, since one may replace it."""
 
-    parcel: ClassVar[Parcel[Job]]
+    parcel: ClassVar[CloudpickleWrapper[Job]]
 
     def setup(self, config: dict[str, Any]) -> None:
         self._job = self.parcel.open()

@@ -1,0 +1,24 @@
+"""What the checker has to say: findings, their named causes, and how they are shown.
+
+Importing this package does not load torch, so a process can report on others without it.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from samedevice.check.findings.finding import Finding, Location, TensorFacts
+from samedevice.check.findings.report import Report, Transfers
+
+if TYPE_CHECKING:
+    from samedevice.check.findings.auditing import audit
+
+__all__ = ["Finding", "Location", "Report", "TensorFacts", "Transfers", "audit"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "audit":
+        import torch  # noqa: F401 (under `check`, this import loads modules that auditing needs)
+
+        from samedevice.check.findings.auditing import audit
+
+        return audit
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,124 @@
+"""Telling the user's code from libraries, and finding it on a call stack."""
+
+from __future__ import annotations
+
+import functools
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from pathlib import Path
+from types import CodeType, FrameType
+
+from samedevice.check.findings.finding import Location
+
+Site = tuple[CodeType, int]
+"""A code object and a bytecode offset: cheap to take, and made a `Location` only for reports."""
+
+Stack = Sequence[tuple[FrameType, int]]
+"""Frames with their line numbers, outermost first."""
+
+
+class Owner(IntEnum):
+    """Whose code a file is. Higher owners make more telling locations."""
+
+    CHECKER = 0
+    RUNTIME = 1  # Python and PyTorch
+    LIBRARY = 2
+    USER = 3
+
+
+_USER, _LIBRARY = Owner.USER, Owner.LIBRARY  # looking up a member is slow, for a hot loop
+
+
+def _folders(*paths: str | Path) -> tuple[str, ...]:
+    return tuple(os.path.normcase(os.path.join(path, "")) for path in paths)
+
+
+_PACKAGE = Path(__file__).parents[2]
+_CHECKER = _folders(_PACKAGE / "check")
+_LIBRARIES = _folders(_PACKAGE, sysconfig.get_path("scripts"), site.getusersitepackages())
+_STANDARD_LIBRARY = _folders(sysconfig.get_path("stdlib"))
+
+
+@functools.cache
+def owner_of(file: str) -> Owner:
+    if file == "<string>":  # generated code, or the line that starts a spawned process
+        return Owner.LIBRARY
+    if file.startswith("<"):  # `<stdin>` and notebook cells are the user's
+        return Owner.RUNTIME if file.startswith("<frozen") else Owner.USER
+    path = os.path.normcase(file)
+    if path.startswith(_CHECKER):
+        return Owner.CHECKER
+    torch_file = getattr(sys.modules.get("torch"), "__file__", None)
+    if torch_file and path.startswith(_folders(os.path.dirname(torch_file))):
+        return Owner.RUNTIME
+    if path.startswith(_LIBRARIES) or {"site-packages", "dist-packages"} & set(path.split(os.sep)):
+        return Owner.LIBRARY
+    if path.startswith(_STANDARD_LIBRARY):
+        return Owner.RUNTIME
+    # Compiled extensions put the names of sources that are not installed into tracebacks.
+    return Owner.LIBRARY if path.endswith((".pyx", ".pxi")) else Owner.USER
+
+
+def call_sites() -> tuple[Site | None, Site | None]:
+    """The innermost user line now running, and the innermost library line inside it."""
+    library = None
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        owner = owner_of(code.co_filename)
+        if owner is _USER:
+            return (code, frame.f_lasti), library
+        if owner is _LIBRARY and library is None:
+            library = code, frame.f_lasti
+        frame = frame.f_back
+    return library, None
+
+
+def is_called_by_runtime() -> bool:
+    """Whether the call now being intercepted was made by PyTorch's or Python's own code."""
+    owners = (owner_of(frame.f_code.co_filename) for frame in callers(sys._getframe(1)))
+    return next((owner for owner in owners if owner is not Owner.CHECKER), None) is Owner.RUNTIME
+
+
+def locate(site: Site | None) -> Location | None:
+    if site is None:
+        return None
+    code, offset = site
+    line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
+    return Location(code.co_filename, line or code.co_firstlineno, code.co_name)
+
+
+def callers(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def current_stack() -> Stack:
+    frames = [(frame, frame.f_lineno) for frame in callers(sys._getframe(1))]
+    return _without_checker(frames[::-1])
+
+
+def stack_of(error: BaseException) -> Stack:
+    frames, traceback = [], error.__traceback__
+    while traceback is not None:
+        frames.append((traceback.tb_frame, traceback.tb_lineno))
+        traceback = traceback.tb_next
+    return _without_checker(frames)
+
+
+def _without_checker(stack: Stack) -> Stack:
+    return [entry for entry in stack if owner_of(entry[0].f_code.co_filename) is not Owner.CHECKER]
+
+
+def locations(stack: Stack) -> tuple[Location, ...]:
+    return tuple(Location(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in stack)
+
+
+def blamed(stack: Sequence[Location]) -> Location | None:
+    """The innermost line of the user's code or, failing that, of a library's."""
+    return max(reversed(stack), key=lambda place: owner_of(place.file), default=None)

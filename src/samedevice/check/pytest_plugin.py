@@ -1,0 +1,88 @@
+"""The pytest plugin: `--simulate-gpu`, the `simulate_gpu` marker and the `simulated_gpu` fixture.
+
+It does nothing, and loads no torch, until one of the three is used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+
+import pytest
+
+from samedevice.check.simulator import Simulation, simulate
+from samedevice.check.simulator.recording.deaths import without_own_frames
+
+_SIMULATION = pytest.StashKey[Simulation]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("samedevice")
+    group.addoption("--simulate-gpu", action="store_true", help="run every test on a simulated GPU")
+    group.addoption(
+        "--simulated-gpus", type=int, default=1, metavar="N", help="how many GPUs to simulate"
+    )
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """Begin before any test code is imported, because it often picks its device as it loads."""
+    options = early_config.known_args_namespace
+    if options.simulate_gpu:
+        try:
+            early_config.add_cleanup(simulate(options.simulated_gpus).start().stop)
+        except ValueError as error:
+            raise pytest.UsageError(f"--simulated-{error}") from None
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "simulate_gpu(gpus=1, keep_going=False): run the test on simulated GPUs"
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None]:
+    """Each test has a simulation of its own, which its fixtures are made in."""
+    marker = item.get_closest_marker("simulate_gpu")
+    uses_fixture = "simulated_gpu" in getattr(item, "fixturenames", ())
+    if marker or uses_fixture or item.config.getoption("simulate_gpu"):
+        args, kwargs = (marker.args, marker.kwargs) if marker else ((), {})
+        defaults = {} if args else {"gpus": item.config.getoption("simulated_gpus")}
+        item.stash[_SIMULATION] = simulate(*args, **defaults | dict(kwargs)).start()
+    return (yield from _explaining(item))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
+    yield from _explaining(item)
+    # A fault that killed a thread or a child, or was repaired, has not failed the test yet.
+    if _SIMULATION in item.stash and (findings := item.stash[_SIMULATION].findings):
+        pytest.fail("\n\n".join(map(str, findings)), pytrace=False)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item: pytest.Item) -> Generator[None]:
+    try:
+        return (yield)
+    finally:
+        if _SIMULATION in item.stash:
+            item.stash[_SIMULATION].stop()
+
+
+def _explaining(item: pytest.Item) -> Generator[None]:
+    try:
+        yield
+    except Exception as error:
+        if _SIMULATION in item.stash:
+            item.stash[_SIMULATION].record(error)
+            without_own_frames(error)
+        raise
+
+
+@pytest.fixture
+def simulated_gpu(request: pytest.FixtureRequest) -> Simulation:
+    """Runs the test on a simulated GPU, and gives what `samedevice.simulate()` gives."""
+    if _SIMULATION not in request.node.stash:  # asked for by `getfixturevalue`
+        request.node.stash[_SIMULATION] = simulate(
+            request.config.getoption("simulated_gpus")
+        ).start()
+    return request.node.stash[_SIMULATION]

@@ -1,0 +1,153 @@
+"""Refusing a call as CUDA would, and recording why."""
+
+from __future__ import annotations
+
+import dis
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction
+
+from samedevice.check.findings import Finding
+from samedevice.check.findings.causes import Cause
+from samedevice.check.findings.diagnosis import Suspect, diagnose, explain, facts_of
+from samedevice.check.findings.frames import (
+    Site,
+    call_sites,
+    current_stack,
+    locate,
+    locations,
+    stack_of,
+)
+from samedevice.check.findings.symptoms import cause_of, tensors_behind
+from samedevice.check.simulator.core.tags import TAG, device_name, device_of, labels, tag_of
+from samedevice.check.simulator.recording.deaths import FAULT_ATTRIBUTE
+from samedevice.check.simulator.state import CPU, machine, thread
+
+_MOST_TENSORS = 4
+
+
+class NotSimulatedError(RuntimeError):
+    """The program needs something of a GPU that the simulator does not have."""
+
+
+def refuse(
+    error: Exception, *tensors: Tensor, state: Sequence[Tensor] = (), cause: Cause | None = None
+) -> None:
+    """Raise the error that CUDA raises. When told to keep going, record it and return.
+
+    `state` says which of the tensors are a recurrent layer's memory. The `cause` is needed only
+    where the error's words do not give it away.
+    """
+    if not machine.keep_going:
+        raise recorded(error, *tensors, state=state, cause=cause)
+    machine.journal.add(_diagnosis(error, tensors, state, cause), "finding")
+
+
+def recorded(
+    error: Exception, *tensors: Tensor, state: Sequence[Tensor] = (), cause: Cause | None = None
+) -> Exception:
+    """Record an error that is about to be raised, while the frames that explain it are live."""
+    finding = _diagnosis(error, tensors, state, cause)
+    machine.journal.add(finding, "raised")
+    setattr(error, FAULT_ATTRIBUTE, finding.identity)
+    return error
+
+
+def not_simulated(what: str) -> Exception:
+    return recorded(NotSimulatedError(f"samedevice cannot simulate {what}"))
+
+
+def warn(cause: Cause, message: str) -> None:
+    machine.journal.add(explain(cause, message, stack=locations(current_stack())), "warning")
+
+
+def _diagnosis(
+    error: Exception, tensors: Sequence[Tensor], state: Sequence[Tensor], cause: Cause | None
+) -> Finding:
+    cause = cause or cause_of(error) or Cause.DEVICE_MISMATCH
+    key = cause, call_sites(), *(tag_of(tensor).origin for tensor in tensors)
+    if key not in machine.diagnoses:  # a repaired fault may recur at every step
+        with DisableTorchFunction():
+            suspects = [suspect(t, any(t is part for part in state)) for t in _telling(tensors)]
+            machine.diagnoses[key] = diagnose(error, suspects, current_stack(), cause)
+    return machine.diagnoses[key]
+
+
+def _telling(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A few tensors from each device: a `cat` may have thousands."""
+    by_device: dict[int, dict[int, Tensor]] = {}
+    for tensor in tensors:
+        by_device.setdefault(device_of(tensor), {})[id(tensor)] = tensor
+    share = max(_MOST_TENSORS // max(len(by_device), 1), 1)
+    return [tensor for group in by_device.values() for tensor in list(group.values())[:share]]
+
+
+def suspect(tensor: Tensor, is_recurrent_state: bool = False) -> Suspect:
+    tag, device, own = tag_of(tensor), device_of(tensor), labels(tensor)
+
+    def related(other: Tensor) -> bool:
+        theirs = labels(other)
+        is_root = id(theirs) == tag.root and TAG in theirs and theirs[TAG].origin is tag.origin
+        return is_root if device == CPU and theirs is not own else theirs is own
+
+    facts = replace(
+        facts_of(tensor, device_name(device)),
+        origin=locate(tag.origin),
+        made_by=tag.made_by,
+        made_in=locate(tag.library),
+    )
+    return Suspect(
+        tensor,
+        facts,
+        copied_at=locate(tag.copied_at),
+        copy_discarded=tag.copied_at is not None and _result_is_dropped(tag.copied_at),
+        built_in_forward=tag.built_in_forward,
+        missed_default_device=tag.missed_default_device,
+        is_recurrent_state=is_recurrent_state,
+        related=related,
+        on_gpu=_is_on_gpu,
+    )
+
+
+def _is_on_gpu(tensor: Tensor) -> bool:
+    return device_of(tensor) != CPU
+
+
+def _result_is_dropped(site: Site) -> bool:
+    """Whether the call at `site` is a statement of its own."""
+    code, offset = site
+    steps = [step for step in dis.get_instructions(code) if step.opname != "PRECALL"]
+    is_before_call = dis.opname[code.co_code[offset]] == "PRECALL"  # Python 3.11 may stop there
+    following = [step.opname for step in steps if step.offset > offset][is_before_call:]
+    return following[:1] in (["POP_TOP"], ["PRINT_EXPR"])
+
+
+def recognise(error: BaseException) -> Finding | None:
+    """Diagnose an exception that PyTorch or the program raised by itself, because of a device."""
+    stack, cause = stack_of(error), cause_of(error)
+    if machine.real and cause is Cause.NOT_SIMULATED:
+        return None
+    with DisableTorchFunction():
+        if cause is Cause.GRADIENT_DEVICE:
+            tensors = list(machine.returned_gradients)
+        elif cause is not None:
+            tensors = tensors_behind(cause, stack, _is_on_gpu)
+        elif (copy := _copy_without_gradient(error)) is not None:
+            cause, tensors = Cause.MOVED_LEAF, [copy]
+        else:
+            return None
+        return diagnose(error, [suspect(tensor) for tensor in _telling(tensors)], stack, cause)
+
+
+def note_missing_gradient(tensor: Tensor) -> None:
+    if not tensor.is_leaf and tag_of(tensor).made_by in ("to", "cuda"):
+        thread.missing_gradient = torch.utils.weak.TensorWeakRef(tensor)
+
+
+def _copy_without_gradient(error: BaseException) -> Tensor | None:
+    if thread.missing_gradient is None or "None" not in str(error):
+        return None
+    return thread.missing_gradient()

@@ -1,0 +1,201 @@
+"""The function mode through which every PyTorch call passes, and getting it into each thread.
+
+Only code above the mode sees simulated devices. Below it, where the work is done, PyTorch sees
+CPU tensors and nothing else.
+"""
+
+from __future__ import annotations
+
+import _thread
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import thread as thread_pool
+from contextlib import contextmanager
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch._C import _pop_torch_function_stack, _push_on_torch_function_stack
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+
+from samedevice.check.findings.frames import Owner, current_stack, owner_of
+from samedevice.check.simulator.core import calls, real
+from samedevice.check.simulator.core.api import (
+    HANDLERS,
+    Api,
+    Args,
+    Handler,
+    Kwargs,
+    Layer,
+    describe,
+)
+from samedevice.check.simulator.core.tags import PLAIN_TYPES
+from samedevice.check.simulator.patching import Patches
+from samedevice.check.simulator.state import machine, thread
+from samedevice.check.simulator.tensors import creation
+
+# These say nothing about devices and make no new memory, and they are called very often.
+_QUERIES = frozenset(
+    """size dim ndimension numel nelement stride element_size data_ptr untyped_storage __len__
+    storage_offset is_contiguous is_floating_point is_complex is_conj is_neg requires_grad_
+    _set_grad_enabled _has_compatible_shallow_copy_type _is_view result_type""".split()  # noqa: SIM905
+)
+_routes: dict[Any, tuple[Handler | None, Api]] = {}
+
+
+class Interceptor(Layer):
+    def __torch_function__(
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not machine.active:  # in a thread that has outlived the simulation
+            return func(*args, **kwargs)
+        if types and not PLAIN_TYPES.issuperset(types) and _has_override(types):
+            return NotImplemented  # the subclass goes first, and the calls it makes come back
+        try:
+            handler, api = _routes[func]
+        except KeyError:
+            handler, api = _route(func)
+        if handler is None:
+            return func(*args, **kwargs)
+        if machine.real and handler is not _step_into:
+            return real.observe(api, args, kwargs)
+        return handler(api, args, kwargs)
+
+
+_MODE = Interceptor()
+
+
+def _has_override(types: tuple[Any, ...]) -> bool:
+    return torch._C._is_torch_function_enabled() and any(
+        kind not in PLAIN_TYPES
+        and kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+        for kind in types
+    )
+
+
+def _route(func: Any) -> tuple[Handler | None, Api]:
+    api = describe(func)
+    handler: Handler | None
+    if isinstance(func, FunctionType) and not _shadows_native_method(func):
+        handler = HANDLERS.get(func.__qualname__) if "." in func.__qualname__ else None
+        handler = handler or _step_into
+        if "<locals>" in func.__qualname__ and not func.__module__.startswith("torch."):
+            return handler, api  # closures come and go
+    elif api.name in HANDLERS:
+        handler = HANDLERS[api.name]
+    elif api.name in _QUERIES or "." in api.name or api.name.startswith("profiler::"):
+        handler = None
+    else:
+        handler = creation.create if api.takes_device else calls.compute
+    return _routes.setdefault(func, (handler, api))
+
+
+def _shadows_native_method(func: FunctionType) -> bool:
+    """The native method announces itself as its Python override, so stepping in would not end."""
+    return func.__qualname__.startswith("Tensor") and func.__name__ in vars(torch._C.TensorBase)
+
+
+def _step_into(api: Api, args: Args, kwargs: Kwargs) -> Any:
+    """Run a function that is written in Python, intercepting the calls that it makes."""
+    _push_on_torch_function_stack(_MODE)
+    try:
+        return torch.overrides.redispatch_function(api.func, (), args, kwargs)
+    finally:
+        _pop_torch_function_stack()
+
+
+@contextmanager
+def intercepting() -> Iterator[None]:
+    """Intercept this thread's calls for a while. Modes are thread-local."""
+    if _MODE in _get_current_function_mode_stack():
+        yield
+        return
+    was_joined, thread.joined = thread.joined, True
+    _push_on_torch_function_stack(_MODE)
+    try:
+        yield
+    finally:
+        thread.joined = was_joined
+        _replace_modes([m for m in _get_current_function_mode_stack() if m is not _MODE])
+
+
+@contextmanager
+def stepping_aside() -> Iterator[None]:
+    """Let this thread see PyTorch as it is, for a while."""
+    modes = _get_current_function_mode_stack()
+    _replace_modes([mode for mode in modes if mode is not _MODE])
+    try:
+        yield
+    finally:
+        _replace_modes(modes)
+
+
+def _replace_modes(modes: list[TorchFunctionMode]) -> None:
+    while torch._C._len_torch_function_stack():
+        _pop_torch_function_stack()
+    for mode in modes:
+        _push_on_torch_function_stack(mode)
+
+
+def join_thread() -> None:
+    """Intercept, from now on, a thread that the simulator did not see start."""
+    if not thread.joined:
+        thread.joined = True
+        if _MODE not in _get_current_function_mode_stack():
+            _push_on_torch_function_stack(_MODE)
+
+
+def _intercepted(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with intercepting():
+        return function(*args, **kwargs)
+
+
+def _joining(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    join_thread()
+    return function(*args, **kwargs)
+
+
+def install(patches: Patches) -> None:
+    patches.enter_context(intercepting())
+    patches.wrap(threading.Thread, "_bootstrap_inner", _intercepted)
+    patches.wrap(
+        _thread,
+        "start_new_thread",
+        lambda start, function, *rest: start(functools.partial(_intercepted, function), *rest),
+    )
+    # Threads that are older than the simulation, or were started by native code, are met here.
+    patches.wrap(thread_pool._WorkItem, "run", _intercepted)
+    patches.wrap(torch.nn.Module, "__call__", _joining)
+    patches.wrap(torch.nn.Module, "_apply", _joining)
+    patches.when_imported(
+        "ray._private.function_manager",
+        lambda module: patches.wrap(
+            module.FunctionActorManager, "_make_actor_method_executor", _make_ray_executor
+        ),
+    )
+    patches.wrap(warnings, "_showwarnmsg", _show_warning)
+    patches.wrap(torch.overrides, "has_torch_function", _has_torch_function)
+    builtins = torch.jit._builtins._get_builtin_table()  # TorchScript knows it by identity
+    patches.set_item(builtins, id(torch.overrides.has_torch_function), "aten::has_torch_function")
+
+
+def _make_ray_executor(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    executor = make(*args, **kwargs)
+    return functools.wraps(executor)(lambda *a, **k: _joining(executor, *a, **k))
+
+
+def _has_torch_function(ask: Callable[[Any], bool], values: Any) -> bool:
+    """Transformer layers leave their fast path, with its different padding, under any mode."""
+    with stepping_aside():
+        return ask(values)
+
+
+def _show_warning(show: Callable[[Any], None], warning: warnings.WarningMessage) -> None:
+    """Native code warns at its caller's line, and its caller is now the simulator."""
+    if owner_of(warning.filename) is Owner.CHECKER and (stack := current_stack()):
+        frame, warning.lineno = stack[-1]
+        warning.filename = frame.f_code.co_filename
+    show(warning)

@@ -1,0 +1,113 @@
+"""Where CUDA's kernels differ from the CPU's, even with every tensor on one GPU."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from samedevice.check.findings.causes import Cause
+from samedevice.check.simulator import rules
+from samedevice.check.simulator.core.api import Api, Args, Kwargs
+from samedevice.check.simulator.core.faults import refuse, warn
+from samedevice.check.simulator.core.tags import device_of, operands, tensors_in, type_name
+from samedevice.check.simulator.state import CPU, machine
+
+_HALVES = (torch.float16, torch.bfloat16)
+_MISSING_ON_CPU = re.compile(
+    "not implemented for '(Half|BFloat16)'|Unsupported dtype (Half|BFloat16)"
+)
+_NODES_SEARCHED = 4  # a function's result may be a view or a reduction of its kernel's
+
+
+def may_lack_kernel(name: str, args: Args, kwargs: Kwargs) -> bool:
+    """A quick test. `require_kernel` decides, for each operator that the function is made of."""
+    if name in rules.MAY_LACK_KERNEL or name in rules.MATCHING_TYPES:
+        types = {tensor.dtype for tensor in operands(args, kwargs)}
+        return name in rules.NO_KERNEL or types != {torch.float32}
+    return False
+
+
+def require_kernel(name: str, tensors: list[Tensor]) -> None:
+    dtype = tensors[0].dtype if tensors else torch.float32
+    if name in rules.NO_KERNEL or name.startswith("_histogramdd"):
+        qualified = name if "::" in name else f"aten::{name}"
+        message = f"Could not run '{qualified}' with arguments from the 'CUDA' backend."
+        refuse(NotImplementedError(message), *tensors, cause=Cause.NO_CUDA_KERNEL)
+    elif name in rules.NO_INTEGER_KERNEL and not (dtype.is_floating_point or dtype.is_complex):
+        _refuse_type(rules.NO_INTEGER_KERNEL[name], tensors)
+    elif name in rules.NO_HALF_KERNEL and dtype in _HALVES:
+        _refuse_type(rules.NO_HALF_KERNEL[name], tensors)
+    elif name in rules.NO_BFLOAT16_KERNEL and dtype is torch.bfloat16:
+        _refuse_type(rules.NO_BFLOAT16_KERNEL[name], tensors)
+    elif name in rules.MATCHING_TYPES and (odd := [t for t in tensors if t.dtype != dtype]):
+        message = (
+            f"expected scalar type {_scalar_type(tensors[0])} but found {_scalar_type(odd[0])}"
+        )
+        refuse(RuntimeError(message), *tensors, cause=Cause.NO_CUDA_KERNEL)
+
+
+def _scalar_type(tensor: Tensor) -> str:
+    return type_name(tensor).rpartition(".")[2].removesuffix("Tensor")
+
+
+def _refuse_type(kernel: str, tensors: list[Tensor]) -> None:
+    message = f"\"{kernel}\" not implemented for '{_scalar_type(tensors[0])}'"
+    refuse(NotImplementedError(message), *tensors, cause=Cause.NO_CUDA_KERNEL)
+
+
+def is_library_convolution(args: Args) -> bool:
+    """Whether cuDNN or oneDNN would be asked. Their checks have words of their own."""
+    if len({device_of(tensor) == CPU for tensor in tensors_in(args[:3])}) == 1:
+        return False
+    if device_of(args[0]) != CPU:
+        return torch.backends.cudnn.enabled
+    return "Mkldnn" in str(torch._C._select_conv_backend(*args))
+
+
+def is_missing_on_cpu(name: str, error: Exception) -> bool:
+    return name in rules.WIDENED and bool(_MISSING_ON_CPU.search(str(error)))
+
+
+def run_widened(api: Api, args: Args, kwargs: Kwargs, error: Exception) -> Any:
+    """Compute in float32 what only CUDA can compute in half precision."""
+    half = next((t.dtype for t in operands(args, kwargs) if t.dtype in _HALVES), None)
+    if half is None or "out" in kwargs:
+        raise error
+    warn(Cause.NOT_SIMULATED, f"the CPU has no {half} kernel for `{api.name}`; float32 stands in")
+
+    def convert(values: Any, types: tuple[torch.dtype, ...], dtype: torch.dtype) -> Any:
+        return tree_map_only(Tensor, lambda t: t.to(dtype) if t.dtype in types else t, values)
+
+    args, kwargs = convert((args, kwargs), _HALVES, torch.float32)
+    return convert(api.func(*args, **kwargs), (torch.float32,), half)
+
+
+def require_determinism(name: str, result: Any) -> None:
+    """After a call under `torch.use_deterministic_algorithms(True)`."""
+    if name in rules.NONDETERMINISTIC:
+        _object_to(rules.NONDETERMINISTIC[name])
+    node: Any = next((tensor.grad_fn for tensor in tensors_in([result]) if tensor.grad_fn), None)
+    for _ in range(_NODES_SEARCHED):
+        if node is None or "samedevice" in node.metadata:
+            return
+        node.metadata["samedevice"] = True
+        if kernel := rules.NONDETERMINISTIC_BACKWARD.get(node.name()):
+            node.register_prehook(lambda _, kernel=kernel: _object_to(kernel))
+        node = node.next_functions[0][0] if node.next_functions else None
+
+
+def _object_to(kernel: str) -> None:
+    if machine.active and torch.are_deterministic_algorithms_enabled():
+        message = (
+            f"{kernel} does not have a deterministic implementation, but you set "
+            "'torch.use_deterministic_algorithms(True)'."
+        )
+        if torch.is_deterministic_algorithms_warn_only_enabled():
+            warnings.warn(message, stacklevel=2)
+        else:
+            refuse(RuntimeError(message))

@@ -1,0 +1,165 @@
+"""Where a tensor is, and where it began.
+
+A simulated tensor is an ordinary CPU tensor with a tag on its storage, so views and
+`param.data = ...` follow without any help. A result shares the tag of an operand, which is what
+carries the origin through operators.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction, _functorch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from samedevice.check.findings.frames import Site, call_sites
+from samedevice.check.simulator.state import CPU, machine, thread
+
+TAG = "_samedevice_tag"
+PINNED = "_samedevice_pinned"
+PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+
+_storage_of = torch._C.TensorBase.untyped_storage
+_storageless = WeakIdKeyDictionary()
+_SEQUENCES = (tuple, list)
+_NUMBERS = frozenset({int, float, bool, type(None)})
+
+
+class Tag(NamedTuple):
+    device: int
+    origin: Site | None = None
+    library: Site | None = None
+    made_by: str | None = None
+    root: int = 0
+    """Identifies the storage that was made at `origin`, among those that share the tag."""
+    copied_at: Site | None = None
+    """Where a copy was last sent to a GPU."""
+    built_in_forward: bool = False
+    missed_default_device: bool = False
+
+
+UNSEEN = Tag(CPU)
+"""For a tensor that is older than the simulation, or was made by native code."""
+
+
+def labels(tensor: Tensor) -> dict[str, Any]:
+    """The dictionary that holds a tensor's tag."""
+    if type(tensor) in PLAIN_TYPES:
+        try:
+            return _storage_of(tensor).__dict__
+        except RuntimeError:
+            pass
+    with DisableTorchFunction():  # a subclass must not notice the question
+        while _functorch.is_functorch_wrapped_tensor(tensor):
+            tensor = _functorch.get_unwrapped(tensor)
+        for dense_part in (lambda: tensor, tensor._values, tensor.values):  # if it is sparse
+            with suppress(RuntimeError):
+                return _storage_of(dense_part()).__dict__
+        return _storageless.setdefault(tensor, {})
+
+
+def tag_of(tensor: Tensor) -> Tag:
+    if type(tensor) in PLAIN_TYPES:  # what `labels` does, without a second call on the hot path
+        try:
+            return _storage_of(tensor).__dict__[TAG]
+        except (KeyError, RuntimeError):
+            pass
+    found = labels(tensor)
+    return found.get(TAG) or thread.gradient_tag or found.setdefault(TAG, UNSEEN)
+
+
+def device_of(tensor: Tensor) -> int:
+    if machine.real:
+        with DisableTorchFunction():
+            return tensor.get_device() if tensor.is_cuda else CPU
+    return tag_of(tensor).device
+
+
+def device_name(device: int) -> str:
+    return "cpu" if device == CPU else f"cuda:{device}"
+
+
+def type_name(tensor: Tensor) -> str:
+    """`torch.FloatTensor`, or `torch.cuda.FloatTensor`."""
+    with DisableTorchFunction():
+        name = tensor.type()
+    return name if tag_of(tensor).device == CPU else name.replace("torch.", "torch.cuda.")
+
+
+def begin_at(tensor: Tensor, device: int, made_by: str, **history: Any) -> Tensor:
+    """Tag a tensor as beginning on the line that is now running."""
+    found = labels(tensor)
+    found[TAG] = tag = Tag(device, *call_sites(), made_by, id(found), **history)
+    if type(tensor) not in PLAIN_TYPES:
+        _stamp_parts(tensor, tag)
+    return tensor
+
+
+def amend(tensor: Tensor, **history: Any) -> None:
+    """Add to a tensor's history. What is computed from it afterwards inherits the addition."""
+    labels(tensor)[TAG] = tag_of(tensor)._replace(**history)
+
+
+def stamp(result: Any, tag: Tag) -> None:
+    """Tag the new tensors in a call's result. Views and operands keep the tag they have."""
+    if type(result) is Tensor:
+        labels(result).setdefault(TAG, tag)
+    elif isinstance(result, Tensor):
+        labels(result).setdefault(TAG, tag)
+        _stamp_parts(result, tag)
+    elif isinstance(result, _SEQUENCES):
+        for item in result:
+            stamp(item, tag)
+
+
+def _stamp_parts(wrapper: Tensor, tag: Tag) -> None:
+    """A wrapper subclass computes its inner tensors below the simulator."""
+    slots = (getattr(wrapper, name, None) for name in getattr(wrapper, "__slots__", ()))
+    for part in (*vars(wrapper).values(), *slots):
+        if isinstance(part, Tensor) and TAG not in labels(part):
+            stamp(part, tag)
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        kind = type(value)  # `isinstance` is slow for Tensor, which has a metaclass
+        if kind in PLAIN_TYPES:
+            found.append(value)
+        elif kind in _NUMBERS:
+            continue
+        elif isinstance(value, _SEQUENCES):
+            found += tensors_in(value)
+        elif isinstance(value, Tensor):
+            found.append(value)
+    return found
+
+
+def operands(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    return tensors_in((*args, *kwargs.values()) if kwargs else args)
+
+
+def shared_tag(tensors: list[Tensor]) -> Tag | None:
+    """The tag that a result inherits, or None if the operands are on different devices."""
+    tag = tag_of(tensors[0])
+    for tensor in tensors[1:]:
+        other = tag_of(tensor)
+        if other.device != tag.device:
+            return None
+        if tag.device == CPU and other is not tag and _is_scalar(tensors[0]):
+            tag = other  # in `gamma * rewards`, it is the rewards that can stray
+    return tag
+
+
+def _is_scalar(tensor: Tensor) -> bool:
+    return type(tensor) in PLAIN_TYPES and tensor.dim() == 0
+
+
+def tag_on(device: int, tensors: Iterable[Tensor]) -> Tag:
+    """The tag that a result on `device` inherits from operands that are not all there."""
+    tags = (tag for tag in map(tag_of, tensors) if tag.device == device)
+    return next(tags, None) or Tag(device, *call_sites())

@@ -1,0 +1,112 @@
+"""Counting copies between host and GPU, and the waits that they cause."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samedevice.check.findings.frames import call_sites
+from samedevice.check.simulator.core.api import Args, Kwargs
+from samedevice.check.simulator.core.faults import refuse
+from samedevice.check.simulator.core.tags import device_of, tensors_in
+from samedevice.check.simulator.rules import NUMBERS, READS
+from samedevice.check.simulator.state import CPU, machine
+
+NUMBER_KEYWORDS = frozenset({"alpha", "beta", "value"})
+"""Parameters that take a number, which the host must read if it is given a GPU tensor."""
+
+_MASK_TYPES = (torch.bool, torch.uint8)
+_BASIC_INDICES = (int, slice, type(None), type(Ellipsis))
+
+
+def count(to_device: int = 0, to_host: int = 0, syncs: int = 0) -> None:
+    if site := call_sites()[0]:
+        machine.journal.add_transfers(site, to_device, to_host, syncs)
+    if syncs and machine.capturing:
+        refuse(
+            torch.AcceleratorError("CUDA error: operation not permitted when stream is capturing")
+        )
+    if syncs and machine.sync_debug_mode and (to_device or to_host):
+        if machine.sync_debug_mode == 2:
+            raise RuntimeError("called a synchronizing CUDA operation")
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
+
+
+def count_copy(tensor: Any, source: int, target: int, non_blocking: bool = False) -> None:
+    if source != target and CPU in (source, target) and 0 not in tensor.shape:
+        count(source == CPU, target == CPU, not non_blocking)
+
+
+def count_reads(reads: int) -> None:
+    """The host needs values from the GPU before it can go on."""
+    if reads:
+        count(to_host=reads, syncs=reads)
+
+
+def count_indexing(tensor: Tensor, index: Any, *value: Any) -> None:
+    """Count what `tensor[index]`, or an assignment to it, hides."""
+    parts = index if isinstance(index, tuple) else (index,)
+    on_gpu = device_of(tensor) != CPU
+    bounds = (b for part in parts if type(part) is slice for b in (part.start, part.stop))
+    reads = sum(device_of(bound) != CPU for bound in tensors_in(bounds))
+    uploads, arrays = 0, []
+    for part in parts:
+        if isinstance(part, Tensor):
+            is_number = part.dim() == 0 and part.dtype not in _MASK_TYPES
+            if not is_number:
+                arrays.append(part)
+            if device_of(part) != CPU:  # the host reads a number, or the count of a mask's hits
+                reads += is_number or part.dtype in _MASK_TYPES or not on_gpu
+            elif on_gpu and part.dtype in _MASK_TYPES:
+                count(to_device=1)  # its hits are found on the host, and sent without waiting
+            else:
+                uploads += on_gpu and not is_number
+        elif not isinstance(part, _BASIC_INDICES) and getattr(part, "ndim", 1) > 0:
+            arrays.append(part)
+            uploads += on_gpu
+    if value and on_gpu and _is_host_number(value[0]):
+        if len(arrays) == 1 and getattr(arrays[0], "dtype", None) in _MASK_TYPES:
+            return  # this becomes `masked_fill_`
+        is_element = sum(isinstance(part, int) for part in parts) == tensor.dim()
+        uploads += bool(arrays) or (is_element and not isinstance(value[0], Tensor))
+    count_reads(reads)
+    if uploads:
+        count(to_device=uploads, syncs=uploads)
+
+
+def _is_host_number(value: Any) -> bool:
+    return not isinstance(value, Tensor) or (value.dim() == 0 and device_of(value) == CPU)
+
+
+def count_hidden(name: str, args: Args, kwargs: Kwargs) -> None:
+    """Count the reads that a call on GPU tensors makes before it can return."""
+    if kwargs or name in NUMBERS:
+        numbers = [args[position] for position in NUMBERS.get(name, ()) if position < len(args)]
+        numbers += map(kwargs.get, NUMBER_KEYWORDS)
+        count_reads(sum(t.dim() == 0 and device_of(t) != CPU for t in tensors_in(numbers)))
+    if name in READS and _reads_with(name, args, kwargs):
+        count_reads(READS[name])
+
+
+def _reads_with(name: str, args: Args, kwargs: Kwargs) -> bool:
+    """A few functions read only when they must find out the size of their result."""
+    if name == "where":
+        return len(args) + len(kwargs) == 1
+    if name == "one_hot":
+        return (args[1] if len(args) > 1 else kwargs.get("num_classes", -1)) == -1
+    if name == "repeat_interleave":
+        repeats = args[1] if len(args) > 1 else kwargs.get("repeats", args[0])
+        return isinstance(repeats, Tensor) and kwargs.get("output_size") is None
+    return True
+
+
+def count_operator(name: str, args: Args, kwargs: Kwargs) -> None:
+    """Count the copy that an operator makes when it is given tensors on two devices."""
+    if name in ("copy_", "copy"):
+        non_blocking = args[2] if len(args) > 2 else kwargs.get("non_blocking", False)
+        count_copy(args[0], device_of(args[1]), device_of(args[0]), non_blocking)
+    elif name == "fill_":
+        count_reads(device_of(args[1]) != CPU)

@@ -1,0 +1,99 @@
+"""Recurrent layers and attention, for which a GPU has libraries with limits of their own."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.backends import cuda as backends
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from samedevice.check.findings.causes import Cause
+from samedevice.check.simulator.core import calls
+from samedevice.check.simulator.core.api import Api, Args, Kwargs, handles
+from samedevice.check.simulator.core.faults import refuse
+from samedevice.check.simulator.core.tags import device_of, operands
+from samedevice.check.simulator.patching import Patches
+from samedevice.check.simulator.state import CPU, machine
+
+_NO_SECOND_DERIVATIVE = (
+    "the derivative for '_cudnn_rnn_backward' is not implemented. Double backwards is not "
+    "supported for CuDNN RNNs due to limitations in the CuDNN API."
+)
+
+
+@handles("lstm", "gru", "rnn_tanh", "rnn_relu")
+def _recurrent(api: Api, args: Args, kwargs: Kwargs) -> Any:
+    is_packed = len(args) > 3 and isinstance(args[3], list | tuple)
+    if is_packed:  # its batch sizes stay on the CPU; without them it reads like any other call
+        api, args = _with_batch_sizes(api, args[1]), (args[0], *args[2:])
+    uses_cudnn = torch.backends.cudnn.enabled and device_of(args[0]) != CPU
+    if uses_cudnn and torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active():
+        training = args[6] if len(args) > 6 else kwargs["train"]
+        args = (*_guarded(args[:3], training), *args[3:])
+    return calls.compute(api, args, kwargs)
+
+
+def _with_batch_sizes(api: Api, batch_sizes: Tensor) -> Api:
+    if device_of(batch_sizes) != CPU:
+        refuse(RuntimeError("Expected batch_sizes to be on CPU"), batch_sizes)
+    return replace(api, func=lambda data, *rest, **kw: api.func(data, batch_sizes, *rest, **kw))
+
+
+def _guarded(values: Any, training: bool) -> Any:
+    if isinstance(values, list | tuple):
+        return [_guarded(value, training) for value in values]
+    return _CudnnOperand.apply(values, training) if values.requires_grad else values
+
+
+class _CudnnOperand(torch.autograd.Function):
+    """The identity, with cuDNN's limits on the way back."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, training: bool) -> Tensor:
+        ctx.training = training
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        if machine.active and not ctx.training:
+            refuse(RuntimeError("cudnn RNN backward can only be called in training mode"))
+        return (_CudnnGradient.apply(grad) if grad.requires_grad else grad), None
+
+
+class _CudnnGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+        if machine.active:
+            refuse(NotImplementedError(_NO_SECOND_DERIVATIVE))
+        return grad
+
+
+@handles("scaled_dot_product_attention")
+def _attention(api: Api, args: Args, kwargs: Kwargs) -> Any:
+    query = operands(args, kwargs)[0]
+    if device_of(query) == CPU or backends.math_sdp_enabled():
+        return calls.compute(api, args, kwargs)
+    # Only fused kernels are allowed. Of CUDA's, just the memory-efficient one takes float32.
+    is_narrow = query.element_size() == 2 or torch.is_autocast_enabled("cuda")
+    takes_float32 = query.dtype is torch.float32 and backends.mem_efficient_sdp_enabled()
+    if not (is_narrow or takes_float32):
+        refuse(
+            RuntimeError("No available kernel. Aborting execution."),
+            query,
+            cause=Cause.NO_CUDA_KERNEL,
+        )
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        return calls.compute(api, args, kwargs)
+
+
+def install(patches: Patches) -> None:
+    cudnn = getattr(torch.backends.cudnn, "m", torch.backends.cudnn)
+    patches.set(cudnn, is_available=lambda: True, version=lambda: 90000, _init=lambda: True)
+    patches.set(torch, _use_cudnn_rnn_flatten_weight=lambda: False)

@@ -1,0 +1,242 @@
+"""`torch.cuda` and `torch.accelerator`.
+
+Their Python code runs unchanged, on replacements for the native functions beneath it. So argument
+checks, lazy initialisation and error messages are PyTorch's own.
+"""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch._utils import _LazySeedTracker
+
+from samedevice.check.simulator.core import generators, traffic
+from samedevice.check.simulator.core.devices import (
+    GPUS,
+    checked_gpu,
+    current_gpu,
+    gpu_count,
+    load_driver,
+)
+from samedevice.check.simulator.core.faults import refuse
+from samedevice.check.simulator.core.interception import join_thread
+from samedevice.check.simulator.core.tags import device_of, tensors_in
+from samedevice.check.simulator.cuda import streams
+from samedevice.check.simulator.patching import Patches
+from samedevice.check.simulator.state import CPU, machine, thread
+
+MEMORY = 16 << 30
+
+
+@dataclass(frozen=True)
+class DeviceProperties:
+    uuid: uuid.UUID
+    name: str = "Simulated GPU"
+    major: int = 8
+    minor: int = 0
+    total_memory: int = MEMORY
+    multi_processor_count: int = 64
+    max_threads_per_multi_processor: int = 2048
+    max_threads_per_block: int = 1024
+    regs_per_multiprocessor: int = 65536
+    shared_memory_per_block: int = 49152
+    shared_memory_per_block_optin: int = 166912
+    shared_memory_per_multiprocessor: int = 167936
+    warp_size: int = 32
+    L2_cache_size: int = 40 << 20
+    is_integrated: int = 0
+    is_multi_gpu_board: int = 0
+    pci_bus_id: int = 0
+    pci_device_id: int = 0
+    pci_domain_id: int = 0
+    gcnArchName: str = "Simulated GPU"
+
+
+def _initialise() -> None:
+    join_thread()
+    if not load_driver():
+        raise RuntimeError("No CUDA GPUs are available")
+    torch.cuda.default_generators = generators.default_generators(machine.visible_gpus)  # type: ignore[assignment]
+
+
+def _count_through_driver() -> int:
+    join_thread()
+    return load_driver()
+
+
+def _set_device(index: int) -> None:
+    if index >= 0:
+        thread.current_gpu = checked_gpu(index)
+
+
+def _exchange_device(index: int) -> int:
+    if index < 0:
+        return -1
+    previous = thread.current_gpu
+    _set_device(index)
+    return previous
+
+
+def _synchronize(index: int | None = None) -> None:
+    traffic.count(syncs=1)
+
+
+def _memory_stats(index: int | None = None) -> dict[str, Any]:
+    """Memory use is not simulated: every figure is zero."""
+    zeros = dict.fromkeys(("current", "peak", "allocated", "freed"), 0)
+    pooled = """allocation segment active inactive_split allocated_bytes reserved_bytes
+        active_bytes inactive_split_bytes requested_bytes"""
+    return {
+        **dict.fromkeys(pooled.split(), dict.fromkeys(("all", "large_pool", "small_pool"), zeros)),
+        **dict.fromkeys(("oversize_allocations", "oversize_segments"), zeros),
+        **dict.fromkeys(("num_alloc_retries", "num_ooms", "max_split_size"), 0),
+    }
+
+
+def _group_by_device(group: Callable[..., Any], lists: Any, with_indices: bool = False) -> Any:
+    """What the optimizers use to split their tensors; the native one sees only the CPU."""
+    with torch._C.DisableTorchFunction():
+        return _grouped(group, lists, with_indices)
+
+
+def _grouped(group: Callable[..., Any], lists: Any, with_indices: bool) -> Any:
+    devices = [CPU if tensor is None else device_of(tensor) for tensor in lists[0]]
+    for tensors in lists[1:]:
+        for first, device, tensor in zip(lists[0], devices, tensors, strict=False):
+            if tensor is not None and device_of(tensor) != device and not _is_step(tensor):
+                refuse(RuntimeError(_UNGROUPED), tensor, *tensors_in([first]))
+    groups = {}
+    for device in dict.fromkeys(devices):
+        rows = [row for row, found in enumerate(devices) if found == device]
+        chosen = [[tensors[row] for row in rows] if tensors else tensors for tensors in lists]
+        for (actual, dtype), (grouped, indices) in group(chosen, with_indices).items():
+            key = actual if device == CPU else GPUS[device], dtype
+            groups[key] = grouped, [rows[index] for index in indices]
+    return groups
+
+
+_UNGROUPED = (
+    "Tensors of the same index must be on the same device and the same dtype except `step` "
+    "tensors that can be CPU and float32/64 notwithstanding"
+)
+
+
+def _is_step(tensor: torch.Tensor) -> bool:
+    is_float = tensor.dtype in (torch.float32, torch.float64)
+    return is_float and device_of(tensor) == CPU
+
+
+def _constant(value: Any = None) -> Callable[..., Any]:
+    """Each call makes a new function, because dynamo refuses one function under two names."""
+    return lambda *args, **kwargs: value
+
+
+def _distinct(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: function(*args, **kwargs)
+
+
+_IGNORED = """_cuda_emptyCache _cuda_ipc_collect _cuda_sleep _cuda_resetPeakMemoryStats
+    _cuda_resetAccumulatedMemoryStats _cuda_resetPeakHostMemoryStats _cuda_setMemoryFraction
+    _cuda_resetAccumulatedHostMemoryStats _cuda_record_memory_history _cuda_clearCublasWorkspaces
+    _cuda_record_memory_history_legacy _host_emptyCache _accelerator_emptyCache
+    _cuda_set_cudnn_benchmark_limit
+    _accelerator_emptyHostCache _accelerator_resetPeakStats _accelerator_resetAccumulatedStats"""
+_NATIVE_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(_IGNORED.split(), _constant()),
+    "_cuda_init": _initialise,
+    "_cuda_getDeviceCount": _count_through_driver,
+    "_cuda_getDevice": current_gpu,
+    "_cuda_setDevice": _set_device,
+    "_cuda_synchronize": _synchronize,
+    "_cuda_canDeviceAccessPeer": _constant(False),
+    "_cuda_getArchFlags": _constant("sm_80"),
+    "_cuda_getAllocatorBackend": _constant("native"),
+    "_cuda_getCompiledVersion": _constant(13000),
+    "_cuda_get_cudnn_benchmark_limit": _constant(10),
+    "_cuda_getMemoryFraction": _constant(1.0),
+    "_cuda_hasPrimaryContext": lambda index: torch.cuda.is_initialized(),
+    "_cuda_memoryStats": _memory_stats,
+    "_cuda_hostMemoryStats": lambda: {},  # noqa: PIE807
+    "_cuda_memorySnapshot": lambda *args: {"segments": [], "device_traces": []},
+    "_cuda_isCurrentStreamCapturing": lambda: machine.capturing,
+    "_cuda_get_sync_debug_mode": lambda: machine.sync_debug_mode,
+    "_cuda_set_sync_debug_mode": lambda mode: setattr(machine, "sync_debug_mode", mode),
+    "_cuda_getCurrentRawStream": lambda index: streams.current(index).cuda_stream,
+    "_cuda_getCurrentStream": lambda index: streams.current(index).packed,
+    "_cuda_getDefaultStream": lambda index: streams.default(index).packed,
+    "_cuda_setStream": lambda **fields: streams.select(streams.Stream(**fields)),
+    "_get_accelerator": lambda: torch.device("cuda"),
+    "_accelerator_getAccelerator": lambda: torch.device("cuda"),
+    "_accelerator_getDeviceIndex": current_gpu,
+    "_accelerator_setDeviceIndex": _set_device,
+    "_accelerator_exchangeDevice": _exchange_device,
+    "_accelerator_maybeExchangeDevice": _exchange_device,
+    "_accelerator_synchronizeDevice": _synchronize,
+    "_accelerator_getStream": streams.current,
+    "_accelerator_setStream": streams.select,
+    "_accelerator_getDefaultGenerator": lambda i: torch.cuda.default_generators[checked_gpu(i)],
+    "_accelerator_isAllocatorInitialized": lambda: torch.cuda.is_initialized(),
+    "_accelerator_getDeviceStats": _memory_stats,
+    "_accelerator_getMemoryInfo": _constant((MEMORY, MEMORY)),
+}
+_SENSORS = (
+    "utilization",
+    "memory_usage",
+    "device_memory_used",
+    "temperature",
+    "power_draw",
+    "clock_rate",
+)
+
+
+def reset(patches: Patches) -> None:
+    """Start from a machine whose GPUs have not been used yet."""
+    patches.set(
+        torch.cuda,
+        _initialized=False,
+        _queued_calls=[],
+        _lazy_seed_tracker=_LazySeedTracker(),
+        _cached_device_count=None,
+        default_generators=(),
+    )
+    patches.set(
+        machine, driver_loaded=False, visible_gpus=0, default_type_on_gpu=False, sync_debug_mode=0
+    )
+    patches.set(thread, current_gpu=0, streams={})
+
+
+def install(patches: Patches) -> None:
+    patches.set(torch._C, **{name: _distinct(f) for name, f in _NATIVE_FUNCTIONS.items()})
+    patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", _group_by_device)
+    cudart = SimpleNamespace(
+        cudaMemGetInfo=_constant((MEMORY, MEMORY)),
+        cudaProfilerStart=_constant(0),
+        cudaProfilerStop=_constant(0),
+        cudaHostRegister=_constant(0),
+        cudaHostUnregister=_constant(0),
+        cudaError=SimpleNamespace(success=0),
+    )
+    patches.set(
+        torch.cuda,
+        _cudart=cudart,
+        _is_in_bad_fork=lambda: machine.bad_fork,
+        _exchange_device=_distinct(_exchange_device),
+        _maybe_exchange_device=_distinct(_exchange_device),
+        _device_count_nvml=_distinct(gpu_count),
+        _get_device_properties=lambda index: DeviceProperties(uuid.UUID(int=index)),
+        **{name: _constant(0) for name in _SENSORS},
+    )
+    patches.set(torch.cuda.graphs, _cuda_isCurrentStreamCapturing=lambda: machine.capturing)
+    ranges = ("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA")
+    patches.set(torch.cuda.nvtx, _nvtx=SimpleNamespace(**{name: _constant(0) for name in ranges}))
+    patches.set(torch.backends.cuda, is_built=_constant(True))
+    patches.set(torch.version, cuda=torch.version.cuda or "13.0", hip=None)
+    # On a Mac, programs that prefer MPS must take their CUDA branch.
+    patches.wrap(torch.backends.mps, "is_available", _constant(False))
+    patches.callback(torch.get_device_module.cache_clear)
+    torch.get_device_module.cache_clear()

@@ -1,0 +1,71 @@
+"""Attaching the simulator to PyTorch, and taking it off again."""
+
+from __future__ import annotations
+
+import sys
+
+import torch
+
+from samedevice.check.findings.causes import Cause
+from samedevice.check.simulator.core import generators, interception, real
+from samedevice.check.simulator.core.faults import warn
+from samedevice.check.simulator.cuda import compilers, cudnn, graphs, parallel, runtime, streams
+from samedevice.check.simulator.patching import Patches
+from samedevice.check.simulator.state import machine
+from samedevice.check.simulator.tensors import (
+    attributes,  # noqa: F401 (it only registers handlers)
+    autograd,
+    legacy,
+    native_factories,
+    parameters,
+    storage,
+)
+
+TESTED_VERSIONS = ("2.13", "2.14")
+_OBSERVING = (interception, native_factories, parameters)
+_SIMULATING = (
+    runtime,
+    streams,
+    graphs,
+    parallel,
+    cudnn,
+    compilers,
+    generators,
+    storage,
+    legacy,
+    autograd,
+)
+
+
+def attach(patches: Patches) -> None:
+    if ".".join(torch.__version__.split(".")[:2]) not in TESTED_VERSIONS:
+        tested = " and ".join(TESTED_VERSIONS)
+        warn(Cause.UNTESTED_TORCH, f"torch {torch.__version__} is untested; {tested} are tested")
+    parameters.watch(patches)
+    if not machine.real:
+        runtime.reset(patches)
+        patches.callback(_restore_default_device, _own_default_device())
+    if machine.active:
+        return  # one simulation inside another has its own GPUs and journal, and nothing else
+    patches.callback(_forget_stand_ins)
+    legacy.watch_constructors(patches)
+    for part in (*_OBSERVING, *([real] if machine.real else _SIMULATING)):
+        part.install(patches)
+    patches.set(machine, active=True)
+
+
+def _own_default_device() -> torch.device | None:
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return None if context is None else context.device
+
+
+def _restore_default_device(before: torch.device | None) -> None:
+    now = _own_default_device()
+    if now is not None and now.type == "cuda" and now != before:
+        torch.set_default_device(before)
+
+
+def _forget_stand_ins() -> None:
+    """Dynamo's tables of PyTorch's functions may have been made during the simulation."""
+    if trace_rules := sys.modules.get("torch._dynamo.trace_rules"):
+        trace_rules.clear_lru_cache()

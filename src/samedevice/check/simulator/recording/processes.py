@@ -1,0 +1,169 @@
+"""Bringing a process under the simulation: this one, and those it spawns or forks.
+
+Nothing here loads torch. A child that never imports it pays almost nothing.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType, TracebackType
+from typing import Any
+
+from samedevice.check.simulator.patching import Patches
+from samedevice.check.simulator.recording.deaths import record_death, without_own_frames
+from samedevice.check.simulator.recording.journal import Journal
+from samedevice.check.simulator.recording.settings import Settings
+from samedevice.check.simulator.state import machine
+
+
+def begin(patches: Patches, settings: Settings) -> None:
+    """Open this process's journal, and watch for threads and processes that die."""
+    is_nested = hasattr(machine, "journal")
+    patches.set(
+        machine,
+        journal=Journal(Path(settings.folder)),
+        diagnoses={},
+        gpus=settings.gpus,
+        keep_going=settings.keep_going,
+        real=settings.real,
+    )
+    patches.callback(machine.journal.close)
+    if is_nested:
+        return
+    patches.wrap(threading.Thread, "start", _start_thread)
+    patches.when_imported(
+        "multiprocessing.process",
+        lambda module: patches.wrap(module.BaseProcess, "_bootstrap", _bootstrap_process),
+    )
+    if not settings.real:
+        patches.when_imported(
+            "ray._private.accelerators.nvidia_gpu",
+            lambda module: _show_gpus_to_ray(patches, module),
+        )
+
+
+def _start_thread(start: Callable[..., None], thread: Any) -> None:
+    # Not `threading.excepthook`, which test runners and frameworks replace.
+    def report(dying: threading.Thread, report_as_usual: Any = thread._invoke_excepthook) -> None:
+        if isinstance(error := sys.exception(), Exception) and _failures_matter():
+            record_death(without_own_frames(error))
+        report_as_usual(dying)
+
+    thread._invoke_excepthook = report
+    start(thread)
+
+
+def _failures_matter() -> bool:
+    """A helper process that has nothing to do with torch may fail without it being a finding."""
+    return machine.is_program or "torch" in sys.modules
+
+
+def _bootstrap_process(bootstrap: Callable[..., int], process: Any, *args: Any, **kw: Any) -> int:
+    # multiprocessing prints a child's exception itself, without `sys.excepthook`.
+    process.run = functools.partial(_dying_with, process.run)
+    return bootstrap(process, *args, **kw)
+
+
+def _dying_with(work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For work whose exception ends its process, although a framework catches it first."""
+    try:
+        return work(*args, **kwargs)
+    except Exception as error:
+        record_death(without_own_frames(error))
+        raise
+
+
+def _show_gpus_to_ray(patches: Patches, module: ModuleType) -> None:
+    count = staticmethod(lambda: machine.gpus)
+    patches.set(module.NvidiaGPUAcceleratorManager, get_current_node_num_accelerators=count)
+
+
+def _after_fork() -> None:
+    if hasattr(machine, "journal") and machine.journal.folder.is_dir():
+        machine.bad_fork = machine.driver_loaded and not machine.real
+        machine.journal = Journal(machine.journal.folder)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def adopt_this_process() -> None:
+    """Put a newly started interpreter under its parent's simulation, for the whole of its life."""
+    settings = Settings.inherited()
+    if settings is None:
+        return
+    is_program = _claim_program(settings)
+    patches = Patches()
+    begin(patches, settings)
+    patches.set(machine, sees_everything=True, is_program=is_program)
+    patches.when_imported("torch", lambda _: _attach(patches))
+    _watch_for_uncaught_exception(settings)
+    if not is_program:
+        patches.when_imported(
+            "ray.tune.trainable.trainable",
+            lambda module: patches.wrap(module.Trainable, "train", _dying_with),
+        )
+    if is_program and settings.deadline is not None:
+        timer = threading.Timer(settings.deadline - time.time(), _interrupt_main_thread)
+        timer.daemon = True
+        timer.start()
+
+
+def _claim_program(settings: Settings) -> bool:
+    """Whether this is the program itself. Its children inherit settings that say they are not."""
+    if not settings.is_program:
+        return False
+    os.environ.update(settings.for_children().environment())
+    return True
+
+
+def _attach(patches: Patches) -> None:
+    from samedevice.check.simulator import install
+
+    install.attach(patches)
+    atexit.register(machine.watch.review)
+
+
+def _interrupt_main_thread() -> None:
+    main = threading.main_thread().ident
+    if hasattr(signal, "pthread_kill") and main is not None:
+        signal.pthread_kill(main, signal.SIGINT)  # this also ends a blocking call
+    else:
+        signal.raise_signal(signal.SIGINT)
+
+
+def _watch_for_uncaught_exception(settings: Settings) -> None:
+    print_traceback = sys.excepthook
+    recorded: list[BaseException] = []
+
+    def record(error: BaseException | None) -> None:
+        if isinstance(error, Exception) and error not in recorded and _failures_matter():
+            recorded.append(error)
+            record_death(error)
+
+    def hook(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
+        timed_out = settings.deadline is not None and time.time() >= settings.deadline
+        if not (timed_out and isinstance(error, KeyboardInterrupt)):
+            record(error)
+            print_traceback(kind, without_own_frames(error), error.__traceback__)
+
+    def at_exit() -> None:
+        # The program may have replaced the hook. Python keeps the fatal exception regardless,
+        # but test runners keep handled ones in the same place: those did not reach the top.
+        error = getattr(sys, "last_value", None)
+        if error and error.__traceback__ and error.__traceback__.tb_frame.f_back is None:
+            record(error)
+
+    sys.excepthook = hook
+    atexit.register(at_exit)
+    if settings.deadline is not None and signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it

@@ -1,0 +1,133 @@
+"""`sd.simulate()`: the simulator for the length of a `with` block."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections import Counter
+from pathlib import Path
+from types import TracebackType
+
+from samedevice.check.findings import Finding, Report, Transfers
+from samedevice.check.findings.render import render_finding, render_report
+from samedevice.check.simulator.patching import Patches
+from samedevice.check.simulator.recording.deaths import record_death
+from samedevice.check.simulator.recording.journal import read_report
+from samedevice.check.simulator.recording.processes import begin
+from samedevice.check.simulator.recording.settings import Settings, validate_gpus
+from samedevice.check.simulator.state import machine
+
+
+def simulate(gpus: int = 1, *, keep_going: bool = False) -> Simulation:
+    """Simulate `gpus` CUDA devices in this process, and in the threads and processes it starts.
+
+        with sd.simulate() as gpu:
+            train(device="cuda")
+        assert not gpu.findings
+
+    Code fails where it would fail on CUDA, with the same exception. With `keep_going`, each
+    such fault is recorded in `findings` instead, and the code carries on.
+    """
+    return Simulation(validate_gpus(gpus), keep_going)
+
+
+class Simulation:
+    """A simulation and its results, which can be read while it runs and afterwards."""
+
+    def __init__(self, gpus: int, keep_going: bool) -> None:
+        self._gpus, self._keep_going = gpus, keep_going
+        self._patches: Patches | None = None
+        self._folder = Path()
+        self._final_report = Report()
+
+    def start(self) -> Simulation:
+        """Begin without a `with` block, as across the cells of a notebook."""
+        if self._patches is not None:
+            raise RuntimeError("this simulation is already running")
+        if machine.real:
+            raise RuntimeError("a simulation cannot run inside `samedevice check --real`")
+        import torch  # noqa: F401 (under `check`, this import attaches the outer simulation)
+
+        from samedevice.check.simulator import install
+
+        self._folder = Path(tempfile.mkdtemp(prefix="samedevice-"))
+        self._patches = patches = Patches()
+        try:
+            patches.callback(shutil.rmtree, self._folder, ignore_errors=True)
+            patches.callback(self._conclude)
+            settings = Settings(str(self._folder), self._gpus, self._keep_going)
+            for name, value in settings.environment().items():
+                patches.set_item(os.environ, name, value)
+            begin(patches, settings)
+            install.attach(patches)
+        except BaseException:
+            self._close()
+            raise
+        return self
+
+    def stop(self) -> None:
+        """End the simulation and put PyTorch back as it was. Its tensors remain, on the CPU."""
+        if self._patches is not None:
+            if machine.journal.folder != self._folder:
+                raise RuntimeError("a simulation that was started after this one is still running")
+            self._close()
+
+    def _close(self) -> None:
+        if self._patches is not None:
+            self._patches.close()
+            self._patches = None
+
+    def _conclude(self) -> None:
+        self._final_report = read_report(self._folder)
+        if hasattr(machine, "journal"):  # an enclosing simulation has now seen GPU work too
+            machine.journal.add_operators(self._final_report.operators)
+
+    def __enter__(self) -> Simulation:
+        return self.start()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            if isinstance(error, Exception):
+                self.record(error)
+        finally:
+            self.stop()
+
+    def record(self, error: BaseException) -> None:
+        """Count `error` as uncaught, and add the explanation of its fault to it as a note."""
+        known = self.findings
+        record_death(error)
+        for finding in self.findings:
+            if finding not in known and finding.cause:
+                error.add_note("\n" + render_finding(finding))
+
+    @property
+    def report(self) -> Report:
+        return self._final_report if self._patches is None else read_report(self._folder)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Faults that ended the block, a thread or a child process, or that were repaired."""
+        return self.report.findings
+
+    @property
+    def warnings(self) -> list[Finding]:
+        """Faults that the code caught, silent mistakes, and the simulator's own limits."""
+        return self.report.warnings
+
+    @property
+    def operators(self) -> Counter[str]:
+        """How many PyTorch calls ran on each device, such as `{"cpu": 12, "cuda:0": 340}`."""
+        return self.report.operators
+
+    @property
+    def transfers(self) -> Transfers:
+        return self.report.transfers
+
+    def __str__(self) -> str:
+        return render_report(self.report)

@@ -1,0 +1,60 @@
+"""The state of the simulated machine, for the process and for each thread."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from samedevice.check.findings import Finding
+    from samedevice.check.simulator.core.tags import Tag
+    from samedevice.check.simulator.recording.journal import Journal
+    from samedevice.check.simulator.tensors.parameters import Watch
+
+CPU = -1
+"""Inside the simulator a device is an integer: this, or a GPU's index."""
+
+
+class Machine:
+    """A simulation sets these through `Patches`, so that they return to the defaults below."""
+
+    active = False
+    journal: Journal
+    diagnoses: dict[object, Finding]
+    watch: Watch
+    gpus = 0
+    keep_going = False
+    real = False
+    is_program = False
+    """Whether this is the process that `check` started."""
+    sees_everything = False
+    """Whether the simulation began with `import torch`, so that no tensor is older than it."""
+
+    driver_loaded = False
+    """Whether CUDA has been asked anything, which fixes the visible GPUs and spoils forks."""
+    visible_gpus = 0
+    bad_fork = False
+    default_type_on_gpu = False
+    sync_debug_mode = 0
+    capturing = False
+    returned_gradients: Sequence[Any] = ()
+    """On a real GPU, those that a custom function last returned on the CPU."""
+
+
+class Thread(threading.local):
+    joined = False
+    current_gpu = 0
+    sharing = False
+    """Whether a tensor is being passed between processes, for which storages must be truthful."""
+    gradient_tag: Tag | None = None
+    """During a backward pass, the tag for gradients, which the engine makes out of sight."""
+    missing_gradient: Any = None
+    """A weak reference to the last moved copy whose `.grad` was read in vain."""
+
+    def __init__(self) -> None:
+        self.streams: dict[int, Any] = {}
+
+
+machine = Machine()
+thread = Thread()

@@ -1,0 +1,141 @@
+"""Moving tensors between devices. The copy has a new origin: the line that moved it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import TensorBase
+
+from samedevice.check.findings.frames import is_called_by_runtime
+from samedevice.check.simulator.core import calls, traffic
+from samedevice.check.simulator.core.api import Api, Args, Kwargs, handles
+from samedevice.check.simulator.core.devices import (
+    HOST,
+    as_device,
+    gpu_index,
+    resolve,
+)
+from samedevice.check.simulator.core.tags import (
+    PINNED,
+    amend,
+    begin_at,
+    device_of,
+    labels,
+    operands,
+    stamp,
+    tag_of,
+)
+from samedevice.check.simulator.state import CPU, machine
+
+
+def move(
+    tensor: Tensor, device: int, made_by: str, non_blocking: bool = False, **options: Any
+) -> Tensor:
+    """`Tensor.to`, between the simulator's devices."""
+    source = tag_of(tensor)
+    if source.device == device:
+        result = TensorBase.to(tensor, **options)
+        if result is not tensor:
+            machine.journal.counts[device + 1] += 1
+            stamp(result, source)
+        return result
+    calls.require_working_gpu()
+    machine.journal.counts[max(device, source.device) + 1] += 1
+    options["copy"] = True
+    result = begin_at(TensorBase.to(tensor, HOST, **options), device, made_by)
+    traffic.count_copy(result, source.device, device, non_blocking)
+    if source.device == CPU:
+        note_copy(tensor, result)
+    elif device == CPU and non_blocking:
+        labels(result)[PINNED] = True
+    if result.grad_fn is not None:
+        result.grad_fn.register_hook(lambda grads, _: _move_back(grads, device, source.device))
+    return result
+
+
+def note_copy(original: Tensor, copy: Tensor) -> None:
+    """Remember that the program sent the whole of a CPU tensor to a GPU, in case it turns up again.
+
+    `Module.to` is another matter: it puts each copy in the original's place.
+    """
+    is_whole = original._base is None or original._base.numel() == original.numel()
+    if is_whole and not is_called_by_runtime():
+        tag = tag_of(copy)
+        amend(original, copied_at=tag.library or tag.origin)
+
+
+def _move_back(grads: tuple[Tensor | None, ...], source: int, device: int) -> tuple[Any, ...]:
+    (grad,) = grads
+    if grad is None or not machine.active:
+        return grads
+    traffic.count_copy(grad, source, device)
+    with torch._C.DisableTorchFunction():
+        return (begin_at(grad.clone(), device, "backward"),)
+
+
+@handles("to")
+def _to(api: Api, args: Args, kwargs: Kwargs) -> Any:
+    tensor, *rest = args
+    options = dict(kwargs)
+    other = options.pop("other", None) if "other" in options else options.pop("tensor", None)
+    if other is not None:
+        rest.insert(0, other)
+    copy = options.pop("copy", False)
+    if len(rest) > 2 and isinstance(rest[-1], bool) and isinstance(rest[-2], bool):
+        copy = rest.pop()
+    wanted, dtype, non_blocking, layout = _parse_to(rest, options)
+    if wanted is None:
+        device: int | None = device_of(tensor)
+    elif rest and isinstance(rest[0], Tensor) and wanted == HOST:
+        device = device_of(rest[0])
+    else:
+        device = resolve(wanted)
+    if device is None or (device == CPU and not tensor.is_cpu):
+        return api.func(*args, **kwargs)
+    return move(tensor, device, "to", non_blocking, dtype=dtype, copy=copy, memory_format=layout)
+
+
+def _parse_to(args: Any, kwargs: Kwargs) -> Any:
+    if args and type(args[0]) is int:
+        args = [as_device(args[0]), *args[1:]]
+    if type(kwargs.get("device")) is int:
+        kwargs = kwargs | {"device": as_device(kwargs["device"])}
+    return torch._C._nn._parse_to(*args, **kwargs)
+
+
+@handles("_parse_to")
+def _parse_module_move(api: Api, args: Args, kwargs: Kwargs) -> Any:
+    device, *rest = _parse_to(args, kwargs)
+    if args and isinstance(args[0], Tensor) and (index := device_of(args[0])) != CPU:
+        device = as_device(index)
+    return device, *rest
+
+
+@handles("device")
+def _make_device(api: Api, args: Args, kwargs: Kwargs) -> Any:
+    if len(args) == 1 and not kwargs and hasattr(args[0], "__index__"):
+        return as_device(args[0])
+    return api.func(*args, **kwargs)
+
+
+@handles("cuda")
+def _cuda(api: Api, args: Args, kwargs: Kwargs) -> Any:
+    def cuda(tensor: Tensor, device: Any = None, non_blocking: bool = False, **rest: Any) -> Tensor:
+        return move(tensor, gpu_index(device), "cuda", non_blocking, **rest)
+
+    return cuda(*args, **kwargs)
+
+
+@handles("cpu")
+def _cpu(api: Api, args: Args, kwargs: Kwargs) -> Any:
+    return move(args[0], CPU, "cpu", **kwargs) if args[0].is_cpu else api.func(*args, **kwargs)
+
+
+@handles("type_as")
+def _type_as(api: Api, args: Args, kwargs: Kwargs) -> Any:
+    tensor, other = operands(args, kwargs)
+    if not other.is_cpu:
+        return api.func(*args, **kwargs)
+    return move(tensor, device_of(other), "type_as", dtype=other.dtype)

@@ -1,0 +1,163 @@
+"""Warnings about parameters that never learn, which no device complains of."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C import DisableTorchFunction
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from samedevice.check.findings import Finding
+from samedevice.check.findings.causes import Cause
+from samedevice.check.findings.diagnosis import explain
+from samedevice.check.findings.frames import callers, current_stack, locations
+from samedevice.check.findings.naming import parameter_names
+from samedevice.check.simulator.core.faults import suspect
+from samedevice.check.simulator.core.tags import (
+    UNSEEN,
+    amend,
+    begin_at,
+    device_of,
+    tag_of,
+    tensors_in,
+)
+from samedevice.check.simulator.patching import Patches
+from samedevice.check.simulator.state import machine
+
+_MODULE_CALL = nn.Module._call_impl.__code__
+_call_numbers = itertools.count()
+
+
+@dataclass
+class _Forwards:
+    """The calls of one module that made parameters."""
+
+    current: int = -1
+    first_made_in: dict[object, int] = field(default_factory=dict)
+
+
+class Watch:
+    def __init__(self) -> None:
+        self.parameters = WeakIdKeyDictionary()
+        self.held = WeakIdKeyDictionary()
+        self.forwards = WeakIdKeyDictionary()
+        self.stepped = WeakIdKeyDictionary()
+        self.steps = 0
+        self.warned: list[tuple[Finding, weakref.ref[Tensor], float]] = []
+
+    def after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if optimizer not in self.stepped:
+            self.stepped[optimizer] = True
+            self.hold(optimizer)
+            _begin_state(optimizer)
+        self.steps += 1
+        if self.steps.bit_count() == 1:  # ever more rarely, so that the cost vanishes
+            self.review()
+            self._warn_of_idle_parameters()
+
+    def hold(self, optimizer: Optimizer) -> None:
+        for group in optimizer.param_groups:
+            self.held.update((parameter, True) for parameter in group["params"])
+
+    def review(self) -> None:
+        """Take back a warning if its parameter is being trained after all, even by hand."""
+        for warning, reference, fingerprint in self.warned:
+            parameter = reference()
+            if parameter is not None and (
+                parameter in self.held or _fingerprint(parameter) != fingerprint
+            ):
+                machine.journal.withdraw(warning)
+
+    def _warn_of_idle_parameters(self) -> None:
+        with DisableTorchFunction():
+            idle = [
+                parameter
+                for parameter in list(self.parameters)
+                if parameter not in self.held and parameter.is_leaf and parameter.grad is not None
+            ]
+            names = parameter_names(idle) if idle else {}
+            for parameter in idle:
+                del self.parameters[parameter]
+                facts = replace(suspect(parameter).facts, name=names.get(id(parameter)))
+                warning = explain(
+                    Cause.PARAMETER_NOT_OPTIMIZED,
+                    "no optimizer holds a parameter that receives gradients",
+                    tensors=[facts],
+                    stack=[facts.origin] if facts.origin else [],
+                )
+                machine.journal.add(warning, "warning")
+                self.warned.append((warning, weakref.ref(parameter), _fingerprint(parameter)))
+
+
+def _begin_state(optimizer: Optimizer) -> None:
+    """State that is cloned from a gradient begins at the step, and not where its parameter did."""
+    with DisableTorchFunction():
+        for parameter, state in optimizer.state.items():
+            if isinstance(parameter, Tensor) and isinstance(state, dict):
+                for tensor in tensors_in(state.values()):
+                    if tag_of(tensor) is tag_of(parameter):
+                        begin_at(tensor, device_of(tensor), "step")
+
+
+def _fingerprint(parameter: Tensor) -> float:
+    with DisableTorchFunction():
+        return float(parameter.detach().abs().double().nansum())
+
+
+def note_new(parameter: nn.Parameter) -> None:
+    """Called from `Parameter.__init__`."""
+    frames = list(callers(sys._getframe(2)))
+    tag = tag_of(parameter)
+    if frames[0].f_code.co_name == "__deepcopy__" or tag is UNSEEN:
+        begin_at(parameter, tag.device, "Parameter" if tag is UNSEEN else "deepcopy")
+    call = next((frame for frame in frames if frame.f_code is _MODULE_CALL), None)
+    is_fresh = tag.made_by not in ("to", "cuda")  # offloading hooks move weights at every call
+    if call is not None and is_fresh:
+        amend(parameter, built_in_forward=True)
+        if parameter.requires_grad and _was_made_before(parameter, call):
+            message = "a parameter is made anew on every call of `forward`"
+            facts, stack = suspect(parameter).facts, locations(current_stack())
+            warning = explain(Cause.PARAMETER_REMADE, message, tensors=[facts], stack=stack)
+            machine.journal.add(warning, "warning")
+            return
+    if not nn.parameter.is_lazy(parameter):
+        machine.watch.parameters[parameter] = True
+
+
+def _was_made_before(parameter: Tensor, call: FrameType) -> bool:
+    """Whether an earlier call of the same module made a parameter on the same line."""
+    forwards = machine.watch.forwards.setdefault(call.f_locals["self"], _Forwards())
+    # Frames cannot be referenced weakly and their ids recur, so a call is recognised by a mark:
+    # a flag that matters only to a debugger stepping through PyTorch's own `_call_impl`.
+    if call.f_trace_lines:
+        call.f_trace_lines = False
+        forwards.current = next(_call_numbers)
+    first = forwards.first_made_in.setdefault(tag_of(parameter).origin, forwards.current)
+    return first != forwards.current
+
+
+def _add_param_group(add: Callable[..., None], optimizer: Optimizer, *args: Any, **kw: Any) -> None:
+    add(optimizer, *args, **kw)
+    machine.watch.hold(optimizer)
+    machine.watch.review()
+
+
+def watch(patches: Patches) -> None:
+    patches.set(machine, watch=Watch())
+    patches.callback(machine.watch.review)
+
+
+def install(patches: Patches) -> None:
+    hook = register_optimizer_step_post_hook(lambda *args: machine.watch.after_step(*args))
+    patches.callback(hook.remove)
+    patches.wrap(torch.optim.Optimizer, "add_param_group", _add_param_group)

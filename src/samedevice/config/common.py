@@ -1,0 +1,231 @@
+"""The options that every algorithm has."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from samedevice.config.values import (
+    AnyCase,
+    Count,
+    DeviceName,
+    Fixed,
+    Folder,
+    Fraction,
+    NonNegative,
+    Positive,
+    Scheduled,
+    Whole,
+    Widths,
+)
+from samedevice.errors import OptionError, did_you_mean
+
+# Names from other libraries that are too far from ours for a spelling match.
+ELSEWHERE = {
+    "lr": ["learning_rate"],
+    "total_timesteps": ["steps"],
+    "n_timesteps": ["steps"],
+    "policy_kwargs": ["net_arch", "activation", "encoder"],
+    "features_extractor_class": ["encoder"],
+    "tensorboard_log": ["out"],
+    "verbose": ["progress"],
+    "env_wrapper": ["wrappers"],
+    "num_env_runners": ["runners"],
+    "num_learners": ["learners"],
+    "num_workers": ["workers", "runners"],
+    "normalize": ["norm_obs", "norm_reward"],
+}
+
+MAX_ENVS = 4096
+
+# Stored apart from the other options, or not at all. A cluster runs code in whoever joins it.
+NOT_PLAIN = {"env_kwargs", "wrappers", "encoder", "out", "ray_address"}
+PLACEMENT_AND_CODE = {
+    *("device", "actor_device", "buffer_device", "threaded", "workers", "learners"),
+    *("runners", "cpus_per_runner", "gpus_per_runner"),
+    *NOT_PLAIN,
+}
+
+Activation = Annotated[Literal["tanh", "relu", "elu", "gelu", "silu", "leakyrelu"], AnyCase]
+
+
+def _listed(value: Any) -> Any:
+    if value is None:
+        return []
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _split_networks(value: Any) -> Any:
+    if isinstance(value, BaseModel):
+        return value
+    if not isinstance(value, Mapping):
+        return {"pi": value, "vf": value}
+    return {"vf" if key == "qf" else key: widths for key, widths in value.items()}
+
+
+class Task(NamedTuple):
+    """What defaults may depend on."""
+
+    only_images: bool
+    continuous: bool
+    branches: int
+
+
+class NetArch(BaseModel):
+    """Widths of the hidden layers of the policy (pi) and of the value function (vf)."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    pi: Widths
+    vf: Widths
+
+    def __str__(self) -> str:
+        return str(self.pi if self.pi == self.vf else dict(self))
+
+
+class Validated(BaseModel):
+    """Named values. The docstring under each is its help text."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        validate_default=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validate `values`, and name the first that is wrong."""
+        try:
+            return cls.model_validate(dict(values))
+        except ValidationError as error:
+            problem = error.errors()[0]
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+        if not problem["loc"]:
+            raise OptionError(reason)
+        name = str(problem["loc"][0])
+        if name not in cls.model_fields:
+            raise OptionError(f"unknown option {name!r}.{cls.suggest(name)}", name)
+        raise OptionError(f"{name} cannot be {values.get(name)!r:.80}: {reason}.", name)
+
+    @classmethod
+    def suggest(cls, name: str) -> str:
+        if name in ELSEWHERE:
+            return f" Here that is {' or '.join(ELSEWHERE[name])}."
+        return did_you_mean(name, cls.model_fields) or " `--help` lists the options."
+
+
+class Options(Validated):
+    """An algorithm's options extend these."""
+
+    steps: Count | None = None
+    """Environment steps in the whole run, over which schedules run their course."""
+    seed: Annotated[Annotated[Whole, Field(lt=2**63)] | None, Fixed] = None
+    """Seed of every random stream. By default one is drawn, and stored with the run."""
+    device: DeviceName = "auto"
+    """Where to learn: auto, cpu, cuda, cuda:N or mps."""
+    actor_device: DeviceName | None = None
+    """Where to choose actions while sampling. By default, on the learning device."""
+    fused: bool = True
+    """Use compiled kernels for built-in MLPs on the CPU, in place of autograd."""
+
+    threaded: bool = False
+    """Collect the next batch in a thread while learning from this one."""
+    workers: Annotated[Whole, Field(le=MAX_ENVS)] = 0
+    """Processes that step the environments; 0 steps them in this one."""
+    worker_timeout: Positive = 120.0
+    """Seconds without an answer after which a worker counts as hung."""
+    runners: Whole = 0
+    """Ray actors that step the environments and choose the actions; 0 for none."""
+    cpus_per_runner: NonNegative = 1.0
+    """CPUs that Ray reserves for a runner. A fraction lets runners share one."""
+    gpus_per_runner: Fraction = 0.0
+    """The share of a GPU on which a runner chooses actions; 0 for the CPU."""
+    learners: Whole = 1
+    """Processes that share each minibatch, this one included. The others are Ray actors."""
+    ray_address: Annotated[str, Field(min_length=1)] | None = None
+    """A Ray cluster to join, as HOST:PORT or auto. By default a local Ray is started."""
+    max_restarts: Whole = 3
+    """How many lost workers, runners or learners are replaced before the run stops."""
+
+    n_envs: Annotated[Annotated[Count, Field(le=MAX_ENVS)] | None, Fixed] = None
+    """Copies of the environment. By default 8 for PPO and POCA, else 1; at least one a process."""
+    env_kwargs: Annotated[dict[str, Any], BeforeValidator(lambda kwargs: kwargs or {})] = {}
+    """Arguments for the environment's constructor."""
+    wrappers: Annotated[list[Any], BeforeValidator(_listed)] = []
+    """Wrappers, innermost first: callables, names, or {name: arguments}."""
+    frame_stack: Annotated[Count, Field(le=1024), Fixed] = 1
+    """How many of the latest observations the agent sees at once."""
+    use_masking: Annotated[bool, Fixed] = True
+    """Look for action masks and obey them."""
+    norm_obs: Annotated[bool, Fixed] = True
+    """Standardise observations with running statistics, kept inside the agent."""
+    norm_reward: bool = True
+    """Divide rewards by the running deviation of the discounted return."""
+
+    net_arch: Annotated[Annotated[NetArch, BeforeValidator(_split_networks)] | None, Fixed] = None
+    """Widths of the hidden layers, or {pi: widths, vf: widths}. By default, chosen to suit."""
+    activation: Annotated[Activation, Fixed] = "relu"
+    """Activation of the hidden layers: tanh, relu, elu, gelu, silu or leakyrelu."""
+    features_dim: Annotated[Count, Fixed] = 256
+    """Features that the default encoder draws from each image."""
+    encoder: Annotated[Any, Fixed] = None
+    """Your own encoder: an nn.Module class or factory, or its name as file.py:Name."""
+    memory: Annotated[Literal["lstm", "gru"] | None, AnyCase, Fixed] = None
+    """A recurrent layer after the encoder: lstm or gru."""
+    memory_size: Annotated[Count, Fixed] = 64
+    """Width of the recurrent layer."""
+    sequence_length: Count = 16
+    """Most steps that a gradient travels back through memory."""
+
+    gamma: Fraction = 0.99
+    """Discount factor."""
+    learning_rate: Scheduled = 1e-3
+    """Adam's step size. lin_X falls linearly from X to 0 over the run."""
+    max_grad_norm: Positive | None = None
+    """Gradients are scaled down to this norm."""
+
+    out: Folder | None = None
+    """Folder for checkpoints, logs and the best agent."""
+    progress: bool = True
+    """Show progress on standard error."""
+    eval_every: Whole | None = None
+    """Steps between evaluations; 0 for none. By default a tenth of a run that has a folder."""
+    eval_episodes: Count = 5
+    """Episodes in each evaluation."""
+    checkpoint_every: Count | None = None
+    """Steps between checkpoints. By default, one every two minutes."""
+    keep_checkpoints: Count = 3
+    """How many of the latest checkpoints are kept."""
+    env_replay: Annotated[Literal["rng", "seed", "off"], AnyCase] = "rng"
+    """How a resumed run rebuilds episodes in progress: from np_random, from a seed, or not."""
+    env_replay_limit: Whole = 10_000
+    """Longest episode, in steps, that a resumed run rebuilds."""
+
+    def without_code(self) -> Self:
+        """These options for another process, which is sent the code that it needs apart."""
+        return self.model_copy(update={"env_kwargs": {}, "wrappers": [], "encoder": None})
+
+    def defaults_for(self, task: Task) -> dict[str, Any]:
+        """The defaults that depend on the environment's spaces."""
+        # An image's encoder ends in a hidden layer already.
+        return {"net_arch": [] if task.only_images else [64, 64]}
+
+    def suited_to(self, task: Task) -> Self:
+        """Return these options with those defaults wherever nothing was given."""
+        given = self.model_fields_set - ({"net_arch"} if self.net_arch is None else set())
+        return self.parse(self.defaults_for(task) | {name: getattr(self, name) for name in given})
+
+    def changed(self, values: Mapping[str, Any]) -> Self:
+        """Return these options with `values`, refusing what a run that has begun cannot change."""
+        new = self.parse({**dict(self), **values})
+        for name in values:
+            before, after = getattr(self, name), getattr(new, name)
+            if Fixed in type(self).model_fields[name].metadata and before != after:
+                raise OptionError(
+                    f"{name} cannot change from {before} to {after} in a run that has begun: the "
+                    "network or the stored data depends on it. Start a new run for that.",
+                    name,
+                )
+        return new

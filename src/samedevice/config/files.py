@@ -1,0 +1,91 @@
+"""Options in YAML and TOML files. Nothing in them is evaluated."""
+
+import codecs
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from samedevice.config.plain_yaml import MAX_DEPTH, read_yaml, too_deep
+from samedevice.errors import OptionError
+
+MAX_BYTES = 2**20
+
+# A count such as 50k, or a schedule, without the quotes that TOML wants around it.
+UNQUOTED = re.compile(r"^([ \t]*[\w-]+[ \t]*=[ \t]*)(\d[\d_.]*[kKmM]|lin_[^\s#]+)", re.MULTILINE)
+
+
+def read_options(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return a file's options, and for each the file and line where it stands."""
+    text = _read_text(path)
+    looks_like_toml = re.search(r"^[ \t]*[\w-]+[ \t]*=", text, re.MULTILINE)
+    is_toml = path.suffix.lower() == ".toml" or (
+        looks_like_toml and path.suffix.lower() not in (".yaml", ".yml", ".json")
+    )
+    options: dict[str, Any] = {}
+    where: dict[str, str] = {}
+    for key, value, line in (_toml_entries if is_toml else _yaml_entries)(text, path):
+        name = key.strip().lstrip("-").lower().replace("-", "_")
+        if name in options:
+            raise OptionError(f"{path}, line {line}: {name} is already set ({where[name]}).")
+        options[name], where[name] = value, f"{path}, line {line}"
+    if not options:
+        raise OptionError(f"the config file {path} holds no options.")
+    return options, where
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise OptionError(f"cannot read the config file {path}: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise OptionError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB.")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8-sig"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")  # what Windows editors call ANSI
+    return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
+
+
+def _toml_entries(text: str, path: Path) -> list[tuple[str, Any, int]]:
+    try:
+        table = tomllib.loads(UNQUOTED.sub(r'\1"\2"', text) + "\n")
+    except RecursionError:
+        raise too_deep(path) from None
+    except ValueError as error:
+        found = re.search(r"line (\d+)", str(error))
+        line = text.split("\n")[int(found[1]) - 1].strip() if found else ""
+        raise OptionError(f"{path} is not valid TOML: {error}: {line:.80}") from None
+    if _depth(table) > MAX_DEPTH:
+        raise too_deep(path)
+
+    def line_of(key: str) -> int:
+        pattern = re.compile(rf"""\s*\[*\s*["']?{re.escape(key)}["']?\s*[=.\]]""")
+        return next((n for n, line in enumerate(text.split("\n"), 1) if pattern.match(line)), 1)
+
+    return [(key, value, line_of(key)) for key, value in table.items()]
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [
+        v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
+    ]:
+        depth, level = depth + 1, [item for container in level for item in container]
+    return depth
+
+
+def _yaml_entries(text: str, path: Path) -> list[tuple[str, Any, int]]:
+    # YAML forbids tabs where people put them: in indentation, after a colon and at a line's end.
+    options, lines = read_yaml(text.expandtabs(4), str(path))
+    if options is not None and not isinstance(options, dict):
+        raise OptionError(f"{path} must hold one `name: value` on each line.")
+    return [(str(key), value, lines[key]) for key, value in (options or {}).items()]

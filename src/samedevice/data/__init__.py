@@ -1,0 +1,1 @@
+"""Rollouts, minibatches, replay and running statistics."""

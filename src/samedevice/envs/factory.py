@@ -1,0 +1,235 @@
+"""How to make copies of an environment, from any of the ways to name one."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from samedevice.config import references
+from samedevice.envs.interfaces import checked_interface, is_env
+from samedevice.errors import EnvError, OptionError, did_you_mean, warn
+
+ARGUMENTS_OF_MAKE = ("max_episode_steps", "disable_env_checker")
+
+
+@dataclass(frozen=True)
+class EnvFactory:
+    """`source` is a Gymnasium id, a reference to code, a class or factory, or an instance."""
+
+    source: Any
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    wrappers: Sequence[Any] = ()
+    registered: Sequence[EnvSpec] = ()
+    """The sender's own entries in Gymnasium's registry, which a factory may use."""
+
+    @property
+    def is_instance(self) -> bool:
+        return is_env(self.source)
+
+    @property
+    def name(self) -> str:
+        if isinstance(self.source, str):
+            return self.source.rpartition(":")[2]
+        if self.is_instance:
+            core = getattr(self.source, "unwrapped", self.source)
+            return core.spec.id if getattr(core, "spec", None) else type(core).__name__
+        return getattr(getattr(self.source, "func", self.source), "__name__", "<factory>")
+
+    def name_for(self, env: Any) -> str:
+        """The name for messages: that of `env` itself, if a nameless function made it."""
+        return EnvFactory(env).name if self.name.startswith("<") else self.name
+
+    def amended(
+        self,
+        env: Any = None,
+        kwargs: Mapping[str, Any] | None = None,
+        wrappers: Sequence[Any] | None = None,
+    ) -> "EnvFactory":
+        """Replace the parts that are given; `kwargs` key by key."""
+        if not inherits(
+            env, self.name, self.kwargs and kwargs is None, self.wrappers and wrappers is None
+        ):
+            return EnvFactory(env, kwargs or {}, wrappers or ())
+        return EnvFactory(
+            self.source if env is None else env,
+            {**self.kwargs, **(kwargs or {})},
+            self.wrappers if wrappers is None else wrappers,
+        )
+
+    def make(self) -> Any:
+        """Return a Gymnasium environment or vector environment, or a PettingZoo parallel one."""
+        self.register()
+        env = self._make_bare()
+        for wrapper in self.wrappers:
+            env = _resolve_wrapper(wrapper)(checked_interface(env, self.name))
+        return checked_interface(env, self.name)
+
+    def register(self) -> None:
+        for spec in self.registered:
+            gym.registry.setdefault(spec.id, spec)
+
+    def portable(self, *, abroad: bool = False) -> "EnvFactory":
+        """The recipe for a process without this one's registry, and `abroad` without its files."""
+        if self.is_instance:
+            raise EnvError(
+                f"an instance of {self.name} lives in this process alone. For workers, runners or "
+                "tuning, pass its id, its class or a function that makes one."
+            )
+        source = self.source
+        if isinstance(source, str) and _names_code(source):
+            source = references.load(source) if abroad else source
+        elif isinstance(source, str):
+            if home := source.rpartition(":")[0]:
+                references.import_home(home)
+            source = _Registered(self.name) if self.name in gym.registry else source
+        wrappers = [*map(_resolve_wrapper, self.wrappers)] if abroad else self.wrappers
+        return EnvFactory(source, self.kwargs, wrappers, _added_to_the_registry())
+
+    def close(self, env: Any) -> None:
+        if not self.is_instance:  # an instance is its owner's to close
+            env.close()
+
+    def _make_bare(self) -> Any:
+        source = self.source
+        if isinstance(source, str):
+            if source.endswith(".py"):
+                raise EnvError(f"name the environment in that file too, as {source}:Name.")
+            if not _names_code(source):
+                return _make_registered(source, self.kwargs)
+            source = references.load(source)
+        if self.is_instance and self.kwargs:
+            raise OptionError("env_kwargs cannot apply to an instance. Pass its class instead.")
+        if self.is_instance or not callable(source):
+            return source
+        references.check_call(source, "with these env_kwargs, the environment", [], self.kwargs)
+        return source(**self.kwargs)
+
+
+def inherits(env: Any, name: str, *at_stake: object) -> bool:
+    """Whether `env` takes the arguments and wrappers of the training's environment, `name`.
+
+    An instance is complete as it is. What was made by a nameless function can go by any name.
+    """
+    if is_env(env):
+        return False
+    if env is None or name.startswith("<") or EnvFactory(env).name == name:
+        return True
+    if any(at_stake):
+        warn(
+            f"{EnvFactory(env).name} is not {name}, so it is made without the env_kwargs and "
+            "wrappers of the training. Give them again if it needs them."
+        )
+    return False
+
+
+def _names_code(source: str) -> bool:
+    """Tell `module:Name` from `module:Name-v0`, which is an id that the module registers."""
+    home, _, name = source.rpartition(":")
+    if not home or re.search(r"[-/]", name):
+        return False
+    return hasattr(references.import_home(home), name) or name not in gym.registry
+
+
+def _added_to_the_registry() -> list[EnvSpec]:
+    specs = []
+    for spec in gym.registry.values():
+        entry: Any = spec.entry_point
+        if not str(getattr(entry, "__module__", entry)).startswith("gymnasium."):
+            with suppress(Exception):  # an entry that cannot be sent may well be unused
+                if isinstance(entry, str) and entry.startswith("__main__:"):
+                    spec = replace(spec, entry_point=references.load(entry))
+                cloudpickle.dumps(spec)
+                specs.append(spec)
+    return specs
+
+
+class _Registered:
+    """A Gymnasium id together with its entry in the registry."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__, self._spec = name, gym.registry[name]
+        if isinstance(entry := self._spec.entry_point, str):
+            with _explained(name):
+                creator: Any = gym.envs.registration.load_env_creator(entry)
+            self._spec = replace(self._spec, entry_point=creator)
+
+    def __call__(self, **kwargs: Any) -> gym.Env:
+        gym.registry.setdefault(self.__name__, self._spec)
+        return _make_registered(self.__name__, kwargs)
+
+
+def _make_registered(source: str, kwargs: Mapping[str, Any]) -> gym.Env:
+    home, _, name = source.rpartition(":")
+    if home:
+        references.import_home(home)
+    if name in gym.registry and isinstance(entry := gym.registry[name].entry_point, str):
+        own = {key: value for key, value in kwargs.items() if key not in ARGUMENTS_OF_MAKE}
+        with _explained(name):
+            creator = gym.envs.registration.load_env_creator(entry)
+        kwargs_in_all = gym.registry[name].kwargs | own
+        references.check_call(creator, "with these env_kwargs, the environment", [], kwargs_in_all)
+    with _explained(name):
+        # Our own checks cover every step, and name the cause where Gymnasium's only assert.
+        return gym.make(name, **{"disable_env_checker": True, **kwargs})
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except gym.error.DependencyNotInstalled as error:
+        raise EnvError(f"{name} cannot be made: {error}") from None
+    except ModuleNotFoundError as error:
+        entry = str(getattr(gym.registry.get(name), "entry_point", ""))
+        if not entry.startswith("gymnasium.envs."):
+            raise
+        extra = entry.split(".")[2].replace("_", "-")
+        raise EnvError(
+            f'{name} cannot be made: {error}. Run: pip install "gymnasium[{extra}]"'
+        ) from None
+    except gym.error.Error as error:
+        if name in gym.registry:
+            raise
+        if isinstance(error, gym.error.DeprecatedEnv):
+            raise EnvError(str(error)) from None
+        package = "ale_py" if name.startswith("ALE/") else re.split(r"\W", name.lower())[0]
+        is_installed = package.isidentifier() and package not in sys.modules and find_spec(package)
+        hint = f" Did you mean {package}:{name}?" if is_installed else ""
+        raise EnvError(
+            f"unknown environment {name!r}.{did_you_mean(name, gym.registry) or hint} Name your "
+            "own as file.py:Name, or one that a package registers as package:Name-v0."
+        ) from None
+
+
+def split_wrapper(wrapper: Any) -> tuple[Any, Mapping[str, Any]]:
+    """Return a wrapper's code, or its name, and its arguments."""
+    if isinstance(wrapper, Mapping) and len(wrapper) == 1:
+        ((code, kwargs),) = wrapper.items()
+        if isinstance(kwargs or {}, Mapping):
+            return code, kwargs or {}
+    if isinstance(wrapper, partial) and not wrapper.args:
+        return wrapper.func, wrapper.keywords
+    if isinstance(wrapper, str) or callable(wrapper):
+        return wrapper, {}
+    raise OptionError(
+        f"{wrapper!r} is no wrapper. Give a callable, a name, or {{name: arguments}}."
+    )
+
+
+def _resolve_wrapper(wrapper: Any) -> Callable[[gym.Env], gym.Env]:
+    code, kwargs = split_wrapper(wrapper)
+    if isinstance(code, str):
+        if ":" not in code:
+            module, _, name = code.rpartition(".")
+            code = f"{module or 'gymnasium.wrappers'}:{name}"
+        code = references.load(code)
+    references.check_call(code, "the wrapper", ["env"], kwargs)
+    return partial(code, **kwargs)

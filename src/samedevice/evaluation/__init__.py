@@ -1,0 +1,1 @@
+"""Playing whole episodes outside training: to score an agent, film it or record it."""

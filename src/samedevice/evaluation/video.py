@@ -1,0 +1,94 @@
+"""Filming episodes."""
+
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from samedevice.envs.factory import EnvFactory
+from samedevice.errors import EnvError, OptionError, RunError, require_extra
+
+FORMATS = {
+    ".mp4": ("mp4", "libx264", "yuv420p"),
+    ".webm": ("webm", "libvpx", "yuv420p"),
+    ".gif": ("gif", "gif", "rgb8"),
+}
+DEFAULT_FRAMES_PER_SECOND = 30
+
+
+def rendering(factory: EnvFactory) -> EnvFactory:
+    """Ask for pictures, unless the environment takes no such argument."""
+    if factory.is_instance:
+        return factory
+    asked = factory.amended(kwargs={"render_mode": "rgb_array"})
+    try:
+        asked.make().close()
+    except (OptionError, TypeError):
+        return factory
+    return asked
+
+
+class Video:
+    """Frames are encoded as they come. The file appears whole or not at all."""
+
+    def __init__(self, path: Path) -> None:
+        if path.suffix.lower() not in FORMATS:
+            raise OptionError(f"a video's name ends in {', '.join(FORMATS)}, unlike {path.name!r}.")
+        require_extra("video", "recording a video", "av")
+        self._path, self._unfinished = path, path.with_name(f".{path.name}.unfinished")
+        self._format, self._codec, self._pixels = FORMATS[path.suffix.lower()]
+        self._stream: Any = None
+
+    def __enter__(self) -> Self:
+        import av
+
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = self._unfinished.open("wb")
+        except OSError as error:
+            raise RunError(f"cannot write {self._path}: {error.strerror}.") from None
+        self._container, self._frame = av.open(self._file, "w", self._format), av.VideoFrame
+        return self
+
+    def film(self, env: Any, name: str) -> None:
+        image = _picture(env, name)
+        if self._stream is None:
+            rate = getattr(env, "metadata", {}).get("render_fps") or DEFAULT_FRAMES_PER_SECOND
+            self._stream = self._container.add_stream(
+                self._codec, Fraction(rate).limit_denominator(100)
+            )
+            # The codecs want even sides.
+            self._stream.height, self._stream.width = (n + n % 2 for n in image.shape[:2])
+            self._stream.pix_fmt = self._pixels
+        self._container.mux(self._stream.encode(self._frame.from_ndarray(image, format="rgb24")))
+
+    def __exit__(self, failure: Any, *details: object) -> None:
+        try:
+            with self._file, self._container:
+                if failure is None:
+                    self._container.mux(self._stream.encode())
+            if failure is None:
+                self._unfinished.replace(self._path)
+        except OSError as error:
+            raise RunError(f"cannot write {self._path}: {error.strerror}.") from None
+        finally:
+            self._unfinished.unlink(missing_ok=True)
+
+
+def _picture(env: Any, name: str) -> np.ndarray:
+    try:
+        image = np.asarray(env.render())
+    except NotImplementedError:
+        image = np.asarray(None)
+    except Exception as error:
+        error.add_note(
+            f"This was while drawing {name}. With no screen, MuJoCo needs MUJOCO_GL=egl."
+        )
+        raise
+    if image.ndim != 3 or image.shape[2] < 3 or image.dtype != np.uint8:
+        raise EnvError(
+            f"{name} cannot be filmed. With render_mode='rgb_array', its render() has to return "
+            "a uint8 array of shape (height, width, 3)."
+        )
+    return np.ascontiguousarray(image[..., :3])

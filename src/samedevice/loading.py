@@ -1,0 +1,143 @@
+"""Opening a run: `sd.load` for its agent, `sd.resume` to train on."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from samedevice.config import references
+from samedevice.config.common import NOT_PLAIN
+from samedevice.errors import DeviceError, RunError
+from samedevice.nn.agent import agent_for
+from samedevice.nn.network import build_policy
+from samedevice.placement import HOST, building_on_host, choose, load_weights, move, resolve
+from samedevice.runs.checkpoint import AGENT, Checkpoint
+from samedevice.runs.folder import RunFolder
+from samedevice.runs.manifest import Manifest
+from samedevice.trainer import Trainer
+
+
+def load(
+    path: str | os.PathLike[str],
+    device: str | torch.device = "auto",
+    *,
+    encoder: Any = None,
+    trust_code: bool = False,
+) -> Any:
+    """Return the `Agent` or `TeamAgent` of a run's newest checkpoint, or of its `best` folder.
+
+    Nothing from the folder is executed. A custom encoder is imported only with `trust_code`, or
+    is given again as `encoder`.
+    """
+    checkpoint = RunFolder(path).newest()
+    manifest = checkpoint.manifest
+    factory = references.resolved(_encoder(manifest, encoder, trust_code))
+    _check_sizes(checkpoint)
+    with building_on_host(seed=0):
+        policy = build_policy(manifest.policy, factory)
+    with checkpoint.blamed():
+        load_weights(policy, checkpoint.weights(), HOST)
+    move(policy, choose(device, policy).device)
+    return agent_for(policy, partial(manifest.env.factory, trust_code=trust_code))
+
+
+def resume(
+    path: str | os.PathLike[str], env: Any = None, *, trust_code: bool = False, **options: Any
+) -> Trainer:
+    """Return a run's trainer as it was at its newest checkpoint, with `options` changed.
+
+    It goes on writing in `path`, or in `out` if that is given. Code that the run names is
+    imported only with `trust_code`, or is given again as `env`, `wrappers` or `encoder`.
+    """
+    folder = RunFolder(path)
+    checkpoint = folder.newest(whole=True)
+    manifest = checkpoint.manifest
+    if not checkpoint.can_resume:
+        raise RunError(f"{folder.path} holds only an agent. Resume the run's own folder.")
+    trainer_type = trainer_named(manifest.algorithm)
+    _check_sizes(checkpoint)
+
+    code = {name: options.pop(name, None) for name in NOT_PLAIN}
+    if code["out"] is not None and RunFolder(code["out"]).path.resolve() != folder.path.resolve():
+        folder = RunFolder(code["out"])
+        folder.require_unused()
+    elif folder.is_one_checkpoint:
+        raise RunError("to resume from one checkpoint of a run, give a new folder with --out.")
+    stored = {name: value for name, value in manifest.options.items() if name not in NOT_PLAIN}
+    for name in ("device", "actor_device"):
+        if not _exists(stored.get(name)):
+            del stored[name]
+    if stored.get("gpus_per_runner") and not (code["ray_address"] or _exists("cuda")):
+        stored["gpus_per_runner"] = 0
+    if options.get("runners") in (0, "0"):
+        stored["gpus_per_runner"] = 0
+    stored |= {"out": folder.path, "encoder": _encoder(manifest, code["encoder"], trust_code)}
+    given = {
+        name: code[name]
+        for name in ("env_kwargs", "wrappers", "ray_address")
+        if code[name] is not None
+    }
+    changed = trainer_type.algorithm.options_type.parse(stored).changed(options | given)
+
+    kwargs, wrappers = (
+        getattr(changed, n) if n in given else None for n in ("env_kwargs", "wrappers")
+    )
+    factory = manifest.env.factory(env, kwargs, wrappers, trust_code=trust_code)
+    changed = changed.changed({"env_kwargs": factory.kwargs, "wrappers": factory.wrappers})
+    return trainer_type._resumed(factory, changed, checkpoint, folder)
+
+
+def trainer_named(name: str) -> type[Trainer]:
+    """Look among the trainers that are already imported, since a run may not import any."""
+
+    def descendants(parent: type[Trainer]) -> Iterator[type[Trainer]]:
+        for child in parent.__subclasses__():
+            yield child
+            yield from descendants(child)
+
+    for trainer in descendants(Trainer):
+        if hasattr(trainer, "algorithm") and trainer.algorithm.name == name:
+            return trainer
+    raise RunError(f"the run's algorithm {name!r:.40} is unknown. Import its trainer first.")
+
+
+def _encoder(manifest: Manifest, given: Any, trust_code: bool) -> Any:
+    if not manifest.policy.custom_encoder:
+        if given is not None:
+            raise RunError("the run has the default encoder, and another would change its network.")
+        return None
+    return given if given is not None else trusted_encoder(manifest.encoder, trust_code)
+
+
+def trusted_encoder(name: str | None, trust_code: bool) -> str:
+    again = "give it again with --encoder (encoder= in Python)"
+    if name is None:
+        raise RunError(f"the run's encoder had no name to be stored by: {again}.")
+    if not trust_code:
+        raise RunError(
+            f"the run names code to import: its encoder is {name!r:.200}. If you "
+            f"trust it, pass --trust-code (trust_code=True), or {again}."
+        )
+    return name
+
+
+def _check_sizes(checkpoint: Checkpoint) -> None:
+    """Refuse a manifest that asks for a larger network than its file could hold."""
+    with checkpoint.blamed():
+        claimed = checkpoint.manifest.policy.least_parameters()
+    size = checkpoint.manifest.files[AGENT].size
+    if claimed * torch.float32.itemsize > size:
+        raise RunError(
+            f"{checkpoint.folder} describes at least {claimed:,} parameters, but its weights are "
+            f"{size:,} bytes."
+        )
+
+
+def _exists(device: str | None) -> bool:
+    """A stored device is a preference: the run also opens where that device is absent."""
+    try:
+        return device is None or device == "auto" or bool(resolve(device))
+    except DeviceError:
+        return False

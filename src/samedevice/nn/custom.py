@@ -1,0 +1,142 @@
+"""A user's own encoder, fed observations in the structure that the environment gives them."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from samedevice.envs.observations import DISCRETE, REAL, Field
+from samedevice.envs.spaces import Path, assemble, choices, replace_leaves
+from samedevice.errors import warn
+from samedevice.nn.normaliser import VECTOR, Normaliser, Tensors, image_shape
+from samedevice.nn.preflight import try_encoder
+from samedevice.nn.spec import PolicySpec
+from samedevice.placement import HOST, upload
+
+PREFLIGHT_ROWS = 3
+
+
+class CustomEncoder(nn.Module):
+    """The module is built with the observation space, less masks and with images channels-first.
+
+    It then gets float32 tensors with a batch axis: images scaled to at most 1, Discrete and
+    MultiDiscrete one-hot, and the rest in their own shape.
+    """
+
+    def __init__(
+        self, factory: Callable[..., nn.Module], spec: PolicySpec, normaliser: Normaliser
+    ) -> None:
+        super().__init__()
+        codec, self.frame_stack = spec.observations, spec.frame_stack
+        self.images = {image.path: image.array for image in codec.images}
+        self.columns: dict[Path, tuple[slice, tuple[int, ...]]] = {}
+        one_hot_start = codec.widths[REAL]
+        for field in codec.fields:
+            if field.array == REAL:
+                self.columns[field.path] = field.columns, field.space.shape or ()
+            elif field.array == DISCRETE:
+                width = int(choices(field.space)[1].sum())
+                self.columns[field.path] = slice(one_hot_start, one_hot_start + width), (width,)
+                one_hot_start += width
+        seen = {field.path: self._space_as_seen(field) for field in codec.fields}
+        self._source_space = codec.space
+
+        sample = self._nest(normaliser(upload(self._sample(spec), HOST)))
+        self.module, self.widths = try_encoder(
+            factory, replace_leaves(codec.space, seen.get), sample
+        )
+
+        has_embedding = any(isinstance(layer, nn.Embedding) for layer in self.module.modules())
+        for field in codec.fields if has_embedding and spec.norm_obs else ():
+            if isinstance(field.space, spaces.Box) and field.space.low.dtype.kind in "iu":
+                warn(
+                    f"{field.name} reaches the encoder standardised. If its nn.Embedding is to "
+                    "look up those integers, set norm_obs=False."
+                )
+
+    def forward(self, inputs: Tensors) -> list[Tensor]:
+        features = self.module(self._nest(inputs))
+        streams = [features] if isinstance(features, Tensor) else features
+        return [stream.flatten(1) for stream in streams]
+
+    def _nest(self, inputs: Tensors) -> Any:
+        values = {path: inputs[array] for path, array in self.images.items()}
+        for path, (columns, shape) in self.columns.items():
+            vector = inputs[VECTOR]
+            # A copy, which the module is free to `view` or to change in place.
+            values[path] = vector[..., columns].reshape(*vector.shape[:-1], *shape).clone()
+        return assemble(self._source_space, values)
+
+    def _space_as_seen(self, field: Field) -> spaces.Space:
+        space = field.space
+        if field.path in self.images:
+            assert isinstance(space, spaces.Box)
+            shape = image_shape(field, self.frame_stack)
+            return spaces.Box(space.low.min(), space.high.max(), shape, space.low.dtype.type)
+        if self.frame_stack == 1:
+            return space
+        return spaces.Box(-math.inf, math.inf, (self.frame_stack, *self.columns[field.path][1]))
+
+    def _sample(self, spec: PolicySpec) -> dict[str, np.ndarray]:
+        rng = np.random.default_rng(0)
+        arrays = spec.observations.allocate(PREFLIGHT_ROWS)
+        for name, array in arrays.items():
+            if name != DISCRETE:
+                array[...] = rng.random(array.shape) * (255 if array.dtype == np.uint8 else 1)
+            if self.frame_stack > 1:
+                arrays[name] = np.repeat(array[:, None], self.frame_stack, axis=1)
+        return arrays
+
+
+@contextmanager
+def training_mode(network: nn.Module, *, repeatable: bool) -> Iterator[None]:
+    """Put a network that acts in eval mode into the mode in which it learns.
+
+    With `repeatable`, its outputs stay those that it gave when acting: dropout stays off and
+    BatchNorm keeps to its running statistics, wherever they are hidden. Recurrent layers do enter
+    training mode, without their dropout, because cuDNN has no gradient for them otherwise.
+    """
+    recurrent = {rnn: rnn.dropout for rnn in network.modules() if isinstance(rnn, nn.RNNBase)}
+    if repeatable:
+        for rnn in recurrent:
+            rnn.training, rnn.dropout = True, 0.0
+    else:
+        network.train()
+        for norm in filter(_is_frozen_norm, network.modules()):
+            norm.eval()
+    try:
+        yield
+    finally:
+        network.eval()
+        for rnn, dropout in recurrent.items():
+            rnn.dropout = dropout
+
+
+def running_norms(network: nn.Module) -> list[nn.Module]:
+    """Return the BatchNorm and InstanceNorm layers that keep running statistics."""
+    norms = [m for m in network.modules() if isinstance(m, _NormBase) and m.track_running_stats]
+    return [norm for norm in norms if not _is_frozen_norm(norm)]
+
+
+def _is_frozen_norm(layer: nn.Module) -> bool:
+    """As in a pretrained backbone, whose statistics are as fixed as its weights."""
+    return isinstance(layer, _NormBase) and layer.affine and not layer.weight.requires_grad
+
+
+@contextmanager
+def refreshing(norms: list[nn.Module]) -> Iterator[None]:
+    """Forward passes in this block update the layers' running statistics, and nothing else."""
+    for norm in norms:
+        norm.train()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for norm in norms:
+            norm.eval()

@@ -1,0 +1,65 @@
+"""The default encoder: a convolutional network for each image, beside the other inputs."""
+
+import torch
+from torch import Tensor, nn
+
+from samedevice.nn.normaliser import VECTOR, Normaliser, Tensors
+
+# (channels, kernel, stride) of the network of Mnih et al. (2015), and the least side it can take.
+NATURE_LAYERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
+NATURE_MIN_SIDE = 36
+# Feature maps are halved until no side is longer, which bounds the size of the linear layer.
+MAX_FINAL_SIDE = 10
+
+
+class ImageEncoder(nn.Module):
+    """Takes [B, C, H, W] of any size to [B, features]."""
+
+    def __init__(self, shape: tuple[int, int, int], features: int) -> None:
+        super().__init__()
+        channels, *sides = shape
+        layers: list[nn.Module] = []
+
+        def add(width: int, kernel: int, strides: list[int], padding: int) -> None:
+            nonlocal channels, sides
+            stride = strides[0], strides[1]
+            layers.extend([nn.Conv2d(channels, width, kernel, stride, padding), nn.ReLU(True)])
+            channels = width
+            sides = [
+                (n + 2 * padding - kernel) // s + 1 for n, s in zip(sides, stride, strict=True)
+            ]
+
+        if min(sides) >= NATURE_MIN_SIDE:
+            for width, kernel, stride in NATURE_LAYERS:
+                add(width, kernel, [stride, stride], 0)
+        while len(layers) < 4 or max(sides) > MAX_FINAL_SIDE:
+            add(max(32, min(channels, 64)), 3, [1 + (n > MAX_FINAL_SIDE) for n in sides], 1)
+        self.convolutions = nn.Sequential(*layers)
+        self.linear = nn.Linear(channels * sides[0] * sides[1], features)
+        for parameter in self.convolutions.parameters():
+            if parameter.dim() == 4:
+                parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+
+    def forward(self, image: Tensor) -> Tensor:
+        # Flattened in the order in which it lies in memory, which needs no copy.
+        maps = self.convolutions(image).permute(0, 2, 3, 1).flatten(1)
+        return self.linear(maps).relu_()
+
+
+class DefaultEncoder(nn.Module):
+    def __init__(self, normaliser: Normaliser, frame_stack: int, image_features: int) -> None:
+        super().__init__()
+        images = {
+            name: ImageEncoder(shape, image_features)
+            for name, (_, shape) in normaliser.images.items()
+        }
+        self.images = nn.ModuleDict(images)
+        self.widths = [normaliser.width * frame_stack + len(images) * image_features]
+        self._encoders = list(images.items())
+
+    def forward(self, inputs: Tensors) -> list[Tensor]:
+        """Return one stream of features, which the policy and the value share."""
+        parts = [encoder(inputs[name]) for name, encoder in self._encoders]
+        if (vector := inputs.get(VECTOR)) is not None:
+            parts.append(vector if vector.dim() == 2 else vector.flatten(1))
+        return parts if len(parts) == 1 else [torch.cat(parts, 1)]

@@ -1,0 +1,153 @@
+"""An agent as one ONNX graph, from raw observations to the actions that the environment takes."""
+
+import contextlib
+import io
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from samedevice.envs.actions import CHOICES
+from samedevice.envs.masks import MASK
+from samedevice.envs.observations import DISCRETE, MASK_KEYS, REAL, Field
+from samedevice.envs.spaces import choices, leaves
+from samedevice.errors import NetworkError, RunError, require_extra
+from samedevice.nn.memory import STATE
+from samedevice.nn.network import Policy
+from samedevice.placement import HOST, upload
+
+# With a batch of one, the exporter would take the size for fixed.
+EXAMPLE_ROWS = 2
+
+
+def _name(path: tuple[object, ...], root: str) -> str:
+    """A Dict's entries go by their keys, joined by dots."""
+    keys = path if path and isinstance(path[0], str) and root == "observation" else (root, *path)
+    return ".".join(map(str, keys))
+
+
+class GreedyAgent(nn.Module):
+    """What `Agent.act` does on the host, in tensor operators and for a batch."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.policy = policy
+        spec = policy.spec
+        self.fields, self.codec = spec.observations.fields, spec.actions
+        self.leading = (spec.frame_stack,) if spec.frame_stack > 1 else ()
+        self.examples = {_name(f.path, "observation"): self._example(f) for f in self.fields}
+        if spec.masked:
+            declared = {p: leaf.dtype for p, leaf in leaves(spec.observations.space, "observation")}
+            dtype = declared.get((MASK_KEYS[0],), np.dtype(bool))
+            self.examples[MASK_KEYS[0]] = np.ones((EXAMPLE_ROWS, self.codec.mask_width), dtype)
+        self.outputs = [self._unused(_name(field.path, "action")) for field in self.codec.fields]
+        if shape := policy.trunk.state_shape:
+            name = self._unused(STATE)
+            self.examples[name] = np.zeros((EXAMPLE_ROWS, *shape), np.float32)
+            self.outputs.append(self._unused(f"next_{STATE}"))
+
+    def _unused(self, name: str) -> str:
+        """An observation may have a key such as "action" or "memory"."""
+        return self._unused(f"agent_{name}") if name in self.examples else name
+
+    def _example(self, field: Field) -> np.ndarray:
+        shape = EXAMPLE_ROWS, *self.leading, *(field.space.shape or ())
+        return np.full(shape, getattr(field.space, "start", 0), field.space.dtype)
+
+    def forward(self, *given: Tensor) -> tuple[Tensor, ...]:
+        policy, rest = self.policy, list(given[len(self.fields) :])
+        parts: dict[str, list[Tensor]] = {}
+        for field, value in zip(self.fields, given, strict=False):
+            parts.setdefault(field.array, []).append(self._pack(field, value))
+        inputs = {name: torch.cat(values, -1) for name, values in parts.items()}
+        if policy.trunk.state_shape:
+            inputs[STATE] = rest.pop()
+        if policy.spec.masked:
+            inputs[MASK] = rest.pop().bool()
+
+        features = policy.features(inputs)
+        chosen = policy.head.choose(policy.actor(features.policy), inputs.get(MASK), {})
+        actions = [self._unpack(field, chosen[field.array]) for field in self.codec.fields]
+        return (*actions, features.state) if features.state is not None else tuple(actions)
+
+    def _pack(self, field: Field, value: Tensor) -> Tensor:
+        if field.array not in (REAL, DISCRETE):
+            return value.float()
+        value = value.reshape(-1, *self.leading, field.columns.stop - field.columns.start)
+        if field.array == REAL:
+            return value.float()
+        return value.long() - _constant(choices(field.space)[0])
+
+    def _unpack(self, field: Field, chosen: Tensor) -> Tensor:
+        codec, at, space = self.codec, field.columns, field.space
+        if field.array == CHOICES:
+            values = chosen[:, at] + _constant(codec.starts[at])
+        else:
+            radius, centre, low, high = (
+                _constant(array[at].astype(np.float32))
+                for array in (codec.radius, codec.centre, codec.low, codec.high)
+            )
+            values = (chosen[:, at] * radius + centre).maximum(low).minimum(high)
+            assert isinstance(space, spaces.Box)
+            values = values if space.low.dtype.kind == "f" else values.round()
+        dtype = _constant(np.zeros(1, space.dtype)).dtype
+        return values.to(dtype).reshape(-1, *(space.shape or ()))
+
+
+def _constant(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array.copy())
+
+
+def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> dict[str, list[str]]:
+    """Write a policy that is on the CPU, and return the names of its inputs and outputs."""
+    require_extra("export", "exporting", "onnx", "onnxscript")
+    agent = GreedyAgent(policy).eval()
+    examples = tuple(upload(agent.examples, HOST).values())
+    try:
+        with _quietly():
+            program = torch.onnx.export(
+                agent,
+                examples,
+                dynamic_shapes=(tuple({0: "batch"} for _ in examples),),
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise NetworkError(f"PyTorch cannot export this network to ONNX: {reason:.300}") from None
+    assert program is not None
+    _name_ports(program.model.graph, [*agent.examples, *agent.outputs])
+    try:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        program.save(path, external_data=False)
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror}.") from None
+    return {"inputs": list(agent.examples), "outputs": agent.outputs}
+
+
+def _name_ports(graph: Any, names: list[str]) -> None:
+    """Inner values are named after operators, such as "view", which a key may be called too."""
+    for node in graph.all_nodes():
+        for value in node.outputs:
+            value.name = f"/{value.name}"
+    for port, name in zip([*graph.inputs, *graph.outputs], names, strict=True):
+        port.name = name
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter's remarks are about its own workings, and nothing that a user could act on."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)

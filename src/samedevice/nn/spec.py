@@ -1,0 +1,132 @@
+"""Everything that decides a policy's shape, as JSON values."""
+
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, Literal, Self
+
+from gymnasium import spaces
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+
+from samedevice.config.common import Activation
+from samedevice.envs.actions import ActionCodec
+from samedevice.envs.observations import REAL, ObservationCodec
+from samedevice.envs.spaces import describe, rebuild
+from samedevice.errors import EnvError
+
+HeadKind = Literal["gaussian", "squashed", "values"]
+
+SAME_AS_TRAINING = "Use the same arguments and wrappers."
+
+
+class PolicySpec(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    observation_space: dict[str, Any]
+    action_space: dict[str, Any]
+    use_masking: bool
+    masked: bool
+    """Whether masks were found in training, and so are required."""
+    frame_stack: int = Field(ge=1, le=1024)
+    norm_obs: bool
+    custom_encoder: bool
+    features_dim: PositiveInt
+    memory: Literal["lstm", "gru"] | None
+    memory_size: PositiveInt
+    activation: Activation
+    actor_widths: list[PositiveInt]
+    critic_widths: list[PositiveInt] | None
+    """The hidden layers of the state-value function, or None for a policy without one."""
+    head: HeadKind
+    """How to read the outputs: see `ActionHead`."""
+
+    @cached_property
+    def observations(self) -> ObservationCodec:
+        return ObservationCodec(rebuild(self.observation_space))
+
+    @cached_property
+    def actions(self) -> ActionCodec:
+        return ActionCodec(rebuild(self.action_space))
+
+    @property
+    def members(self) -> list["PolicySpec"]:
+        return [self]
+
+    def check_spaces(self, name: str, observations: spaces.Space, actions: spaces.Space) -> None:
+        """Refuse an environment that this policy cannot act in."""
+        # A flat mask follows the order of a Dict's keys.
+        if difference := self.difference(observations, actions, "training", ordered=self.masked):
+            raise EnvError(f"{name} does not suit this agent: {difference}. {SAME_AS_TRAINING}")
+
+    def difference(
+        self, observations: spaces.Space, actions: spaces.Space, here: str, *, ordered: bool
+    ) -> str | None:
+        """Say how other spaces differ from the policy's. Dict keys are matched by name."""
+        ours, theirs = _inputs(self.observations), _inputs(ObservationCodec(observations))
+        for key in ours | theirs:
+            if ours.get(key) != theirs.get(key):
+                found, wanted = theirs.get(key, "missing"), ours.get(key, "missing")
+                return f"{key} is {found}, but was {wanted} in {here}"
+        mine, other = _outputs(self.actions), _outputs(ActionCodec(actions))
+        if mine != other or (ordered and list(mine) != list(other)):
+            return f"the action space is {actions}, but was {self.actions.space} in {here}"
+        return None
+
+    def least_parameters(self) -> int:
+        """A lower bound on the policy's size, to hold a stored spec against its stored weights."""
+        codec = self.observations
+        inputs = sum(codec.widths.values()) + sum(codec.category_counts)
+        inputs -= len(codec.category_counts)
+        inputs = inputs * self.frame_stack + len(codec.images) * self.features_dim
+        trunk = [1 if self.custom_encoder else inputs]
+        if self.memory:
+            trunk += [self.memory_size, self.memory_size]
+        actor = [*trunk, *self.actor_widths, self.actions.mask_width + self.actions.real_width]
+        critic = [trunk[-1], *(self.critic_widths or ())]
+        return sum(a * b for widths in (actor, critic) for a, b in pairwise(widths))
+
+
+class TeamSpec(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    members: list[PolicySpec] = Field(min_length=1)
+    """A policy for each kind of agent."""
+    agents: dict[str, NonNegativeInt]
+    """The member that plays each agent."""
+
+    @model_validator(mode="after")
+    def _every_agent_has_a_policy(self) -> Self:
+        if set(self.agents.values()) != set(range(len(self.members))):
+            raise ValueError("agents and members do not match")
+        return self
+
+    @property
+    def custom_encoder(self) -> bool:
+        return self.members[0].custom_encoder
+
+    def member_for(self, agent: Any) -> int:
+        """A name that training never saw is played by the only kind, if there is only one."""
+        if str(agent) not in self.agents and len(self.members) > 1:
+            raise EnvError(
+                f"the agent {agent!r} is unknown. Training had {', '.join(self.agents)}."
+            )
+        return self.agents.get(str(agent), 0)
+
+    def least_parameters(self) -> int:
+        return sum(member.least_parameters() for member in self.members)
+
+
+AnySpec = PolicySpec | TeamSpec
+
+
+def _inputs(codec: ObservationCodec) -> dict[str, str]:
+    """A Box's bounds are left out: an agent may well be tried on a wider range."""
+    return {
+        field.name: f"{'an image' if field.array != REAL else 'a Box'} of shape {field.space.shape}"
+        if isinstance(field.space, spaces.Box)
+        else str(rebuild(describe(field.space)))
+        for field in codec.fields
+    }
+
+
+def _outputs(codec: ActionCodec) -> dict[Any, Any]:
+    return {field.path: describe(field.space) for field in codec.fields}

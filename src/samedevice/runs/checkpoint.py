@@ -1,0 +1,170 @@
+"""One checkpoint: a folder that appears whole or not at all, and is checked when it is read."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError, safe_open
+
+from samedevice.envs.spaces import Arrays
+from samedevice.errors import RunError, SamedeviceError
+from samedevice.runs.files import retrying
+from samedevice.runs.manifest import DamagedError, FileRecord, Manifest
+
+MANIFEST = "manifest.json"
+AGENT = "agent.safetensors"
+STATE = "state.json"
+UNFINISHED = ".unfinished"
+
+ARRAY = "$array"
+# Arrays are written in files of about this size, which bounds the memory that saving takes.
+SHARD_BYTES = 16 * 2**20
+MAX_JSON_BYTES = 64 * 2**20
+
+
+def write_checkpoint(
+    folder: Path, manifest: Manifest, weights: Arrays, state: dict[str, Any] | None
+) -> None:
+    """`state` is JSON values and arrays, nested in any way. Without it, only the agent is kept."""
+    unfinished = folder.with_name(UNFINISHED)
+    files = {}
+    try:
+        shutil.rmtree(unfinished, ignore_errors=True)
+        unfinished.mkdir(parents=True)
+        for name, data in _contents(weights, state):
+            _write(unfinished / name, data)
+            files[name] = FileRecord(size=len(data), sha256=hashlib.sha256(data).hexdigest())
+        _write(unfinished / MANIFEST, manifest.model_copy(update={"files": files}).encode())
+        retrying(lambda: unfinished.rename(folder))
+    except OSError as error:
+        shutil.rmtree(unfinished, ignore_errors=True)
+        raise RunError(
+            f"cannot write a checkpoint in {folder.parent}: {error.strerror}. Earlier checkpoints "
+            "are untouched."
+        ) from None
+
+
+def _contents(weights: Arrays, state: dict[str, Any] | None) -> Iterator[tuple[str, bytes]]:
+    yield AGENT, _serialise(weights)
+    if state is None:
+        return
+    shards: list[Arrays] = [{}]
+    size = 0
+
+    def set_aside(value: Any) -> Any:
+        nonlocal size
+        if isinstance(value, np.generic):
+            return value.item()
+        if size >= SHARD_BYTES:
+            shards.append({})
+            size = 0
+        size += value.nbytes
+        key = str(len(shards[-1]))
+        shards[-1][key] = value
+        return {ARRAY: [f"state-{len(shards) - 1}.safetensors", key]}
+
+    yield STATE, json.dumps(state, default=set_aside).encode()
+    for index, shard in enumerate(shards):
+        yield f"state-{index}.safetensors", _serialise(shard)
+
+
+def _serialise(arrays: Arrays) -> bytes:
+    # safetensors writes an array's memory as it lies, whatever its strides.
+    return safetensors.numpy.save({k: np.asarray(a, order="C") for k, a in arrays.items()})
+
+
+def _write(path: Path, data: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+class StoredArray:
+    """A large array that is read only when it is needed, so that restoring holds one at a time."""
+
+    def __init__(self, path: Path, key: str) -> None:
+        self.path, self.key = path, key
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        with safe_open(self.path, "numpy") as file:
+            return np.asarray(file.get_tensor(self.key), dtype)
+
+
+class Checkpoint:
+    """Opening one verifies its manifest and agent, and with `whole` all its other files too."""
+
+    def __init__(self, folder: Path, root: Path, *, whole: bool) -> None:
+        self.folder = folder
+        self._root = root.resolve()
+        self.manifest = Manifest.decode(self._read_json(MANIFEST))
+        for name in {AGENT, *self.manifest.files} if whole else [AGENT]:
+            self._verify(name)
+
+    @property
+    def can_resume(self) -> bool:
+        return STATE in self.manifest.files
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Around code that reads the contents: checksums prove them unchanged, not sensible."""
+        try:
+            yield
+        except SamedeviceError:
+            raise
+        except (SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
+            detail = " ".join(str(error).split())
+            raise RunError(f"{self.folder} does not fit what it describes: {detail:.300}") from None
+
+    def weights(self) -> Arrays:
+        return safetensors.numpy.load_file(self._path(AGENT))
+
+    def state(self) -> dict[str, Any]:
+        """Arrays in a list called "chunks" are given as `StoredArray`."""
+
+        def restore(node: dict[str, Any]) -> Any:
+            if ARRAY not in node:
+                return {
+                    key: value if key == "chunks" else _read_arrays(value)
+                    for key, value in node.items()
+                }
+            name, key = node[ARRAY]
+            if name not in self.manifest.files:
+                raise DamagedError(f"{self.folder / STATE} names a file that the manifest does not")
+            return StoredArray(self._path(name), key)
+
+        return json.loads(self._read_json(STATE), object_hook=restore)
+
+    def _path(self, name: str) -> Path:
+        path = self.folder / name
+        if not path.resolve().is_relative_to(self._root):
+            raise DamagedError(f"{name} is a link that leads out of the run")
+        if not path.is_file():
+            raise DamagedError(f"{name} is missing")
+        return path
+
+    def _read_json(self, name: str) -> bytes:
+        if self._path(name).stat().st_size > MAX_JSON_BYTES:
+            raise DamagedError(f"{name} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
+        return self._path(name).read_bytes()
+
+    def _verify(self, name: str) -> None:
+        record, path = self.manifest.files.get(name), self._path(name)
+        if record is None or path.stat().st_size != record.size:
+            raise DamagedError(f"{name} does not have the size that was written")
+        with path.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != record.sha256:
+                raise DamagedError(f"{name} does not match its checksum")
+
+
+def _read_arrays(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_read_arrays(item) for item in value]
+    return np.asarray(value) if isinstance(value, StoredArray) else value

@@ -1,0 +1,177 @@
+"""Demonstrations as local Minari datasets."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from samedevice.data.rollout import Batch
+from samedevice.envs.actions import CHOICES, CONTROLS
+from samedevice.envs.base import PolicyGroup
+from samedevice.envs.checked import AgentSlot
+from samedevice.envs.masks import MASK
+from samedevice.envs.observations import MASK_KEYS
+from samedevice.envs.spaces import Arrays, children
+from samedevice.envs.table import ObservationBuffer
+from samedevice.errors import EnvError, OptionError, RunError, SamedeviceError, require_extra
+from samedevice.nn.spec import PolicySpec
+from samedevice.runs.files import retrying
+
+METADATA = "metadata.json"
+
+
+@dataclass
+class Demonstration:
+    """One episode. It has one more observation and mask than it has actions."""
+
+    seed: int
+    observations: list[Any] = field(default_factory=list)
+    masks: list[np.ndarray] = field(default_factory=list)
+    actions: list[Any] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    terminated: bool = False
+
+
+def write_demonstrations(
+    folder: Path, episodes: Iterable[Demonstration], observed: spaces.Space, acted: spaces.Space
+) -> None:
+    """The dataset appears whole or not at all. Nothing is played before `folder` proves usable."""
+    require_extra("imitation", "recording demonstrations", "minari", "h5py")
+    import minari
+    from minari.data_collector import EpisodeBuffer
+    from minari.dataset.minari_storage import MinariStorage
+
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise RunError(f"{folder} is not empty. Choose another folder for the demonstrations.")
+    unfinished = folder.absolute() / ".unfinished"  # Minari mishandles a relative path
+    try:
+        unfinished.mkdir(parents=True)
+        storage = MinariStorage.new(unfinished, observed, acted, jpeg_encoding=False)
+        for episode in episodes:
+            is_last = np.arange(len(episode.actions)) == len(episode.actions) - 1
+            buffer = EpisodeBuffer(
+                seed=episode.seed,
+                observations=_stacked(episode.observations, observed),
+                actions=_stacked(episode.actions, acted),
+                rewards=episode.rewards,
+                terminations=(is_last & episode.terminated).tolist(),
+                truncations=(is_last & (not episode.terminated)).tolist(),
+                infos={MASK_KEYS[0]: np.array(episode.masks)} if episode.masks else {},
+            )
+            storage.update_episodes([buffer])
+        name = re.sub(r"[^\w-]", "-", folder.name, flags=re.ASCII)
+        identity = name if re.search(r"-v\d+$", name) else f"{name}-v0"
+        storage.update_metadata({"dataset_id": identity, "minari_version": minari.__version__})
+        retrying(lambda: unfinished.rename(folder / "data"))
+    except OSError as error:
+        raise RunError(f"cannot write in {folder}: {error.strerror or error}.") from None
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def _stacked(values: list[Any], space: spaces.Space) -> Any:
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return np.array([np.reshape(value, space.shape or ()) for value in values], space.dtype)
+    parts = {key: _stacked([v[key] for v in values], child) for key, child in children(space)}
+    return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
+
+
+def read_demonstrations(source: str, spec: PolicySpec) -> Batch:
+    """Return all episodes end to end, as one agent's batch, checked against the policy's spaces."""
+    require_extra("imitation", "learning from demonstrations", "minari", "h5py", "PIL")
+    from minari.dataset.minari_storage import MinariStorage
+
+    data = _locate(source)
+    try:
+        # Without them, Minari would import and make whatever environment the dataset names.
+        if (
+            not {"observation_space", "action_space"}
+            <= json.loads((data / METADATA).read_bytes()).keys()
+        ):
+            raise ValueError(f"{METADATA} does not state the spaces")
+        storage = MinariStorage.read(data.absolute())
+        _check_spaces(source, storage.observation_space, storage.action_space, spec)
+        episodes = storage.get_episodes(range(storage.total_episodes))
+        steps = [step for episode in episodes for step in _steps(episode, source, spec)]
+    except SamedeviceError:
+        raise
+    except Exception as error:  # Minari and HDF5 raise all sorts
+        problem = f"{type(error).__name__}: {error}"
+        raise OptionError(f"the demonstrations in {source} are damaged ({problem:.200}).") from None
+    if not steps:
+        raise OptionError(f"the demonstrations in {source} are empty. Record at least one episode.")
+
+    def column(name: str, rows: list[Arrays]) -> np.ndarray:
+        return np.array([row[name] for row in rows])[:, None]
+
+    actions = {name: column(name, steps) for name in (CHOICES, CONTROLS) if name in steps[0]}
+    seen = [name for name in steps[0] if name not in (*actions, "first", "cut")]
+    # A batch ends with what comes next. Here that is the first episode again.
+    observations = {name: column(name, [*steps, steps[0]]) for name in seen}
+    starts, truncated = column("first", [*steps, steps[0]]), column("cut", steps)
+    return Batch(observations, starts, actions, np.zeros(truncated.shape), truncated)
+
+
+def _locate(source: str) -> Path:
+    from minari.storage import get_dataset_path
+
+    path = Path(source).expanduser()
+    places = [path / "data", path, path.parent] if path.is_file() else [path / "data", path]
+    if not path.exists() and re.search(r"-v\d+$", source):
+        places.append(get_dataset_path(source) / "data")
+    for place in places:
+        if (place / METADATA).is_file():
+            return place
+    problem = f"holds no Minari dataset (data/{METADATA})" if path.exists() else "does not exist"
+    raise OptionError(f"{source} {problem}. `samedevice record` writes demonstrations.", "demos")
+
+
+def _check_spaces(
+    source: str, observed: spaces.Space, acted: spaces.Space, spec: PolicySpec
+) -> None:
+    if difference := spec.difference(observed, acted, "the environment", ordered=False):
+        raise OptionError(
+            f"the demonstrations in {source} are from another task: {difference}.", "demos"
+        )
+
+
+def _steps(episode: Mapping[str, Any], source: str, spec: PolicySpec) -> Iterator[Arrays]:
+    """Read each observation as the environment's would be read, with its mask and frames."""
+    if not (length := len(episode["rewards"])):
+        return
+    codec, infos = spec.actions, episode.get("infos") or {}
+    seat = AgentSlot(codec.space, f"the demonstrations in {source}", use_masking=spec.masked)
+    seat.episodes = episode["id"] + 1
+    masks = {key: infos[key] for key in MASK_KEYS if key in infos}
+    if spec.masked:  # where no mask was recorded, everything counts as legal
+        seat.ask_for_mask = lambda: np.ones(codec.mask_width, bool)
+    table = ObservationBuffer(
+        PolicyGroup(spec.observations.space, codec.space, spec.masked), [seat], spec.frame_stack
+    )
+    actions = codec.encode(episode["actions"])
+    for t in range(length):
+        seat.observation, seat.info = _row(episode["observations"], t), _row(masks, t)
+        seat.tally.length = t
+        table.observe(0, first=t == 0)
+        table.check()
+        seen, taken = table.view.observations, {k: a[t : t + 1] for k, a in actions.items()}
+        choices = taken.get(CHOICES, np.zeros(0))
+        if ((choices < 0) | (choices >= codec.branches)).any():
+            raise seat.fault(EnvError(f"the action is outside {codec.space}."))
+        if not codec.allows(taken, seen.get(MASK)):
+            raise seat.fault(EnvError("the action is masked, or not finite."))
+        is_cut = t == length - 1 and not episode["terminations"][t]
+        flags = {"first": np.array(t == 0), "cut": np.array(is_cut)}
+        yield {name: array[0].copy() for name, array in (seen | taken).items()} | flags
+
+
+def _row(column: Any, t: int) -> Any:
+    if isinstance(column, Mapping):
+        return {key: _row(part, t) for key, part in column.items()}
+    return tuple(_row(part, t) for part in column) if isinstance(column, tuple) else column[t]

@@ -1,0 +1,168 @@
+"""A run's folder: its series of checkpoints, and the right to write in it."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from samedevice.envs.spaces import Arrays
+from samedevice.errors import RunError, warn
+from samedevice.runs.checkpoint import Checkpoint, write_checkpoint
+from samedevice.runs.manifest import DamagedError, Manifest
+from samedevice.runs.trial_history import LEDGER
+
+OPTIONS = "options.yaml"
+TABLES = ("progress.csv", "episodes.csv")
+CHECKPOINT_NAME = re.compile(r"(\d+)-step-(\d+)")
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        try:
+            self.path.exists()
+        except OSError as error:
+            raise RunError(f"cannot use {self.path!s:.300}: {error.strerror}.") from None
+        self._lock: FileLock | None = None
+        # The newest checkpoint that this object wrote or read. A newer one is another writer's.
+        self._serial = 0
+
+    @property
+    def is_one_checkpoint(self) -> bool:
+        return CHECKPOINT_NAME.fullmatch(self.path.name) is not None
+
+    @property
+    def is_tuning(self) -> bool:
+        return (self.path / LEDGER).is_file()
+
+    def checkpoints(self) -> list[tuple[int, Path]]:
+        """Return each checkpoint's serial number and folder, oldest first."""
+        names = ((CHECKPOINT_NAME.fullmatch(p.name), p) for p in self.path.glob("checkpoints/*"))
+        found = sorted((int(match[1]), int(match[2]), path) for match, path in names if match)
+        return [(serial, path) for serial, _, path in found]
+
+    def newest(self, *, whole: bool = False) -> Checkpoint:
+        """Open the newest sound checkpoint. With `whole`, all that a resume needs must be sound."""
+        if self.is_one_checkpoint:
+            return self._open_alone(whole)
+        found = self.checkpoints()
+        if self.is_tuning:
+            raise RunError(
+                f"{self.path} holds a tuning run. Its best agent is in {self.path / 'best'} once "
+                "it has ended; `samedevice resume` (sd.resume_tuning in Python) continues it."
+            )
+        if not found:
+            raise RunError(
+                f"{self.path} {'holds no run' if self.path.exists() else 'does not exist'}. Give "
+                "the folder that was passed as --out, or to save()."
+            )
+        self._serial = found[-1][0]
+        problems = []
+        for _, folder in reversed(found):
+            try:
+                checkpoint = Checkpoint(folder, self.path, whole=whole)
+            except (DamagedError, OSError) as error:
+                problems.append(f"checkpoint {folder.name} is damaged: {error}")
+                continue
+            if problems:
+                warn(f"{'; '.join(problems)}. Using the one from step {checkpoint.manifest.steps}.")
+            return checkpoint
+        raise RunError(f"{self.path} has no sound checkpoint: {'; '.join(problems)}.")
+
+    def _open_alone(self, whole: bool) -> Checkpoint:
+        try:
+            return Checkpoint(self.path, self.path, whole=whole)
+        except DamagedError as error:
+            raise RunError(f"checkpoint {self.path} is damaged: {error}.") from None
+
+    def require_unused(self) -> None:
+        """Refuse, before any work is done, a folder that a new run could not have to itself."""
+        if self.checkpoints() or self.is_tuning:
+            raise RunError(
+                f"{self.path} already holds a run. Choose another folder, or continue that run "
+                "with `samedevice resume` (sd.resume in Python)."
+            )
+        for name in (*TABLES, OPTIONS, "best"):
+            if (self.path / name).exists():
+                raise RunError(f"{self.path} already holds {name}. Choose another folder.")
+        nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            problem = "is not writable" if nearest.is_dir() else "is a file"
+            raise RunError(f"cannot keep a run in {self.path}: {nearest} {problem}.")
+
+    def belongs_to_another(self, run_id: str) -> bool:
+        try:
+            if self.checkpoints():
+                return self.newest().manifest.run_id != run_id
+            self.require_unused()
+        except RunError:
+            return self.path.exists()
+        return False
+
+    def free_neighbour(self) -> Path:
+        """Return the first of PATH-2, PATH-3, ... that does not exist."""
+        paths = (self.path.with_name(f"{self.path.name}-{number}") for number in count(2))
+        return next(path for path in paths if not path.exists())
+
+    def lock(self) -> None:
+        """Become the only writer until `unlock`. The system frees the lock if the process dies."""
+        if self._lock is None:
+            self._refuse_links()
+            # One lock a process, so that a program can resume a run whose trainer it still holds.
+            lock = FileLock(self.path.resolve() / ".lock", is_singleton=True, thread_local=False)
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                lock.acquire(blocking=False)
+            except Timeout:
+                raise RunError(f"another process is writing the run in {self.path}.") from None
+            except OSError as error:
+                raise RunError(f"cannot write in {self.path}: {error.strerror}.") from None
+            self._lock = lock
+            self._require_no_other_writer()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        was_locked = self._lock is not None
+        self.lock()
+        try:
+            yield
+        finally:
+            if not was_locked:
+                self.unlock()
+
+    def unlock(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
+            self._lock = None
+
+    def _refuse_links(self) -> None:
+        for name in (".lock", "checkpoints", "best/checkpoints", "tensorboard", "trials", *TABLES):
+            if not (self.path / name).resolve().is_relative_to(self.path.resolve()):
+                raise RunError(f"{self.path / name} is a link that leads out of the run.")
+
+    def _require_no_other_writer(self) -> None:
+        if max((serial for serial, _ in self.checkpoints()), default=0) > self._serial:
+            self.unlock()
+            raise RunError(f"another trainer has written to {self.path}. Resume it from there.")
+
+    def clear(self) -> None:
+        for _, checkpoint in self.checkpoints():
+            shutil.rmtree(checkpoint, ignore_errors=True)
+        (self.path / OPTIONS).unlink(missing_ok=True)
+
+    def add(
+        self, manifest: Manifest, weights: Arrays, state: dict[str, Any] | None, keep: int
+    ) -> None:
+        """Write a checkpoint, and only then delete all but the last `keep`."""
+        self._require_no_other_writer()
+        name = f"{self._serial + 1:06d}-step-{manifest.steps}"
+        write_checkpoint(self.path / "checkpoints" / name, manifest, weights, state)
+        self._serial += 1
+        for _, old in self.checkpoints()[:-keep]:
+            shutil.rmtree(old, ignore_errors=True)

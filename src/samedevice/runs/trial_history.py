@@ -1,0 +1,135 @@
+"""The record of a tuning run: what was asked, and what each trial did in each round."""
+
+import csv
+import io
+import json
+import math
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from samedevice.config.search import Dimension, SearchOptions
+from samedevice.envs.stored import StoredEnv
+from samedevice.errors import RunError
+from samedevice.runs.checkpoint import MAX_JSON_BYTES
+from samedevice.runs.files import replace_text
+
+LEDGER = "tuning.json"
+FORMAT = "samedevice-tuning"
+VERSION = 1
+
+
+class Round(BaseModel):
+    """One trial's work between two decisions of the scheduler."""
+
+    trial: int
+    round: int
+    parent: int
+    """The trial whose weights it began with: itself, unless it has just exploited another."""
+    steps: int
+    score: float | None
+    """The mean return of the round's training episodes. None if it diverged or had none."""
+    config: dict[str, Any]
+    options: dict[str, Any]
+    """The searched options, read back from the trainer."""
+    # Plain names, so that a ledger cannot point outside its folder.
+    checkpoint: Annotated[str, Field(pattern=r"^(\w[\w-]*/?)*$")] = ""
+
+
+class TrialHistory(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    algorithm: str
+    env: StoredEnv
+    has_encoder: bool
+    encoder: str | None
+    options: dict[str, Any]
+    search: SearchOptions
+    space: list[Dimension]
+    rounds: list[Round] = []
+    finished: list[int] = []
+    best_trial: int | None = None
+    best_return: float | None = None
+
+    def newest(self, trial: int) -> Round | None:
+        return next((each for each in reversed(self.rounds) if each.trial == trial), None)
+
+    def schedule(self, trial: int) -> list[Round]:
+        """The rounds, of whichever trials, that made this trial's weights, first to last."""
+        known = {(each.trial, each.round): each for each in self.rounds}
+        line = [self.newest(trial)]
+        while line[-1]:
+            line.append(known.get((line[-1].parent, line[-1].round - 1)))
+        return [each for each in reversed(line) if each]
+
+    def rewind(self) -> None:
+        """Forget what no checkpoint holds. Trials that move in step go back to the same round."""
+        trials, saved = range(self.search.population), [r for r in self.rounds if r.checkpoint]
+        is_over = len(self.finished) == len(trials)
+        if self.search.exploits and not is_over:
+            reports = Counter(each.round for each in self.rounds)
+            whole = [r.round for r in saved if reports[r.round] == len(trials)]
+            last = max((n for n in whole if n < self.search.rounds), default=0)
+            self.rounds, self.finished = [r for r in self.rounds if r.round <= last], []
+        elif not is_over:
+            reached = {each.trial: each.round for each in saved}
+            self.finished = [
+                t for t in trials if t in self.finished or reached.get(t) == self.search.rounds
+            ]
+            self.rounds = [r for r in self.rounds if r.round <= reached.get(r.trial, 0)]
+
+    def source_for(self, done: Round) -> Round:
+        """A trial that is about to be replaced saves nothing. The round's best stands in."""
+        saved = [each for each in self.rounds if each.checkpoint and each.round == done.round]
+        best = max(saved, key=lambda each: -math.inf if each.score is None else each.score)
+        return done if done.checkpoint else best
+
+    @property
+    def exploits(self) -> list[Round]:
+        return [each for each in self.rounds if each.parent != each.trial]
+
+    def write(self, folder: Path) -> None:
+        whole = {"format": FORMAT, "version": VERSION, "content": self.model_dump(mode="json")}
+        trials = range(self.search.population)
+        lines = [{"of_trial": t} | _row(each) for t in trials for each in self.schedule(t)]
+        try:
+            replace_text(folder / LEDGER, json.dumps(whole, indent=1))
+            _write_table(folder / "trials.csv", [*map(_row, self.rounds)])
+            _write_table(folder / "schedules.csv", lines)
+        except OSError as error:
+            raise RunError(f"cannot write in {folder}: {error.strerror}.") from None
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / LEDGER
+        if not path.is_file() or path.is_symlink():
+            raise RunError(f"{folder} holds no tuning run.")
+        try:
+            if path.stat().st_size > MAX_JSON_BYTES:
+                raise ValueError
+            whole = json.loads(path.read_bytes())
+            if (whole["format"], whole["version"]) == (FORMAT, VERSION):
+                return cls.model_validate(whole["content"])
+        except (ValidationError, ValueError, LookupError, TypeError, RecursionError):
+            raise RunError(f"{path} is damaged.") from None
+        raise RunError(
+            f"{path} has format version {whole['version']!r:.20}, and this samedevice reads "
+            f"version {VERSION}. Upgrade samedevice."
+        )
+
+
+def _row(done: Round) -> dict[str, Any]:
+    return done.model_dump(include={"trial", "round", "parent", "steps", "score"}) | done.options
+
+
+def _write_table(path: Path, rows: list[dict[str, Any]]) -> None:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, rows[0] if rows else [], lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    try:
+        replace_text(path, text.getvalue())
+    except PermissionError:
+        return  # a spreadsheet on Windows locks the file it shows; the next round writes it whole
