@@ -189,27 +189,6 @@ def test_torchscript_compiles_runs_saves_and_is_checked(gpu):
     assert torch.jit.script(nn.MultiheadAttention(2, 1).cuda())(*[ones[None]] * 3)[0].is_cuda
 
 
-def test_a_cuda_graph_replays_forward_backward_and_update(gpu):
-    weight = torch.ones(2, device="cuda", requires_grad=True)
-    batch, graph = torch.zeros(2, device="cuda"), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        loss = (weight * batch).sum()
-        loss.backward()
-        with torch.no_grad():
-            weight -= weight.grad + 1
-    assert weight.tolist() == [1, 1]  # capture runs nothing
-    batch.copy_(torch.tensor([1.0, 2.0]))
-    graph.replay()
-    assert (loss.item(), weight.tolist()) == (3, [-1, -2])
-    graph.replay()
-    assert (loss.item(), weight.tolist()) == (-5, [-3, -5])
-
-
-def test_a_read_during_capture_is_refused(gpu):
-    with pytest.raises(RuntimeError, match="capturing"), torch.cuda.graph(torch.cuda.CUDAGraph()):
-        torch.ones(1, device="cuda").item()
-
-
 def test_sync_debug_mode_objects_to_reads(gpu):
     torch.cuda.set_sync_debug_mode("error")
     with pytest.raises(RuntimeError, match="synchronizing"):

@@ -168,6 +168,23 @@ class Cause(Enum):
         "this line makes the host wait for the GPU, which a CUDA graph cannot record",
         "move reads such as `.item()`, and blocking copies, out of the captured region",
     )
+    NOT_CAPTURABLE = (
+        "not-capturable",
+        "a CUDA graph cannot record this line as it stands",
+        "run the same code once before the capture, on the same thread; use a side stream, pinned "
+        "host memory and registered generators; and do the rest outside the captured region",
+    )
+    KEPT_AUTOGRAD_GRAPH = (
+        "autograd-graph-kept-before-capture",
+        "an autograd graph from before the capture is still alive, and ties the gradient of {name} "
+        "to the default stream",
+        "drop or detach earlier outputs and losses, or warm up on the capture's stream",
+    )
+    FREED_GRAPH_MEMORY = (
+        "graph-uses-freed-memory",
+        "a replay uses the addresses of its capture, and {name} is no longer there",
+        "keep that tensor, and change it in place with `copy_`; or capture again",
+    )
 
     # Silent on every device.
     PARAMETER_NOT_OPTIMIZED = (

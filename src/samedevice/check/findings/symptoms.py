@@ -55,6 +55,12 @@ _SYMPTOMS = {
     Cause.UNSAFE_AUTOCAST: ("are unsafe to autocast",),
     Cause.CUDNN_RNN: ("cudnn RNN backward can only", "derivative for '_cudnn_rnn_backward'"),
     Cause.WAIT_DURING_CAPTURE: ("when stream is capturing",),
+    Cause.KEPT_AUTOGRAD_GRAPH: ("legacy stream depend on a capturing", "stale reference to the"),
+    Cause.NOT_CAPTURABLE: (
+        "(during|Attempting) (CUDA graph|stream) capture",
+        "must be captured on a non-default stream",
+        "generator not in capture mode",
+    ),
     Cause.DEVICE_MISMATCH: (
         "(on|at) the same device",
         "module must have its parameters and buffers on device",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from samedevice.check.findings import Finding
+    from samedevice.check.simulator.core.capture import Capture
     from samedevice.check.simulator.core.tags import Tag
     from samedevice.check.simulator.recording.journal import Journal
     from samedevice.check.simulator.tensors.parameters import Watch
@@ -37,7 +38,9 @@ class Machine:
     bad_fork = False
     default_type_on_gpu = False
     sync_debug_mode = 0
-    capturing = False
+    captures: list[Capture] = []
+    handles: set[tuple[str, int, object]]
+    """The library, the GPU and the thread of each handle to cuBLAS or cuDNN."""
     returned_gradients: Sequence[Any] = ()
     """On a real GPU, those that a custom function last returned on the CPU."""
 
@@ -45,6 +48,7 @@ class Machine:
 class Thread(threading.local):
     joined = False
     current_gpu = 0
+    capture: Capture | None = None
     sharing = False
     """Whether a tensor is being passed between processes, for which storages must be truthful."""
     gradient_tag: Tag | None = None
@@ -54,6 +58,7 @@ class Thread(threading.local):
 
     def __init__(self) -> None:
         self.streams: dict[int, Any] = {}
+        """The current stream of each GPU, unless that is its default one."""
 
 
 machine = Machine()

@@ -19,7 +19,7 @@ from samedevice.check.simulator.core.tags import tensors_in
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
-_WATCHED = {*rules.READS, *rules.NUMBERS, *rules.NO_KERNEL}
+_WATCHED = {*rules.READS, *rules.CAPTURE_READS, *rules.NUMBERS, *rules.NO_KERNEL}
 _TYPED = rules.MAY_LACK_KERNEL | rules.MATCHING_TYPES
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
@@ -40,6 +40,7 @@ class Api:
     """Whether there is more to do than run it, even with every operand on one GPU."""
     depends_on_types: bool
     """Whether CUDA lacks it for some types other than float32."""
+    library: str | None
 
     def recurrent_state(self, args: Args) -> list[Tensor]:
         return tensors_in(args[1:2]) if self.name.removesuffix("_cell") in _RECURRENT else []
@@ -94,7 +95,8 @@ def describe(func: Callable[..., Any]) -> Api:
     is_special = needs_host or name in _WATCHED
     if rule is not None and (rule.operator_only or not all(map(is_composite, overloads))):
         rule = None  # it has a kernel, and is judged when that is reached
-    return Api(func, name, rule, is_random, takes_device, needs_host, is_special, name in _TYPED)
+    traits = is_random, takes_device, needs_host, is_special, name in _TYPED
+    return Api(func, name, rule, *traits, rules.LIBRARIES.get(name))
 
 
 @functools.cache

@@ -17,6 +17,7 @@ from torch._C import _get_deterministic_algorithms, _is_any_autocast_enabled
 from samedevice.check.findings.frames import callers
 from samedevice.check.simulator.core import autocast, generators, kernels, mixing, traffic
 from samedevice.check.simulator.core.api import Api, Args, Kwargs, handles
+from samedevice.check.simulator.core.capture import use_library
 from samedevice.check.simulator.core.faults import recorded
 from samedevice.check.simulator.core.tags import Tag, operands, shared_tag, stamp, tensors_in
 from samedevice.check.simulator.state import CPU, machine
@@ -35,6 +36,8 @@ def compute(api: Api, args: Args, kwargs: Kwargs) -> Any:
 def run(api: Api, args: Args, kwargs: Kwargs, tag: Tag, mixed: bool = False) -> Any:
     """Run a call whose results belong to `tag`."""
     machine.journal.counts[tag.device + 1] += 1
+    if api.library and tag.device != CPU:
+        use_library(api.library, tag.device)
     try:
         if mixed or api.is_random or (tag.device != CPU and _needs_care(api, args, kwargs)):
             result = _run_with_care(api, args, kwargs, tag, mixed)

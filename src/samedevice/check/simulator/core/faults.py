@@ -64,6 +64,12 @@ def warn(cause: Cause, message: str) -> None:
     machine.journal.add(explain(cause, message, stack=locations(current_stack())), "warning")
 
 
+def report(cause: Cause, message: str, tensor: Tensor) -> None:
+    """Record a fault of which CUDA says nothing."""
+    finding = _diagnosis(RuntimeError(message), [tensor], (), cause)
+    machine.journal.add(replace(finding, exception=None), "finding")
+
+
 def _diagnosis(
     error: Exception, tensors: Sequence[Tensor], state: Sequence[Tensor], cause: Cause | None
 ) -> Finding:

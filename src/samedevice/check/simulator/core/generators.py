@@ -19,8 +19,9 @@ from torch._C import DisableTorchFunction
 from torch._C import Generator as NativeGenerator
 
 from samedevice.check.simulator.core.api import Kwargs
+from samedevice.check.simulator.core.capture import capturing, require_no_capture
 from samedevice.check.simulator.core.devices import GPUS, as_device
-from samedevice.check.simulator.core.faults import refuse
+from samedevice.check.simulator.core.faults import recorded, refuse
 from samedevice.check.simulator.core.tags import begin_at, device_of
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import CPU, machine
@@ -28,6 +29,11 @@ from samedevice.check.simulator.state import CPU, machine
 _DEFAULT_SEED = 67280421310721
 _STATE = struct.Struct("<Qq")
 _STRIDE = 0x9E3779B9  # odd, so that offsets give distinct seeds in the 32 bits that count
+_UNREGISTERED = "Attempt to increase offset for a CUDA generator not in capture mode."
+_RESEEDED = (
+    "CUDAGeneratorImpl::set_current_seed can be called during stream capture only if new seed is "
+    "the same as the original seed."
+)
 
 # Many functions take no generator, so the CPU's default one is borrowed for the call.
 _borrowing = threading.RLock()
@@ -67,6 +73,7 @@ class Generator(NativeGenerator, metaclass=_AnyGenerator):
 
 class CudaGenerator(Generator):
     def __init__(self, device: Any = "cuda") -> None:
+        require_no_capture("Cannot construct a new CUDAGeneratorImpl")
         self._device = as_device(device)
         self.manual_seed(_DEFAULT_SEED)
 
@@ -75,21 +82,38 @@ class CudaGenerator(Generator):
         return self._device
 
     def manual_seed(self, seed: int) -> Self:
-        self._seed, self._offset = super().manual_seed(seed).initial_seed(), 0
+        if not capturing():
+            self._seed, self._offset = super().manual_seed(seed).initial_seed(), 0
+        elif seed % 2**64 != self._seed:
+            raise recorded(RuntimeError(_RESEEDED))
         return self
 
     def seed(self) -> int:
         return self.manual_seed(NativeGenerator().seed())._seed
 
     def get_offset(self) -> int:
+        require_no_capture("Cannot call CUDAGeneratorImpl::get_offset")
         return self._offset
 
     def set_offset(self, offset: int) -> Self:
+        require_no_capture("Cannot call CUDAGeneratorImpl::set_offset")
         self._offset = offset
         return self
 
+    def advance(self, by: int) -> int:
+        """Move the offset on, and return what it was. A capture counts its own, from zero."""
+        if (capture := capturing()) is None:
+            with _borrowing:
+                self._offset += by
+                return self._offset - by
+        if by and self not in capture.offsets:
+            raise recorded(RuntimeError(_UNREGISTERED))
+        if by:
+            capture.offsets[self] += by
+        return capture.offsets.get(self, 0) - by
+
     def get_state(self) -> Tensor:
-        state = bytearray(_STATE.pack(self._seed, self._offset))
+        state = bytearray(_STATE.pack(self._seed, self.advance(0)))
         return torch.frombuffer(state, dtype=torch.uint8).clone()
 
     def set_state(self, state: Tensor) -> Self:
@@ -98,7 +122,8 @@ class CudaGenerator(Generator):
             raise RuntimeError("RNG state is wrong size")
         with DisableTorchFunction():
             seed, offset = _STATE.unpack(bytes(state.tolist()))
-        return self.manual_seed(seed).set_offset(offset)
+        self.manual_seed(seed).advance(offset - self.advance(0))
+        return self
 
     def clone_state(self) -> CudaGenerator:
         return CudaGenerator(self._device).set_state(self.get_state())
@@ -110,12 +135,30 @@ class CudaGenerator(Generator):
         self.manual_seed(state[0]).set_offset(state[1])
 
     @contextmanager
-    def lent_to(self, engine: NativeGenerator) -> Iterator[None]:
-        engine.manual_seed((self._seed + self._offset // 4 * _STRIDE) % 2**64)
-        before = engine.get_state()
-        yield
-        if not torch.equal(before, engine.get_state()):  # dropout in eval mode draws nothing
-            self._offset += 4
+    def lent(self, engine: NativeGenerator, offset: int) -> Iterator[None]:
+        """For a while, make a CPU generator give this one's numbers from `offset` on."""
+        with _borrowing:
+            state = engine.get_state()
+            engine.manual_seed((self._seed + offset // 4 * _STRIDE) % 2**64)
+            try:
+                yield
+            finally:
+                engine.set_state(state)
+
+    @contextmanager
+    def drawn_through(self, engine: NativeGenerator) -> Iterator[None]:
+        capture = capturing()
+        with _borrowing, self.lent(engine, offset := self.advance(0)):
+            before = engine.get_state()
+            if capture:
+                capture.draw = (self, offset, engine) if self in capture.offsets else None
+            try:
+                yield
+            finally:
+                if capture:
+                    capture.draw = None
+            if not torch.equal(before, engine.get_state()):  # dropout in eval mode draws nothing
+                self.advance(4)
 
 
 def _require_host_state(state: Tensor) -> None:
@@ -131,7 +174,7 @@ def drawing(device: int, kwargs: Kwargs) -> Iterator[Kwargs]:
         wanted, found = ("cpu", "cuda") if device == CPU else ("cuda", "cpu")
         refuse(RuntimeError(f"Expected a '{wanted}' device type for generator but found '{found}'"))
     if isinstance(given, CudaGenerator):
-        with given.lent_to(engine := NativeGenerator()):
+        with given.drawn_through(engine := NativeGenerator()):
             yield kwargs | {"generator": engine}
     elif given is not None:
         yield kwargs
@@ -141,18 +184,8 @@ def drawing(device: int, kwargs: Kwargs) -> Iterator[Kwargs]:
     else:
         torch.cuda._lazy_init()
         stream: Any = torch.cuda.default_generators[device]
-        engine = torch.default_generator
-        with _borrowing, _kept_state(engine), stream.lent_to(engine):
+        with stream.drawn_through(torch.default_generator):
             yield kwargs
-
-
-@contextmanager
-def _kept_state(generator: NativeGenerator) -> Iterator[None]:
-    state = generator.get_state()
-    try:
-        yield
-    finally:
-        generator.set_state(state)
 
 
 def default_generators(gpus: int) -> tuple[CudaGenerator, ...]:

@@ -31,7 +31,8 @@ from samedevice.check.simulator.core.api import (
     Layer,
     describe,
 )
-from samedevice.check.simulator.core.tags import PLAIN_TYPES
+from samedevice.check.simulator.core.capture import note_accumulators
+from samedevice.check.simulator.core.tags import PLAIN_TYPES, operands
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import machine, thread
 from samedevice.check.simulator.tensors import creation
@@ -62,6 +63,7 @@ class Interceptor(Layer):
             return func(*args, **kwargs)
         if machine.real and handler is not _step_into:
             return real.observe(api, args, kwargs)
+        _held = thread.streams and note_accumulators(operands(args, kwargs))
         return handler(api, args, kwargs)
 
 

@@ -10,40 +10,68 @@ from torch import Tensor
 
 from samedevice.check.findings.frames import call_sites
 from samedevice.check.simulator.core.api import Args, Kwargs
-from samedevice.check.simulator.core.faults import refuse
-from samedevice.check.simulator.core.tags import device_of, tensors_in
-from samedevice.check.simulator.rules import NUMBERS, READS
+from samedevice.check.simulator.core.capture import capturing, check_wait
+from samedevice.check.simulator.core.faults import recorded
+from samedevice.check.simulator.core.tags import PINNED, device_of, labels, tensors_in
+from samedevice.check.simulator.rules import CAPTURE_READS, NUMBERS, PAGEABLE_READS, READS
 from samedevice.check.simulator.state import CPU, machine
 
 NUMBER_KEYWORDS = frozenset({"alpha", "beta", "value"})
 """Parameters that take a number, which the host must read if it is given a GPU tensor."""
 
+_NOT_PINNED = (
+    "Cannot copy between CPU and CUDA tensors during CUDA graph capture unless the CPU tensor is "
+    "pinned. Please use tensor.pin_memory() or allocate the tensor with pin_memory=True."
+)
 _MASK_TYPES = (torch.bool, torch.uint8)
 _BASIC_INDICES = (int, slice, type(None), type(Ellipsis))
 
 
-def count(to_device: int = 0, to_host: int = 0, syncs: int = 0) -> None:
-    if site := call_sites()[0]:
-        machine.journal.add_transfers(site, to_device, to_host, syncs)
-    if syncs and machine.capturing:
-        refuse(
-            torch.AcceleratorError("CUDA error: operation not permitted when stream is capturing")
-        )
-    if syncs and machine.sync_debug_mode and (to_device or to_host):
-        if machine.sync_debug_mode == 2:
-            raise RuntimeError("called a synchronizing CUDA operation")
+def count(to_device: int = 0, to_host: int = 0, syncs: int = 0, pinned: bool = False) -> None:
+    """Count copies, whose host memory may be `pinned`, and waits for the current stream."""
+    capture, site = capturing(), call_sites()[0]
+    if capture and (to_device or to_host) and not pinned:
+        raise recorded(RuntimeError(_NOT_PINNED))
+    if syncs and machine.sync_debug_mode == 2:
+        raise RuntimeError("called a synchronizing CUDA operation")
+    if syncs and machine.sync_debug_mode:
         warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
+    if syncs:
+        check_wait()
+    if site and capture:
+        capture.copies.append((site, to_device, to_host))
+    elif site:
+        machine.journal.add_transfers(site, to_device, to_host, syncs)
 
 
-def count_copy(tensor: Any, source: int, target: int, non_blocking: bool = False) -> None:
+def count_wait(device: int | None = None) -> None:
+    """A wait for an event or for a whole `device`, which the sync debug mode does not cover."""
+    check_wait(device)
+    if site := call_sites()[0]:
+        machine.journal.add_transfers(site, 0, 0, 1)
+
+
+def count_copy(
+    tensor: Any, source: int, target: int, non_blocking: bool = False, original: Any = None
+) -> None:
+    """`tensor` is the copy. Without its `original`, the host's side is taken not to be pinned."""
     if source != target and CPU in (source, target) and 0 not in tensor.shape:
-        count(source == CPU, target == CPU, not non_blocking)
+        ends = (original, tensor) if source == CPU else (tensor, original)
+        pinned = original is not None and capturing() is not None and _is_direct(*ends)
+        count(source == CPU, target == CPU, not non_blocking, pinned)
 
 
-def count_reads(reads: int) -> None:
+def _is_direct(host: Tensor, other: Tensor) -> bool:
+    """Whether a copy uses pinned memory as it is, with no temporary to rearrange it in."""
+    is_dense = torch.ops.aten.is_non_overlapping_and_dense(host)
+    is_alike = host.is_contiguous() or (is_dense and host.stride() == other.stride())
+    return PINNED in labels(host) and host.numel() == other.numel() and is_alike
+
+
+def count_reads(reads: int, pinned: bool = True) -> None:
     """The host needs values from the GPU before it can go on."""
     if reads:
-        count(to_host=reads, syncs=reads)
+        count(to_host=reads, syncs=reads, pinned=pinned)
 
 
 def count_indexing(tensor: Tensor, index: Any, *value: Any) -> None:
@@ -88,11 +116,17 @@ def count_hidden(name: str, args: Args, kwargs: Kwargs) -> None:
         numbers += map(kwargs.get, NUMBER_KEYWORDS)
         count_reads(sum(t.dim() == 0 and device_of(t) != CPU for t in tensors_in(numbers)))
     if name in READS and _reads_with(name, args, kwargs):
-        count_reads(READS[name])
+        count_reads(READS[name], pinned=name not in PAGEABLE_READS)
+    elif name in CAPTURE_READS and capturing() and _reads_with(name, args, kwargs):
+        check_wait()
 
 
 def _reads_with(name: str, args: Args, kwargs: Kwargs) -> bool:
-    """A few functions read only when they must find out the size of their result."""
+    """A few functions read only with some arguments, mostly to find out the size of a result."""
+    if name == "normal":
+        return isinstance(args[1] if len(args) > 1 else kwargs.get("std"), Tensor)
+    if name == "equal" and len(args) == 2:
+        return args[0].shape == args[1].shape and args[0] is not args[1]
     if name == "where":
         return len(args) + len(kwargs) == 1
     if name == "one_hot":
@@ -107,6 +141,6 @@ def count_operator(name: str, args: Args, kwargs: Kwargs) -> None:
     """Count the copy that an operator makes when it is given tensors on two devices."""
     if name in ("copy_", "copy"):
         non_blocking = args[2] if len(args) > 2 else kwargs.get("non_blocking", False)
-        count_copy(args[0], device_of(args[1]), device_of(args[0]), non_blocking)
+        count_copy(args[0], device_of(args[1]), device_of(args[0]), non_blocking, args[1])
     elif name == "fill_":
         count_reads(device_of(args[1]) != CPU)

@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.backends import cuda as backends
+from torch.backends.cudnn import rnn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from samedevice.check.findings.causes import Cause
 from samedevice.check.simulator.core import calls
 from samedevice.check.simulator.core.api import Api, Args, Kwargs, handles
+from samedevice.check.simulator.core.capture import use_library
 from samedevice.check.simulator.core.faults import refuse
-from samedevice.check.simulator.core.tags import device_of, operands
+from samedevice.check.simulator.core.tags import TAG, device_of, labels, operands, tag_of
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import CPU, machine
 
@@ -93,7 +95,25 @@ def _attention(api: Api, args: Args, kwargs: Kwargs) -> Any:
         return calls.compute(api, args, kwargs)
 
 
+def _flatten_weights(weights: list[Tensor], *layout: Any) -> Tensor:
+    """Move a recurrent layer's weights into one new buffer, keeping the tensors that they are."""
+    use_library("cudnn", device_of(weights[0]))
+    # Each is aligned as an allocation is, so that the CPU's kernels round as they did before.
+    sizes = [weight.numel() + -weight.numel() % 64 for weight in weights]
+    buffer = weights[0].new_zeros(sum(sizes))
+    labels(buffer)[TAG] = tag_of(weights[0])
+    with torch._C.DisableTorchFunction(), torch._C._AutoDispatchBelowADInplaceOrView():
+        for weight, part in zip(weights, buffer.split(sizes), strict=True):
+            weight.set_(part[: weight.numel()].view_as(weight).copy_(weight))
+    return buffer
+
+
 def install(patches: Patches) -> None:
     cudnn = getattr(torch.backends.cudnn, "m", torch.backends.cudnn)
     patches.set(cudnn, is_available=lambda: True, version=lambda: 90000, _init=lambda: True)
-    patches.set(torch, _use_cudnn_rnn_flatten_weight=lambda: False)
+    patches.set(
+        torch,
+        _use_cudnn_rnn_flatten_weight=lambda: True,
+        _cudnn_rnn_flatten_weight=_flatten_weights,
+    )
+    patches.set(rnn, get_cudnn_mode=lambda mode: mode)

@@ -16,6 +16,7 @@ import torch
 from torch._utils import _LazySeedTracker
 
 from samedevice.check.simulator.core import generators, traffic
+from samedevice.check.simulator.core.capture import capturing
 from samedevice.check.simulator.core.devices import (
     GPUS,
     checked_gpu,
@@ -83,7 +84,7 @@ def _exchange_device(index: int) -> int:
 
 
 def _synchronize(index: int | None = None) -> None:
-    traffic.count(syncs=1)
+    traffic.count_wait(thread.current_gpu if index is None else index)
 
 
 def _memory_stats(index: int | None = None) -> dict[str, Any]:
@@ -163,7 +164,7 @@ _NATIVE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "_cuda_memoryStats": _memory_stats,
     "_cuda_hostMemoryStats": lambda: {},  # noqa: PIE807
     "_cuda_memorySnapshot": lambda *args: {"segments": [], "device_traces": []},
-    "_cuda_isCurrentStreamCapturing": lambda: machine.capturing,
+    "_cuda_isCurrentStreamCapturing": lambda: bool(capturing()),
     "_cuda_get_sync_debug_mode": lambda: machine.sync_debug_mode,
     "_cuda_set_sync_debug_mode": lambda mode: setattr(machine, "sync_debug_mode", mode),
     "_cuda_getCurrentRawStream": lambda index: streams.current(index).cuda_stream,
@@ -207,7 +208,9 @@ def reset(patches: Patches) -> None:
     patches.set(
         machine, driver_loaded=False, visible_gpus=0, default_type_on_gpu=False, sync_debug_mode=0
     )
+    patches.set(machine, handles=set())
     patches.set(thread, current_gpu=0, streams={})
+    patches.set(torch.cuda.graph, default_capture_stream=None)
 
 
 def install(patches: Patches) -> None:
@@ -231,7 +234,7 @@ def install(patches: Patches) -> None:
         _get_device_properties=lambda index: DeviceProperties(uuid.UUID(int=index)),
         **{name: _constant(0) for name in _SENSORS},
     )
-    patches.set(torch.cuda.graphs, _cuda_isCurrentStreamCapturing=lambda: machine.capturing)
+    patches.set(torch.cuda.graphs, _cuda_isCurrentStreamCapturing=lambda: bool(capturing()))
     ranges = ("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA")
     patches.set(torch.cuda.nvtx, _nvtx=SimpleNamespace(**{name: _constant(0) for name in ranges}))
     patches.set(torch.backends.cuda, is_built=_constant(True))

@@ -11,10 +11,11 @@ import torch
 
 from samedevice.check.findings.causes import Cause
 from samedevice.check.simulator.core import traffic
+from samedevice.check.simulator.core.capture import Capture, check_wait
 from samedevice.check.simulator.core.devices import as_device, checked_gpu, gpu_index
 from samedevice.check.simulator.core.faults import warn
 from samedevice.check.simulator.patching import Patches
-from samedevice.check.simulator.state import thread
+from samedevice.check.simulator.state import machine, thread
 
 _CUDA = 1  # c10::DeviceType
 _NativeStream: Any = torch.Stream
@@ -50,16 +51,17 @@ class Stream(_NativeStream):
         return event
 
     def wait_event(self, event: Event) -> None:
-        """There is never anything to wait for."""
+        event.wait(self)
 
     def wait_stream(self, stream: Stream) -> None:
-        """There is never anything to wait for."""
+        self.wait_event(stream.record_event())
 
     def query(self) -> bool:
+        check_wait()
         return True
 
     def is_capturing(self) -> bool:
-        return torch.cuda.is_current_stream_capturing()
+        return any(capture.includes(self) for capture in machine.captures)
 
     def synchronize(self) -> None:
         traffic.count(syncs=1)
@@ -87,19 +89,26 @@ class Event:
         self.enable_timing = enable_timing
         self.device: torch.device | None = None
         self._recorded_at: float | None = None
+        self._capture: Capture | None = None
 
     def record(self, stream: Stream | None = None) -> None:
-        self.device = (stream or current(thread.current_gpu)).device
-        self._recorded_at = time.perf_counter()
+        stream = stream or current(thread.current_gpu)
+        self.device, self._recorded_at = stream.device, time.perf_counter()
+        self._capture = thread.capture if stream.is_capturing() else None
 
     def wait(self, stream: Stream | None = None) -> None:
-        """There is never anything to wait for."""
+        """There is never anything to wait for, but a capture spreads to the stream that waits."""
+        if self._capture in machine.captures:
+            self._capture.join(stream or current(thread.current_gpu))
 
     def query(self) -> bool:
+        if self._recorded_at is not None:
+            check_wait()
         return True
 
     def synchronize(self) -> None:
-        traffic.count(syncs=self._recorded_at is not None)
+        if self._recorded_at is not None:
+            traffic.count_wait()
 
     def elapsed_time(self, end_event: Event) -> float:
         if not (self.enable_timing and end_event.enable_timing):
@@ -121,6 +130,8 @@ def current(index: int) -> Stream:
 def select(stream: Stream) -> None:
     thread.current_gpu = stream.device_index
     thread.streams[stream.device_index] = stream
+    if stream.stream_id == 0:
+        del thread.streams[stream.device_index]
 
 
 def _for_any_device(native: type, simulated: type) -> type:

@@ -86,6 +86,10 @@ def rule_for(name: str) -> Rule | None:
 ALIASES: dict[str, str] = _KERNELS["aliases"]
 AUTOCAST = _by_name(_KERNELS["autocast"])
 READS = {name: int(count) for name, count in _by_name(_KERNELS["reads"]).items()}
+LIBRARIES = _by_name(_KERNELS["capture"]["libraries"])
+CAPTURE_READS = frozenset(_KERNELS["capture"]["reads"].split())
+PAGEABLE_READS = frozenset(_KERNELS["capture"]["pageable_reads"].split())
+BACKWARD_READS = frozenset(_KERNELS["capture"]["backward_reads"].split())
 NUMBERS: dict[str, list[int]] = _KERNELS["numbers"]
 NO_INTEGER_KERNEL = _by_name(_KERNELS["missing"]["integers"])
 NO_HALF_KERNEL = _by_name(_KERNELS["missing"]["halves"])

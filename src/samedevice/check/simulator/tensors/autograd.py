@@ -19,6 +19,7 @@ from torch.autograd.function import BackwardCFunction, Function
 from samedevice.check.findings.frames import call_sites
 from samedevice.check.simulator.core import calls
 from samedevice.check.simulator.core.api import Api, Args, Kwargs, handles, is_above_simulator
+from samedevice.check.simulator.core.capture import check_backward, note_accumulators
 from samedevice.check.simulator.core.faults import note_missing_gradient, refuse
 from samedevice.check.simulator.core.interception import intercepting
 from samedevice.check.simulator.core.tags import (
@@ -116,13 +117,15 @@ def _run_engine(run: Callable[..., Any], outputs: Any, grads: Any, *args: Any, *
             _check_gradient("", index, grad, tag_of(output), output)
     roots = tensors_in(outputs)
     device = max(map(device_of, roots), default=CPU)
+    inputs = args[2] if len(args) > 2 else kw.get("inputs", ())
+    with DisableTorchFunction():
+        check_backward(roots, tensors_in(inputs), device)
     outer, thread.gradient_tag = thread.gradient_tag, Tag(device, *call_sites(), "backward")
     try:
         with intercepting():
             results = run(outputs, grads, *args, **kw)
         if results is None:
             return None
-        inputs = args[2] if len(args) > 2 else kw["inputs"]
         return tuple(
             adopt(grad, tag_of(owner) if isinstance(owner, Tensor) else thread.gradient_tag)
             for grad, owner in zip(results, inputs, strict=True)
@@ -144,6 +147,7 @@ def _tags(values: Sequence[Any]) -> list[Tag | None]:
 
 def _apply_function(cls: type, *args: Any, **kwargs: Any) -> Any:
     """Note the devices of a custom function's inputs and outputs, for its backward."""
+    _held = thread.streams and note_accumulators(tensors_in(args))
     result = _APPLY.__get__(None, cls)(*args, **kwargs)
     outputs = result if isinstance(result, tuple) else (result,)
     if is_above_simulator():

@@ -10,7 +10,7 @@ from torch._C import TensorBase
 
 from samedevice.check.findings.frames import is_called_by_runtime
 from samedevice.check.simulator.core import calls, traffic
-from samedevice.check.simulator.core.api import Api, Args, Kwargs, handles
+from samedevice.check.simulator.core.api import Api, Args, Kwargs, describe, handles
 from samedevice.check.simulator.core.devices import (
     HOST,
     as_device,
@@ -19,6 +19,7 @@ from samedevice.check.simulator.core.devices import (
 )
 from samedevice.check.simulator.core.tags import (
     PINNED,
+    Tag,
     amend,
     begin_at,
     device_of,
@@ -28,6 +29,8 @@ from samedevice.check.simulator.core.tags import (
     tag_of,
 )
 from samedevice.check.simulator.state import CPU, machine
+
+_COPY = describe(TensorBase.to)
 
 
 def move(
@@ -41,15 +44,14 @@ def move(
             machine.journal.counts[device + 1] += 1
             stamp(result, source)
         return result
-    calls.require_working_gpu()
-    machine.journal.counts[max(device, source.device) + 1] += 1
     options["copy"] = True
-    result = begin_at(TensorBase.to(tensor, HOST, **options), device, made_by)
-    traffic.count_copy(result, source.device, device, non_blocking)
+    result = calls.run(_COPY, (tensor, HOST), options, Tag(max(device, source.device)))
+    begin_at(result, device, made_by)
+    if device == CPU and non_blocking:
+        labels(result)[PINNED] = True
+    traffic.count_copy(result, source.device, device, non_blocking, tensor)
     if source.device == CPU:
         note_copy(tensor, result)
-    elif device == CPU and non_blocking:
-        labels(result)[PINNED] = True
     if result.grad_fn is not None:
         result.grad_fn.register_hook(lambda grads, _: _move_back(grads, device, source.device))
     return result

@@ -1,0 +1,150 @@
+"""A CUDA graph's capture in progress, and what CUDA forbids meanwhile.
+
+Its errors are raised even when told to keep going, since a program may catch them and run eagerly.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from samedevice.check.findings.causes import Cause
+from samedevice.check.findings.frames import Site
+from samedevice.check.simulator import rules
+from samedevice.check.simulator.core.faults import recorded
+from samedevice.check.simulator.core.tags import PLAIN_TYPES, device_of
+from samedevice.check.simulator.recording.deaths import FAULT_ATTRIBUTE
+from samedevice.check.simulator.state import CPU, machine, thread
+
+_NOT_PERMITTED = "CUDA error: operation not permitted when stream is capturing"
+_INVALIDATED = "CUDA error: operation failed due to a previous error during capture"
+_LEGACY_STREAM = (
+    "CUDA error: operation would make the legacy stream depend on a capturing blocking stream"
+)
+_NO_HANDLE = {
+    "cublas": "CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`",
+    "cudnn": "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+}
+_ON_DEFAULT_STREAM = "samedevice_on_default_stream"
+
+
+@dataclass(eq=False)
+class Capture:
+    stream: Any
+    mode: str
+    offsets: dict[Any, int]
+    """The registered generators, and how far one replay moves each."""
+    forks: set[Any] = field(default_factory=set)
+    """The streams that have joined it, by waiting for one of its events."""
+    draw: tuple[Any, int, torch.Generator] | None = None
+    """During a random call: the GPU's generator, its offset in the graph, and the engine."""
+    copies: list[tuple[Site, int, int]] = field(default_factory=list)
+    first_node: int = field(default_factory=torch._C._autograd._get_sequence_nr)
+    fault: str | None = None
+    """Identifies the error that invalidated it."""
+
+    def includes(self, stream: Any) -> bool:
+        return stream == self.stream or stream in self.forks
+
+    def invalidate(self, error: Exception, *tensors: Tensor, **why: Any) -> Exception:
+        recorded(error, *tensors, **why)
+        self.fault = self.fault or getattr(error, FAULT_ATTRIBUTE)
+        return error
+
+    def require_valid(self) -> None:
+        if self.fault is not None:
+            error = torch.AcceleratorError(_INVALIDATED)
+            setattr(error, FAULT_ATTRIBUTE, self.fault)  # reports blame the line that broke it
+            raise error
+
+    def join(self, stream: Any) -> None:
+        if stream.stream_id == 0:
+            raise self.invalidate(torch.AcceleratorError(_LEGACY_STREAM))
+        self.forks.add(stream)
+
+
+def capturing(device: int | None = None) -> Capture | None:
+    """The capture that takes this thread's work for a GPU. Work on other streams just runs."""
+    capture = thread.capture
+    stream = capture and thread.streams.get(thread.current_gpu if device is None else device)
+    return capture if capture and capture.includes(stream) else None
+
+
+def require_no_capture(what: str) -> None:
+    if capturing():
+        raise recorded(RuntimeError(f"{what} during CUDA graph capture."))
+
+
+def check_wait(device: int | None = None) -> None:
+    """The host asks after a stream or an event, or else waits for a whole `device`."""
+    for capture in tuple(machine.captures):
+        is_own = capture is thread.capture and capture.mode != "relaxed"
+        is_waited_for = capture is capturing() or capture.stream.device_index == device
+        if is_own or is_waited_for or capture.mode == "global":
+            raise capture.invalidate(torch.AcceleratorError(_NOT_PERMITTED))
+
+
+def use_library(library: str, device: int, user: object = None) -> None:
+    """A thread's first use of cuBLAS or cuDNN on a GPU allocates, which a capture forbids."""
+    handle = library, device, user or threading.get_ident()
+    if handle not in machine.handles and (library != "cudnn" or torch.backends.cudnn.enabled):
+        if (capture := capturing(device)) and capture.mode != "relaxed":
+            raise capture.invalidate(RuntimeError(_NO_HANDLE[library]), cause=Cause.NOT_CAPTURABLE)
+        machine.handles.add(handle)
+
+
+def note_accumulators(tensors: list[Tensor]) -> list[Any]:
+    """Before a call off the default stream, note where its leaves accumulate their gradients.
+
+    That is on the stream of the call that made the accumulator, which lives as long as any autograd
+    graph holds it. The caller keeps the result, so that the call uses the very same accumulators.
+    """
+    if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+        return []
+    nodes = []
+    with torch._C.DisableTorchFunction():
+        for leaf in tensors:
+            is_plain = type(leaf) in PLAIN_TYPES and leaf.layout is torch.strided
+            if is_plain and leaf.requires_grad and leaf.is_leaf and not leaf.is_inference():
+                # A mark survives only on an accumulator that something else holds.
+                is_off_default = device_of(leaf) in thread.streams
+                get_gradient_edge(leaf).node.metadata.setdefault(_ON_DEFAULT_STREAM, is_off_default)
+                nodes.append(node := get_gradient_edge(leaf).node)
+                node.metadata.setdefault(_ON_DEFAULT_STREAM, False)
+    return nodes
+
+
+def check_backward(roots: list[Tensor], inputs: list[Tensor], device: int) -> None:
+    """Before a backward pass that gives gradients to `inputs`, or if there are none, to all."""
+    capture = capturing(device)
+    if capture is None:
+        if device != CPU and torch.autograd.is_multithreading_enabled():
+            machine.handles.update((library, device, "autograd") for library in _NO_HANDLE)
+        return
+    for node, accumulator in _edges(roots):
+        if node.name() in rules.BACKWARD_READS:
+            check_wait()
+        leaf = getattr(accumulator, "variable", None)
+        if leaf is None or device_of(leaf) == CPU or torch._C._override_stale_capture_stream():
+            continue
+        is_older = node._sequence_nr() < capture.first_node
+        is_wanted = not inputs or any(leaf is tensor for tensor in inputs)
+        if is_wanted and accumulator.metadata.get(_ON_DEFAULT_STREAM, is_older):
+            raise capture.invalidate(torch.AcceleratorError(_LEGACY_STREAM), leaf)
+
+
+def _edges(roots: list[Tensor]) -> Iterator[tuple[Any, Any]]:
+    pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn]
+    seen = set(pending)
+    for node in pending:
+        for following, _ in node.next_functions:
+            yield node, following
+            if following is not None and following not in seen:
+                seen.add(following)
+                pending.append(following)

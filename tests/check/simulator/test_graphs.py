@@ -1,0 +1,314 @@
+"""What a trainer needs of CUDA graphs: exact replays, counts, threads and failed captures."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import samedevice as sd
+from samedevice.check.findings import Transfers
+
+
+def captured(function, device=0, pool=None, stream=None):
+    graph, stream = torch.cuda.CUDAGraph(), stream or torch.cuda.Stream(device)
+    with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+        return graph, function()
+
+
+class Through(nn.Module):
+    def __init__(self, layer, call):
+        super().__init__()
+        self.layer, self.call = layer, call
+
+    def forward(self, x):
+        return self.call(self.layer, x)
+
+
+def sequence(layer, x):
+    return layer(x.view(8, 4, 12))[0]
+
+
+def convolve(layers, x):
+    return layers(x.view(8, 4, 4, 3).permute(0, 3, 1, 2))
+
+
+def attend(layer, x):
+    return layer(x.view(8, 4, 12))
+
+
+def with_penalty(layers, x):
+    x = x.detach().requires_grad_()
+    (slope,) = torch.autograd.grad((y := layers(x)).sum(), x, create_graph=True)
+    return y + slope.square().sum()
+
+
+def mlp(*middle):
+    return nn.Sequential(nn.Linear(48, 16), *middle, nn.Tanh(), nn.Linear(16, 2))
+
+
+def cnn():
+    layers = nn.Conv2d(3, 8, 2), nn.BatchNorm2d(8), nn.ReLU(True), nn.MaxPool2d(2), nn.Flatten()
+    return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+
+MODELS = {
+    "mlp": mlp,
+    "batch norm": lambda: mlp(nn.BatchNorm1d(16)),
+    "dropout": lambda: mlp(nn.Dropout(), nn.LayerNorm(16), nn.Dropout()),
+    "cnn": lambda: Through(cnn(), convolve),
+    "lstm": lambda: Through(nn.LSTM(12, 5, 2, dropout=0.5), sequence),
+    "gru": lambda: Through(nn.GRU(12, 5, 2, dropout=0.5, batch_first=True), sequence),
+    "lstm cell": lambda: Through(nn.LSTMCell(48, 5), lambda cell, x: cell(x, cell(x))[0]),
+    "gru cell": lambda: Through(nn.GRUCell(48, 5), lambda cell, x: cell(x, cell(x))),
+    "attention": lambda: Through(nn.TransformerEncoderLayer(12, 2, 8, batch_first=True), attend),
+    "fused attention": lambda: Through(nn.TransformerEncoderLayer(12, 2, 8, dropout=0), attend),
+    "second derivative": lambda: Through(mlp(), with_penalty),
+    "checkpoint": lambda: Through(
+        mlp(nn.Dropout()), lambda layers, x: checkpoint(layers, x, use_reentrant=False)
+    ),
+}
+
+
+def train(make, device, replayed):
+    torch.manual_seed(0)
+    model = make().to(device)
+    weights = list(model.parameters())
+    means, squares = ([torch.zeros_like(weight) for weight in weights] for _ in range(2))
+    batch = torch.randn(8, 48, device=device)
+    rate, count = torch.full((), 0.1, device=device), torch.zeros((), device=device)
+
+    def update():
+        model.zero_grad()
+        loss = (model(batch) - 1).square().mean()
+        with torch.autograd.set_multithreading_enabled(False):
+            loss.backward()
+        grads = [weight.grad for weight in weights]
+        excess = torch.stack(torch._foreach_norm(grads)).norm().div(0.1).clamp(min=1)
+        state = weights, grads, means, squares, [], [count.add_(1)] * len(weights)
+        options = {"weight_decay": 0.0, "eps": 1e-8, "amsgrad": False, "maximize": False}
+        with torch.no_grad():
+            torch._fused_adam_(*state, lr=rate, beta1=0.9, beta2=0.99, grad_scale=excess, **options)
+        return loss.detach()
+
+    losses = [update()]
+    graph, loss = captured(update, device) if replayed else (None, None)
+    for _ in range(3):
+        batch.normal_()
+        rate.mul_(0.5)
+        losses.append((graph.replay() or loss.clone()) if replayed else update())
+    return [*losses, *model.state_dict().values(), *squares, torch.cuda.get_rng_state(device)]
+
+
+@pytest.mark.parametrize("device", [0, 1])
+@pytest.mark.parametrize("model", MODELS)
+def test_replayed_updates_equal_eager_ones(gpu, model, device):
+    eager, replayed = (train(MODELS[model], device, replayed) for replayed in (False, True))
+    torch.testing.assert_close(replayed, eager, rtol=0, atol=0)
+    assert gpu.findings == gpu.warnings == []
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("model", ["mlp", "cnn", "lstm", "gru", "gru cell", "fused attention"])
+def test_replayed_inference_equals_eager(gpu, model, mode):
+    network, batch = MODELS[model]().cuda().eval(), torch.zeros(8, 48, device="cuda")
+    act = mode()(lambda: network(batch).transpose(0, 1).reshape(-1).double())
+    act()
+    graph, result = captured(act)
+    batch.normal_()
+    graph.replay()
+    assert torch.equal(result, act())
+
+
+def test_a_registered_generator_draws_at_replay_as_it_would_eagerly(gpu):
+    ours, twin = (torch.Generator("cuda").manual_seed(3) for _ in range(2))
+    graph = torch.cuda.CUDAGraph()
+    graph.register_generator_state(ours)
+    with torch.cuda.graph(graph):
+        drawn = [torch.rand(3, device="cuda", generator=ours) for _ in range(2)]
+    for _ in range(2):
+        graph.replay()
+        assert all(part.equal(torch.rand(3, device="cuda", generator=twin)) for part in drawn)
+
+
+def test_views_and_changes_in_place(gpu):
+    block = torch.zeros(32, dtype=torch.uint8, device="cuda")
+    floats, index = block[:24].view(torch.float32).view(2, 3), block[24:].view(torch.int64)
+
+    def work():
+        result = floats.mul_(2)[None].clone().squeeze_(0).t_()
+        alias = torch.empty(0, device="cuda").set_(result)
+        alias[0] += 1
+        picked = torch.index_select(result, 0, index, out=torch.empty(0, device="cuda"))
+        return result, picked, F.one_hot(index, 3)
+
+    graph, results = captured(work)
+    for row in (2, 0):
+        floats.normal_(), index.fill_(row)
+        before = block.clone()
+        graph.replay()
+        after = block.clone()
+        block.copy_(before)
+        torch.testing.assert_close((results, after), (work(), block), rtol=0, atol=0)
+
+
+def test_a_replay_is_one_call_and_its_copies(gpu):
+    source, target = torch.ones(3).pin_memory(), torch.zeros(3).pin_memory()
+
+    def trip():
+        return target.copy_(source.to("cuda:1", non_blocking=True) * 2, non_blocking=True)
+
+    first, _ = captured(lambda: torch.ones(1, device=1), 1)
+    graph, _ = captured(trip, 1, pool=first.pool())
+    assert gpu.transfers == Transfers(syncs=2)  # `torch.cuda.graph` waits before it begins
+    assert target.tolist() == [0, 0, 0]
+    source.fill_(4)
+    before = gpu.operators
+    graph.replay(), graph.replay()
+    assert gpu.operators - before == {"cuda:1": 2}
+    assert gpu.transfers == Transfers(2, 2, 2)
+    assert target.tolist() == [8, 8, 8]
+
+
+def test_work_on_the_host_happens_once(gpu):
+    total = torch.zeros(2, device="cuda")
+    graph, made = captured(lambda: (total.add_(1), torch.ones(2) * 2)[1])
+    assert made.tolist() == [2, 2]
+    made.zero_()
+    graph.replay()
+    assert (made.tolist(), total.tolist()) == ([0, 0], [1, 1])
+
+
+def test_results_are_nan_until_the_first_replay(gpu):
+    first, weights = captured(lambda: torch.ones(1, 3, device="cuda"))
+    second, choice = captured(lambda: torch.multinomial(weights, 3))
+    assert weights.isnan().all()
+    first.replay(), second.replay()
+    assert sorted(choice[0].tolist()) == [0, 1, 2]
+
+
+def test_a_replay_overwrites_later_results_in_its_pool(gpu):
+    x, stream = torch.ones(2, device="cuda"), torch.cuda.Stream()
+    first, early = captured(lambda: x * 2 + 1, stream=stream)
+    second, late = captured(lambda: x * 5, pool=first.pool(), stream=stream)
+    first.replay(), second.replay()
+    assert (early.tolist(), late.tolist()) == ([3, 3], [5, 5])
+    first.replay()
+    assert late.isnan().all()
+
+
+def test_memory_that_was_freed_is_a_finding(gpu):
+    held = {"read": torch.ones(2, device="cuda"), "shape": torch.ones(2, device="cuda")}
+    graphs = [captured(lambda: held["read"][:] + torch.ones_like(held["shape"])) for _ in range(2)]
+    graph, result = graphs[0]
+    del held["shape"]
+    graph.replay()
+    assert (result.tolist(), gpu.findings) == ([2, 2], [])
+    held["read"].data = torch.ones(2, device="cuda")
+    graph.replay()
+    assert result.isnan().all()
+    assert [finding.kind for finding in gpu.findings] == ["graph-uses-freed-memory"]
+
+
+def test_another_thread_works_during_a_capture_and_sees_none_of_it(gpu):
+    weight, norm = torch.ones(2, 2, device="cuda"), nn.BatchNorm1d(2).cuda()
+    acting, action = captured(lambda: weight * 2 + torch.rand(1, device="cuda").floor())
+
+    def act():
+        weight.add_(1)
+        acting.replay()
+        capturing = torch.cuda.is_current_stream_capturing()
+        return action.max().item(), norm.running_mean.any().item(), capturing
+
+    with ThreadPoolExecutor(1) as pool:
+        learning, seen = captured(lambda: (norm(weight.mul_(10)), pool.submit(act).result())[1])
+    assert seen == (4, False, False)
+    learning.replay()
+    assert weight.max().item() == 20 and norm.running_mean.all()
+
+
+def test_threads_replay_at_once(gpu):
+    def total(device, start=None):
+        result = torch.zeros(50, device=device)
+        graph, _ = captured(lambda: result.add_(torch.rand_like(result)), device)
+        return lambda: [start and start.wait(), *(graph.replay() for _ in range(200)), result][-1]
+
+    torch.manual_seed(0)
+    alone = [total(device)() for device in (0, 1)]
+    torch.manual_seed(0)
+    start = threading.Barrier(2)
+    with ThreadPoolExecutor(2) as pool:
+        together = list(pool.map(lambda run: run(), [total(device, start) for device in (0, 1)]))
+    torch.testing.assert_close(together, alone, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("keep_going", [False, True])
+def test_a_program_can_carry_on_after_a_broken_capture(keep_going):
+    with sd.simulate(keep_going=keep_going) as gpu:
+        x, graph = torch.ones(2, device="cuda"), torch.cuda.CUDAGraph()
+        state = torch.cuda.get_rng_state()
+        with pytest.raises(RuntimeError, match="previous error") as raised, torch.cuda.graph(graph):
+            x.add_(torch.rand_like(x)).sum().item()
+        assert "not permitted" in str(raised.value.__context__)
+        assert torch.cuda.current_stream() != torch.cuda.default_stream()  # PyTorch leaves it so
+        with pytest.raises(RuntimeError, match="without a preceding successful capture"):
+            graph.replay()
+        assert x.tolist() == [1, 1] and state.equal(torch.cuda.get_rng_state())
+        captured(lambda: x.add_(1))[0].replay()
+        assert x.tolist() == [2, 2]
+    assert gpu.findings == []
+
+
+@pytest.mark.parametrize("fail", [lambda x: 1 / 0, lambda x: x.cpu()])
+def test_an_error_of_pythons_or_pytorchs_lets_the_capture_end(gpu, fail):
+    x, graph = torch.ones(2, device="cuda"), torch.cuda.CUDAGraph()
+    with pytest.raises(Exception, match=r"by zero|Cannot copy"), torch.cuda.graph(graph):
+        fail(x.add_(1))
+    assert x.tolist() == [1, 1]
+    graph.replay()
+    assert (x.tolist(), gpu.findings) == ([2, 2], [])
+
+
+def read_in_secret(x):
+    with pytest.raises(RuntimeError):
+        x.sum().item()
+
+
+@pytest.mark.parametrize(
+    ("fail", "kind", "code"),
+    [
+        (lambda x: x.sum().item(), "wait-during-graph-capture", "item()"),
+        (read_in_secret, "wait-during-graph-capture", "item()"),
+        (lambda x: x.cpu(), "not-capturable", "cpu()"),
+        (lambda x: x @ x, "not-capturable", "x @ x"),
+        (lambda x: x.sum().backward(), "autograd-graph-kept-before-capture", "backward()"),
+    ],
+)
+def test_an_uncaught_failure_is_reported_at_its_line(fail, kind, code):
+    with pytest.raises(RuntimeError), sd.simulate() as gpu:
+        x = torch.ones(2, device="cuda", requires_grad=True) * 2
+        captured(lambda: fail(x))
+    (finding,) = gpu.findings
+    with open(finding.at.file, encoding="utf-8") as file:
+        assert finding.kind == kind and code in file.readlines()[finding.at.line - 1]
+
+
+def test_a_capture_that_is_left_open_ends_with_the_simulation():
+    with sd.simulate(), torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.CUDAGraph().capture_begin()
+    assert torch._C._len_torch_dispatch_stack() == 0
+
+
+def test_memory_statistics_answer_during_a_capture(gpu):
+    def ask():
+        torch.ones(1, device="cuda")
+        return (
+            torch.cuda.memory_reserved(),
+            torch.cuda.memory_allocated(),
+            torch.cuda.mem_get_info(),
+        )
+
+    assert captured(ask)[1] == (0, 0, (16 << 30, 16 << 30))
