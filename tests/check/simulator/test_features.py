@@ -189,10 +189,45 @@ def test_torchscript_compiles_runs_saves_and_is_checked(gpu):
     assert torch.jit.script(nn.MultiheadAttention(2, 1).cuda())(*[ones[None]] * 3)[0].is_cuda
 
 
-def test_sync_debug_mode_objects_to_reads(gpu):
+def test_sync_debug_mode_objects_to_waits_for_a_stream(gpu):
+    x, event = torch.ones(1, device="cuda"), torch.cuda.current_stream().record_event()
     torch.cuda.set_sync_debug_mode("error")
-    with pytest.raises(RuntimeError, match="synchronizing"):
-        torch.ones(1, device="cuda").item()
+    for wait in (x.item, x.cpu, x.nonzero, torch.ones(1).cuda, torch.cuda.Stream().synchronize):
+        with pytest.raises(RuntimeError, match="synchronizing"):
+            wait()
+    torch.cuda.synchronize(), event.synchronize(), x.to("cpu", non_blocking=True)
+    assert gpu.findings == gpu.warnings == []
+
+
+def test_the_deterministic_debug_mode_can_merely_warn(gpu):
+    x = torch.ones(1, 3, 3, device="cuda", requires_grad=True)
+    torch.set_deterministic_debug_mode("warn")
+    try:
+        for call in (x.detach().histc, lambda: F.adaptive_avg_pool2d(x, 2).sum().backward()):
+            with pytest.warns(UserWarning, match="does not have a deterministic"):
+                call()
+    finally:
+        torch.set_deterministic_debug_mode("default")
+    assert gpu.findings == gpu.warnings == []
+
+
+def test_flatten_parameters_moves_the_weights_into_one_new_buffer(gpu):
+    def buffers():
+        return {weight.untyped_storage() for weight in gru.parameters()}
+
+    gru = nn.GRU(2, 3, 2)
+    weights, values = list(gru.parameters()), [w.detach().clone() for w in gru.parameters()]
+    assert len(buffers()) == 8
+    gru.to("cuda:1")
+    (first,) = buffers()
+    output = gru(torch.ones(4, 2, device="cuda:1"))[0]
+    with torch.inference_mode():
+        gru.flatten_parameters()
+    (second,) = buffers()
+    output.sum().backward()
+    assert first is not second
+    for weight, same, value in zip(gru.parameters(), weights, values, strict=True):
+        assert weight is same and weight.grad.device.index == 1 and weight.cpu().equal(value)
 
 
 def test_timing_is_said_not_to_be_simulated(gpu):

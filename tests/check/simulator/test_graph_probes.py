@@ -38,6 +38,9 @@ INFERRED = {
     LINEAR + "m(g); torch.autograd.set_multithreading_enabled(False); capture(step, warm=0)": (
         CAPTURED
     ),
+    "w = g.clone().requires_grad_(); capture(lambda: torch.autograd.grad((g @ w.T).sum(), w))": (
+        CAPTURED
+    ),
     LINEAR + "kept = m(g).detach(); capture(step)": CAPTURED,
     LINEAR + "kept = m(g); capture(lambda: m(g))": CAPTURED,
     LINEAR + SIDE + "kept = inside(torch.cuda.stream(s), lambda: m(g)); capture(step)": CAPTURED,
@@ -102,7 +105,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 
 
 @pytest.mark.parametrize("line", RECORDED)
-def test_agrees_with_an_h200(gpu, line):
+def test_agrees_with_an_h200(gpu, line, monkeypatch):
+    # `torch.compile` turns this off for good.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     assert verdict_of(line) == RECORDED[line]
 
 

@@ -182,7 +182,7 @@ class Cause(Enum):
     )
     FREED_GRAPH_MEMORY = (
         "graph-uses-freed-memory",
-        "a replay uses the addresses of its capture, and {name} is no longer there",
+        "a replay uses the addresses of its capture, and this tensor has been dropped or replaced",
         "keep that tensor, and change it in place with `copy_`; or capture again",
     )
 

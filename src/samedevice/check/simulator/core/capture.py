@@ -114,10 +114,14 @@ def note_accumulators(tensors: list[Tensor]) -> list[Any]:
             if is_plain and leaf.requires_grad and leaf.is_leaf and not leaf.is_inference():
                 # A mark survives only on an accumulator that something else holds.
                 is_off_default = device_of(leaf) in thread.streams
-                get_gradient_edge(leaf).node.metadata.setdefault(_ON_DEFAULT_STREAM, is_off_default)
-                nodes.append(node := get_gradient_edge(leaf).node)
+                _accumulator(leaf).metadata.setdefault(_ON_DEFAULT_STREAM, is_off_default)
+                nodes.append(node := _accumulator(leaf))
                 node.metadata.setdefault(_ON_DEFAULT_STREAM, False)
     return nodes
+
+
+def _accumulator(leaf: Tensor) -> Any:
+    return get_gradient_edge(leaf).node
 
 
 def check_backward(roots: list[Tensor], inputs: list[Tensor], device: int) -> None:

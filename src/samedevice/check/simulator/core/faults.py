@@ -66,8 +66,8 @@ def warn(cause: Cause, message: str) -> None:
 
 def report(cause: Cause, message: str, tensor: Tensor) -> None:
     """Record a fault of which CUDA says nothing."""
-    finding = _diagnosis(RuntimeError(message), [tensor], (), cause)
-    machine.journal.add(replace(finding, exception=None), "finding")
+    facts, stack = suspect(tensor).facts, locations(current_stack())
+    machine.journal.add(explain(cause, message, tensors=[facts], stack=stack), "finding")
 
 
 def _diagnosis(

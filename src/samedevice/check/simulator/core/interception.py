@@ -59,11 +59,12 @@ class Interceptor(Layer):
             handler, api = _routes[func]
         except KeyError:
             handler, api = _route(func)
+        if thread.streams and handler is not _step_into:
+            _held = note_accumulators(operands(args, kwargs))
         if handler is None:
             return func(*args, **kwargs)
         if machine.real and handler is not _step_into:
             return real.observe(api, args, kwargs)
-        _held = thread.streams and note_accumulators(operands(args, kwargs))
         return handler(api, args, kwargs)
 
 

@@ -130,8 +130,7 @@ class CUDAGraph:
         ):
             self._check_memory()
             for draw, nodes in self._runs:
-                generator, offset, engine = draw or (None, 0, None)
-                with generator.lent(engine, starts[generator] + offset) if draw else nullcontext():
+                with _drawing(starts, *draw) if draw else nullcontext():
                     for node in nodes:
                         node.run()
             for tensor in self._overwritten:
@@ -142,6 +141,10 @@ class CUDAGraph:
             if machine.active and TAG in labels(tensor) and is_freed(tensor):
                 poison(tensor)
                 report(Cause.FREED_GRAPH_MEMORY, "a CUDA graph uses memory that was freed", tensor)
+
+
+def _drawing(starts: dict[Any, int], generator: Any, offset: int, engine: torch.Generator) -> Any:
+    return generator.lent(engine, starts[generator] + offset)
 
 
 def _stop_recording() -> None:

@@ -35,7 +35,7 @@ from samedevice.check.simulator.state import CPU, thread
 
 IN_POOL = "_samedevice_in_pool"
 _ALIASES = "_samedevice_aliases"
-_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+_NO_NEW_MEMORY = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "_efficientzerotensor")
 _UNDECLARED_WRITES = ("running_mean", "running_var")
 
 
@@ -105,8 +105,10 @@ class Recorder(LightDispatchMode):
             is_address = "copy" in name and PINNED in labels(tensor)
             return tensor.data.clone() if _is_on_host(tensor) and not is_address else _alias(tensor)
 
-        call = _map(frozen, (args, kwargs))
-        self.nodes.append(Node(op, *call, results, torch.is_grad_enabled(), self.capture.draw))
+        args, kwargs = _map(frozen, (args, kwargs))
+        self.nodes.append(
+            Node(op, args, kwargs, results, torch.is_grad_enabled(), self.capture.draw)
+        )
         return result
 
     def _rehearse(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -153,8 +155,8 @@ def _map(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 @functools.cache
 def _launches_nothing(op: Any) -> bool:
-    is_view = op.is_view or torch.Tag.inplace_view in op.tags or name_of(op) in _UNDECLARED_VIEWS
-    return is_view or op.namespace == "profiler"
+    is_view = op.is_view or torch.Tag.inplace_view in op.tags
+    return is_view or name_of(op) in _NO_NEW_MEMORY or op.namespace == "profiler"
 
 
 def _device_of_work(args: Args, kwargs: Kwargs) -> int:
@@ -203,4 +205,4 @@ def is_freed(alias: Tensor) -> bool:
 def poison(tensor: Tensor) -> None:
     """Fill its whole storage with NaN. Integers are spared, since kernels index with them."""
     if tensor.is_floating_point() and tensor.layout is torch.strided:
-        tensor.untyped_storage().fill_(0xFF)
+        tensor.untyped_storage().fill_(0xFF)  # type: ignore[attr-defined]
