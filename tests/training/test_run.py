@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import samedevice as sd
 from samedevice.evaluation import evaluate as evaluation
-from samedevice.runs.logs import CsvLog
+from samedevice.runs.logger import CsvLog
 from tests.support.envs import Counter, Faulty, Strict
 from tests.support.training import ROOT, assert_same_weights, small, weights
 

@@ -1,4 +1,4 @@
-"""What a run can be told: plain, validated Python values. Nothing here imports torch."""
+"""A run's options: plain, validated Python values. Nothing here imports torch."""
 
 from samedevice.config.common import Options
 from samedevice.config.imitation import ImitationOptions

@@ -1,4 +1,4 @@
-"""What a tuning run can be told: the ranges to search, and how."""
+"""The options of a tuning run: its search space and scheduler."""
 
 import math
 import re
@@ -71,7 +71,7 @@ class Dimension(NamedTuple):
 
 
 def parse_space(
-    space: Mapping[str, Any], kind: type[Options], fixed: Mapping[str, Any], search: SearchOptions
+    space: Mapping[str, Any], model: type[Options], fixed: Mapping[str, Any], search: SearchOptions
 ) -> list[Dimension]:
     """Try each end of each range beside the `fixed` options, so that no trial can be refused."""
     if not isinstance(space, Mapping) or not space:
@@ -81,11 +81,11 @@ def parse_space(
     dimensions = [Dimension.parse(k.strip().replace("-", "_"), v) for k, v in space.items()]
     for each in dimensions:
         name = each.name
-        if name not in kind.model_fields:
-            raise OptionError(f"unknown option {name!r} in the space.{kind.suggest(name)}")
+        if name not in model.model_fields:
+            raise OptionError(f"unknown option {name!r} in the space.{model.suggest(name)}")
         if name in NOT_SEARCHED:
             raise OptionError(f"{name} cannot be searched.")
-        if search.exploits and Fixed in kind.model_fields[name].metadata:
+        if search.exploits and Fixed in model.model_fields[name].metadata:
             raise OptionError(
                 f"{name} cannot change in a run that has begun, so {search.scheduler} cannot "
                 "search it. The asha scheduler can."
@@ -94,11 +94,11 @@ def parse_space(
             wanted = "a range of numbers for pb2" if each.choices[1:] else "more than one value"
             raise OptionError(f"{name} needs {wanted}, {EXAMPLE}.")
         for value in each.choices or (each.low, each.high):
-            kind.parse({**fixed, **options_in({each.key: value}, kind)})
+            model.parse({**fixed, **options_in({each.key: value}, model)})
     return dimensions
 
 
-def options_in(config: Mapping[str, Any], kind: type[Options]) -> dict[str, Any]:
+def options_in(config: Mapping[str, Any], model: type[Options]) -> dict[str, Any]:
     """Turn a trial's config into options: undo logarithms, and round what has to be whole."""
     options = {}
     for key, value in config.items():
@@ -107,8 +107,7 @@ def options_in(config: Mapping[str, Any], kind: type[Options]) -> dict[str, Any]
             value = float(f"{10 ** float(value):.12g}")
         elif isinstance(value, str) and value.startswith(("[", "{")):
             value = read_value(value)
-        is_whole = name in kind.model_fields and re.search(
-            r"\bint\b", str(kind.model_fields[name].annotation)
-        )
+        field = model.model_fields.get(name)
+        is_whole = field and re.search(r"\bint\b", str(field.annotation))
         options[name] = round(value) if is_whole and isinstance(value, float) else value
     return options

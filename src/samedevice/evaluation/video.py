@@ -1,4 +1,4 @@
-"""Filming episodes."""
+"""Recording episodes as video."""
 
 from fractions import Fraction
 from pathlib import Path
@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from samedevice.envs.factory import EnvFactory
-from samedevice.errors import EnvError, OptionError, RunError, require_extra
+from samedevice.errors import EnvError, OptionError, require_extra
+from samedevice.runs.files import writing
 
 FORMATS = {
     ".mp4": ("mp4", "libx264", "yuv420p"),
@@ -18,7 +19,7 @@ DEFAULT_FRAMES_PER_SECOND = 30
 
 
 def rendering(factory: EnvFactory) -> EnvFactory:
-    """Ask for pictures, unless the environment takes no such argument."""
+    """Set render_mode to rgb_array, unless the environment takes no such argument."""
     if factory.is_instance:
         return factory
     asked = factory.amended(kwargs={"render_mode": "rgb_array"})
@@ -43,16 +44,14 @@ class Video:
     def __enter__(self) -> Self:
         import av
 
-        try:
+        with writing(self._path):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._file = self._unfinished.open("wb")
-        except OSError as error:
-            raise RunError(f"cannot write {self._path}: {error.strerror}.") from None
         self._container, self._frame = av.open(self._file, "w", self._format), av.VideoFrame
         return self
 
     def film(self, env: Any, name: str) -> None:
-        image = _picture(env, name)
+        image = _render(env, name)
         if self._stream is None:
             rate = getattr(env, "metadata", {}).get("render_fps") or DEFAULT_FRAMES_PER_SECOND
             self._stream = self._container.add_stream(
@@ -65,18 +64,17 @@ class Video:
 
     def __exit__(self, failure: Any, *details: object) -> None:
         try:
-            with self._file, self._container:
+            with writing(self._path):
+                with self._file, self._container:
+                    if failure is None:
+                        self._container.mux(self._stream.encode())
                 if failure is None:
-                    self._container.mux(self._stream.encode())
-            if failure is None:
-                self._unfinished.replace(self._path)
-        except OSError as error:
-            raise RunError(f"cannot write {self._path}: {error.strerror}.") from None
+                    self._unfinished.replace(self._path)
         finally:
             self._unfinished.unlink(missing_ok=True)
 
 
-def _picture(env: Any, name: str) -> np.ndarray:
+def _render(env: Any, name: str) -> np.ndarray:
     try:
         image = np.asarray(env.render())
     except NotImplementedError:

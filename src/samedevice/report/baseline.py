@@ -5,7 +5,7 @@ from statistics import fmean
 from time import monotonic
 
 from samedevice.envs.stored import StoredEnv
-from samedevice.evaluation.eval_env import Stage, choosing_at_random
+from samedevice.evaluation.eval_env import EvalEnv, choosing_at_random
 from samedevice.evaluation.evaluate import PERIODIC_MAX_STEPS
 
 EPISODES = 100
@@ -20,9 +20,11 @@ def random_return(env: StoredEnv, *, trust_code: bool) -> float | str:
     returns: list[float] = []
     deadline, choose = monotonic() + SECONDS, choosing_at_random(0)
     try:
-        with closing(Stage(env.recipe(trust_code=trust_code), "report", use_masking=True)) as stage:
+        factory = env.factory(trust_code=trust_code)
+        with closing(EvalEnv(factory, "report", use_masking=True)) as eval_env:
             while not returns or (len(returns) < EPISODES and monotonic() < deadline):
-                returns.append(stage.play(choose, len(returns), PERIODIC_MAX_STEPS).total_reward)
+                episode = eval_env.play(choose, len(returns), PERIODIC_MAX_STEPS)
+                returns.append(episode.total_reward)
     except Exception as error:  # the logs are worth seeing even where the environment is gone
         return f"{type(error).__name__}: {error}"
     return fmean(returns)

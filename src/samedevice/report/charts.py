@@ -1,12 +1,11 @@
-"""Line charts as inline SVG."""
+"""The page's elements: escaped HTML, tables, and line charts as inline SVG."""
 
+import html
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-
-from samedevice.report.markup import Markup, number, tag
 
 Curve = tuple[np.ndarray, np.ndarray]
 
@@ -14,6 +13,36 @@ MOST_POINTS = 200
 # Okabe and Ito's colours, which most colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c8c8c")
 LEFT, RIGHT, TOP, BOTTOM = 58, 18, 10, 24
+
+
+class Markup(str):
+    """HTML that is already escaped. `tag` escapes every other string."""
+
+
+def tag(name: str, /, *children: Any, **attributes: Any) -> Markup:
+    """Children may be nested in lists. An attribute such as `class_` loses its underscore."""
+    given = "".join(
+        f' {key.rstrip("_").replace("_", "-")}="{html.escape(str(value))}"'
+        for key, value in attributes.items()
+        if value is not None
+    )
+    return Markup(f"<{name}{given}>{_joined(children)}</{name}>")
+
+
+def _joined(child: Any) -> str:
+    if isinstance(child, list | tuple):
+        return "".join(map(_joined, child))
+    return child if isinstance(child, Markup) else "" if child is None else html.escape(str(child))
+
+
+def table(header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> Markup:
+    head = tag("thead", tag("tr", [tag("th", cell) for cell in header]))
+    body = tag("tbody", [tag("tr", [tag("td", cell) for cell in row]) for row in rows])
+    return tag("div", tag("table", head, body), class_="scrolls")
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
 class Line(NamedTuple):
@@ -31,7 +60,7 @@ def colour(index: int) -> str:
 
 def over_seeds(name: str, index: int, curves: Sequence[Curve]) -> Line | None:
     """The mean, with a band from the lowest to the highest, of the seeds that reach each step."""
-    curves = [_thinned(*curve) for curve in curves if len(curve[0])]
+    curves = [_downsampled(*curve) for curve in curves if len(curve[0])]
     if len(curves) < 2:
         return Line(name, index, *curves[0]) if curves else None
     x = np.unique(np.concatenate([steps for steps, _ in curves]))
@@ -40,7 +69,7 @@ def over_seeds(name: str, index: int, curves: Sequence[Curve]) -> Line | None:
     return Line(name, index, x, np.nanmean(each, 0), np.nanmin(each, 0), np.nanmax(each, 0))
 
 
-def _thinned(x: np.ndarray, y: np.ndarray) -> Curve:
+def _downsampled(x: np.ndarray, y: np.ndarray) -> Curve:
     if len(x) <= MOST_POINTS:
         return x, y
     parts = np.array_split(np.arange(len(x)), MOST_POINTS)
@@ -71,31 +100,31 @@ def plot(
     spread = np.concatenate([*values, level[1:] if level else ()]).clip(-1e150, 1e150)
     ys = ticks(float(spread.min()), float(spread.max()))
 
-    def across(x: np.ndarray | float) -> Any:
+    def to_x(x: np.ndarray | float) -> Any:
         return np.interp(x, (0, end), (LEFT, width - RIGHT)).round(1)
 
-    def up(y: np.ndarray | float) -> Any:
+    def to_y(y: np.ndarray | float) -> Any:
         return np.interp(y, ys[[0, -1]], (height - BOTTOM, TOP)).round(1)
 
     def points(x: np.ndarray, y: np.ndarray) -> str:
-        return " ".join(f"{a:g},{b:g}" for a, b in zip(across(x), up(y), strict=True))
+        return " ".join(f"{a:g},{b:g}" for a, b in zip(to_x(x), to_y(y), strict=True))
 
     def rule(y: float, kind: str) -> Markup:
-        return tag("line", x1=LEFT, x2=width - RIGHT, y1=up(y), y2=up(y), class_=kind)
+        return tag("line", x1=LEFT, x2=width - RIGHT, y1=to_y(y), y2=to_y(y), class_=kind)
 
     parts = [rule(y, "grid") for y in ys]
     for y in ys:
         label = f"{10**y:.2g}" if is_log else number(y)
-        parts.append(tag("text", label, x=LEFT - 6, y=up(y) + 4, text_anchor="end"))
+        parts.append(tag("text", label, x=LEFT - 6, y=to_y(y) + 4, text_anchor="end"))
     for x in (x for x in ticks(0, end) if x <= end):
-        parts.append(tag("text", _count(x), x=across(x), y=height - 6, text_anchor="middle"))
+        parts.append(tag("text", _count(x), x=to_x(x), y=height - 6, text_anchor="middle"))
     for line in lines:
         if line.low is not None and line.high is not None:
             outline = f"{points(line.x, line.low)} {points(line.x[::-1], line.high[::-1])}"
             parts.append(tag("polygon", points=outline, fill=colour(line.hue), class_="band"))
     if level:
         parts.append(rule(level[1], "level"))
-        where = {"x": width - RIGHT, "y": max(up(level[1]) - 5, TOP + 10), "text_anchor": "end"}
+        where = {"x": width - RIGHT, "y": max(to_y(level[1]) - 5, TOP + 10), "text_anchor": "end"}
         parts.append(tag("text", f"{level[0]}: {number(level[1])}", **where))
     for kind, line in [*(("link", each) for each in links), *(("curve", each) for each in lines)]:
         # A lone point is drawn twice, since a line needs two ends.
@@ -115,5 +144,5 @@ def figure(title: str, svg: Markup, *, is_wide: bool = False) -> Markup:
     return tag("figure", tag("figcaption", title), svg, class_="wide" if is_wide else None)
 
 
-def key(name: str, index: int) -> Markup:
+def legend(name: str, index: int) -> Markup:
     return tag("span", tag("i", style=f"background:{colour(index)}"), name, class_="key")

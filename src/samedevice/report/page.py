@@ -1,4 +1,4 @@
-"""Putting the page together."""
+"""The report's sections: a comparison, each environment's curves, tuning runs and options."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -7,12 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from samedevice.config.search import LOG
 from samedevice.envs.stored import StoredEnv
-from samedevice.report.charts import figure, key, over_seeds, plot
-from samedevice.report.lineage import WIDE, tuning_section
-from samedevice.report.markup import Markup, number, table, tag
+from samedevice.report.charts import (
+    Line,
+    Markup,
+    figure,
+    legend,
+    number,
+    over_seeds,
+    plot,
+    table,
+    tag,
+)
 from samedevice.report.runs import Group
-from samedevice.runs.trial_history import Ledger
+from samedevice.runs.trial_history import Round, TrialHistory
 
 Baseline = Callable[[StoredEnv], float | str]
 """Gives the mean return of random legal actions, or why there is none."""
@@ -26,11 +35,12 @@ TITLES = {
     "steps_per_second": "Speed (steps a second)",
 }
 MOST_CHARTS = 60
+WIDE = (1100, 320)
 # The page runs and loads nothing, whatever a name in it may hold.
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
-def render(groups: list[Group], tunings: dict[str, Ledger], baseline: Baseline) -> str:
+def render(groups: list[Group], tunings: dict[str, TrialHistory], baseline: Baseline) -> str:
     by_env: dict[str, list[tuple[int, Group]]] = {}
     for index, group in enumerate(groups):
         by_env.setdefault(group.runs[0].task, []).append((index, group))
@@ -38,7 +48,7 @@ def render(groups: list[Group], tunings: dict[str, Ledger], baseline: Baseline) 
         tag("h1", "samedevice report"),
         _comparison(groups) if groups else None,
         [_environment(own, baseline(own[0][1].runs[0].manifest.env)) for own in by_env.values()],
-        [tuning_section(name, each, _level(baseline(each.env))) for name, each in tunings.items()],
+        [_tuning(name, each, _level(baseline(each.env))) for name, each in tunings.items()],
         _options(groups) if groups else None,
     ]
     head = [
@@ -64,7 +74,7 @@ def _comparison(groups: list[Group]) -> Markup:
 
     rows = [
         [
-            key(group.name, index),
+            legend(group.name, index),
             f"{group.runs[0].manifest.algorithm.upper()} on {group.runs[0].manifest.env.name}",
             ", ".join(str(run.manifest.options.get("seed")) for run in group.runs),
             f"{max(run.steps for run in group.runs):,}",
@@ -107,7 +117,7 @@ def _environment(groups: Sequence[tuple[int, Group]], random_return: float | str
     return tag(
         "section",
         tag("h2", groups[0][1].runs[0].manifest.env.name),
-        tag("p", [key(group.name, index) for index, group in groups]),
+        tag("p", [legend(group.name, index) for index, group in groups]),
         None if level else tag("p", f"No baseline of {RANDOM}: {random_return}", class_="note"),
         None if any(learning) else tag("p", "Nothing is logged. Train with out= to get logs."),
         tag("div", learning, class_="charts"),
@@ -119,12 +129,12 @@ def _environment(groups: Sequence[tuple[int, Group]], random_return: float | str
 def _options(groups: list[Group]) -> Markup:
     each = [group.runs[0].options for group in groups]
     rows = [
-        [name, *(_written(options.get(name, "")) for options in each)]
+        [name, *(_as_text(options.get(name, "")) for options in each)]
         for name in dict.fromkeys(name for options in each for name in options)
     ]
     differing = [row for row in rows if len(set(row[1:])) > 1]
     shared = table(["Option", "Value"], [row[:2] for row in rows if row not in differing])
-    header = ["Option", *(key(group.name, index) for index, group in enumerate(groups))]
+    header = ["Option", *(legend(group.name, index) for index, group in enumerate(groups))]
     return tag(
         "section",
         tag("h2", "Options"),
@@ -133,5 +143,82 @@ def _options(groups: list[Group]) -> Markup:
     )
 
 
-def _written(value: Any) -> str:
+def _tuning(name: str, history: TrialHistory, level: tuple[str, float] | None) -> Markup:
+    search, trials = history.search, range(history.search.population)
+    summary = (
+        f"{history.algorithm.upper()} on {history.env.name}: {search.population} trials, scheduler "
+        f"{search.scheduler}, {len(history.exploits)} exploits."
+    )
+    if history.best_return is not None:
+        summary += f" Trial {history.best_trial} is the best, at {number(history.best_return)}."
+    charts = [
+        _score_chart(history, level),
+        *(_option_chart(history, each.key) for each in history.space),
+    ]
+    best, names = history.best_trial or 0, [each.name for each in history.space]
+    rows = [
+        [
+            record.round,
+            legend(f"trial {record.trial}", record.trial),
+            f"{record.steps:,}",
+            _shown(record.score),
+        ]
+        + [_shown(record.options.get(name)) for name in names]
+        for record in history.schedule(best)
+    ]
+    return tag(
+        "section",
+        tag("h2", f"Tuning: {name}"),
+        tag("p", summary, " A dashed line leads from a donor to the trial that took its weights."),
+        tag("p", [legend(f"trial {trial}", trial) for trial in trials]),
+        tag("div", charts, class_="charts"),
+        tag("h3", f"Lineage and schedule of trial {best}"),
+        table(["Round", "Trained by", "Steps", "Return", *names], rows),
+    )
+
+
+def _score_chart(history: TrialHistory, level: tuple[str, float] | None) -> Markup | None:
+    scored = {(r.trial, r.round): r for r in history.rounds if r.score is not None}
+    pieces: dict[int, list[list[Round]]] = {}
+    links = []
+    for record in scored.values():
+        own, donor = (
+            pieces.setdefault(record.trial, []),
+            scored.get((record.parent, record.round - 1)),
+        )
+        if not own or record.parent != record.trial:
+            own.append([])
+        own[-1].append(record)
+        if donor and record.parent != record.trial:
+            links.append(_line(f"trial {donor.trial} to trial {record.trial}", [donor, record]))
+    lines = [_line(f"trial {trial}", part) for trial, own in pieces.items() for part in own]
+    if not lines:
+        return None
+    svg = plot("Return by trial", lines, links=links, level=level, size=WIDE)
+    return figure("Return in each round", svg, is_wide=True)
+
+
+def _line(name: str, rounds: list[Round]) -> Line:
+    x, y = np.array([(record.steps, record.score) for record in rounds], float).T
+    return Line(name, rounds[-1].trial, x, y)
+
+
+def _option_chart(history: TrialHistory, searched: str) -> Markup | None:
+    """An option holds from the end of one round to the end of the next."""
+    lines = []
+    for trial in range(history.search.population):
+        own = [record for record in history.rounds if record.trial == trial]
+        values = [record.config.get(searched) for record in own]
+        if own and all(isinstance(value, int | float) for value in values):
+            x = np.repeat([0, *(record.steps for record in own)], 2)[1:-1]
+            lines.append(Line(f"trial {trial}", trial, x, np.repeat(np.array(values, float), 2)))
+    name = searched.removeprefix(LOG)
+    return figure(name, plot(name, lines, is_log=name != searched)) if lines else None
+
+
+def _shown(value: object) -> str:
+    return number(value) if isinstance(value, float) else "-" if value is None else str(value)
+
+
+def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

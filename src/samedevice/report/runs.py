@@ -13,11 +13,11 @@ import numpy as np
 
 from samedevice.errors import RunError
 from samedevice.runs.folder import TABLES, RunFolder
-from samedevice.runs.logs import read_table
+from samedevice.runs.logger import read_table
 from samedevice.runs.manifest import Manifest
-from samedevice.runs.trial_history import Ledger
+from samedevice.runs.trial_history import TrialHistory
 
-# How far below a folder that was named runs are looked for.
+# How many levels of subfolders are searched for runs.
 DEPTH = 3
 # These say how a run was watched or where it ran, not what it learned from.
 INCIDENTAL = {"seed", "progress", "checkpoint_every", "keep_checkpoints", "eval_every"}
@@ -61,7 +61,7 @@ class Group:
     runs: list[Run]
 
 
-def find(paths: Sequence[Path]) -> tuple[list[Group], dict[str, Ledger]]:
+def find(paths: Sequence[Path]) -> tuple[list[Group], dict[str, TrialHistory]]:
     """Return the groups of runs, and the tuning runs by name, in or under the folders."""
     folders: dict[Path, RunFolder] = {}
     for path in paths:
@@ -80,12 +80,12 @@ def find(paths: Sequence[Path]) -> tuple[list[Group], dict[str, Ledger]]:
         repeats[again] += 1
         alike.setdefault((setup, repeats[again]), []).append(run)
     members = [[run.path for run in runs] for runs in alike.values()]
-    homes = [*map(_home, members)]
+    parents = [*map(_experiment_folder, members)]
     names = _distinct(
-        [h if homes.count(h) == 1 else p[0] for h, p in zip(homes, members, strict=True)]
+        [h if parents.count(h) == 1 else p[0] for h, p in zip(parents, members, strict=True)]
     )
     groups = [Group(name, runs) for name, runs in zip(names, alike.values(), strict=True)]
-    return groups, dict(zip(_distinct(tunings), map(Ledger.read, tunings), strict=True))
+    return groups, dict(zip(_distinct(tunings), map(TrialHistory.read, tunings), strict=True))
 
 
 def _folders(folder: RunFolder, depth: int) -> Iterator[RunFolder]:
@@ -99,9 +99,8 @@ def _folders(folder: RunFolder, depth: int) -> Iterator[RunFolder]:
 
 def _read(folder: RunFolder) -> Run:
     table = folder.path / TABLES[0]
-    header, *rows = (read_table(table) if table.is_file() and not table.is_symlink() else []) or [
-        []
-    ]
+    lines = read_table(table) if table.is_file() and not table.is_symlink() else []
+    header, *rows = lines or [[]]
     columns = {
         name: np.array([_number(row[index]) if index < len(row) else math.nan for row in rows])
         for index, name in enumerate(header)
@@ -118,7 +117,7 @@ def _number(cell: str) -> float:
         return math.nan
 
 
-def _home(paths: list[Path]) -> Path:
+def _experiment_folder(paths: list[Path]) -> Path:
     """The seeds of one experiment go by the name of the folder that holds them."""
     is_together = all(path.parent == paths[0].parent for path in paths)
     is_by_seed = all(re.fullmatch(r"(seed[-_]?)?\d{1,4}|seed-\d+", path.name) for path in paths)

@@ -1,10 +1,22 @@
 """File operations that survive a kill, and Windows' habit of holding files open."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from samedevice.errors import RunError
+
 RETRY_SECONDS = (0.05, 0.2, 1.0)
+
+
+@contextmanager
+def writing(what: object, advice: str = "") -> Iterator[None]:
+    """Turn an OSError into a RunError that says what could not be written."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"cannot write {what}: {error.strerror or error}.{advice}") from None
 
 
 def retrying(operation: Callable[[], object]) -> None:

@@ -1,4 +1,4 @@
-"""A run's folder: its series of checkpoints, and the right to write in it."""
+"""A run's folder: its checkpoints, and the lock that allows one writer."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from samedevice.envs.spaces import Arrays
 from samedevice.errors import RunError, warn
 from samedevice.runs.checkpoint import Checkpoint, write_checkpoint
 from samedevice.runs.manifest import DamagedError, Manifest
-from samedevice.runs.trial_history import LEDGER
+from samedevice.runs.trial_history import HISTORY_FILE
 
 OPTIONS = "options.yaml"
 TABLES = ("progress.csv", "episodes.csv")
@@ -39,7 +39,7 @@ class RunFolder:
 
     @property
     def is_tuning(self) -> bool:
-        return (self.path / LEDGER).is_file()
+        return (self.path / HISTORY_FILE).is_file()
 
     def checkpoints(self) -> list[tuple[int, Path]]:
         """Return each checkpoint's serial number and folder, oldest first."""
@@ -48,9 +48,12 @@ class RunFolder:
         return [(serial, path) for serial, _, path in found]
 
     def newest(self, *, whole: bool = False) -> Checkpoint:
-        """Open the newest sound checkpoint. With `whole`, all that a resume needs must be sound."""
+        """Open the newest intact checkpoint. With `whole`, its training state counts too."""
         if self.is_one_checkpoint:
-            return self._open_alone(whole)
+            try:
+                return Checkpoint(self.path, self.path, whole=whole)
+            except DamagedError as error:
+                raise RunError(f"checkpoint {self.path} is damaged: {error}.") from None
         found = self.checkpoints()
         if self.is_tuning:
             raise RunError(
@@ -74,12 +77,6 @@ class RunFolder:
                 warn(f"{'; '.join(problems)}. Using the one from step {checkpoint.manifest.steps}.")
             return checkpoint
         raise RunError(f"{self.path} has no sound checkpoint: {'; '.join(problems)}.")
-
-    def _open_alone(self, whole: bool) -> Checkpoint:
-        try:
-            return Checkpoint(self.path, self.path, whole=whole)
-        except DamagedError as error:
-            raise RunError(f"checkpoint {self.path} is damaged: {error}.") from None
 
     def require_unused(self) -> None:
         """Refuse, before any work is done, a folder that a new run could not have to itself."""

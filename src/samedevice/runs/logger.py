@@ -1,22 +1,111 @@
-"""Keeping a run in its folder as it goes: logs, checkpoints and the best agent."""
+"""Writing a run as it goes: CSV and TensorBoard logs, checkpoints and the best agent."""
 
+import csv
+import io
+import os
 from collections.abc import Mapping, Sequence
-from time import monotonic
+from pathlib import Path
+from time import monotonic, time
 from typing import Any
 
 from samedevice.config.plain_yaml import write_yaml
 from samedevice.envs.spaces import Arrays
 from samedevice.envs.stored import with_tuples
-from samedevice.errors import RunError
-from samedevice.runs.files import replace_text
+from samedevice.errors import RunError, warn
+from samedevice.runs.files import replace_text, writing
 from samedevice.runs.folder import OPTIONS, RunFolder
-from samedevice.runs.logs import Logs, Row
 from samedevice.runs.manifest import Manifest
+
+Row = Mapping[str, float]
 
 SECONDS_BETWEEN_CHECKPOINTS = 120.0
 # A checkpoint that is slow to write stretches the interval, to keep its share of the time below 2%.
 LEAST_INTERVAL_IN_SAVES = 50
 DEVICES = ("device", "actor_device")
+CHECKPOINT_IS_SAFE = " The last checkpoint is untouched."
+
+
+class CsvLog:
+    """A table that gains a column when a row brings a new name. It is open only while written."""
+
+    def __init__(self, path: Path, rows: int) -> None:
+        """Keep the first `rows` rows of an existing file: later ones are about to be repeated."""
+        self.path = path
+        self._columns: list[str] = []
+        self.waiting: list[Row] = []
+        self._written = 0
+        if path.exists():
+            self._columns, *kept = read_table(path)[: rows + 1] or [[]]
+            self._written = len(kept)
+            replace_text(path, _as_csv([self._columns, *kept]))
+
+    @property
+    def rows(self) -> int:
+        return self._written + len(self.waiting)
+
+    def append(self, rows: Sequence[Row]) -> None:
+        self.waiting += rows
+        if not self.waiting:
+            return
+        try:
+            names = dict.fromkeys(name for row in self.waiting for name in row)
+            if new := [name for name in names if name not in self._columns]:
+                old = read_table(self.path)[1:] if self._written else []
+                widened = [self._columns + new, *(row + [""] * len(new) for row in old)]
+                replace_text(self.path, _as_csv(widened))
+                self._columns += new
+            table = [[_cell(row.get(name)) for name in self._columns] for row in self.waiting]
+            _append(self.path, _as_csv(table).encode())
+        except PermissionError:
+            return  # a spreadsheet on Windows locks the file it shows; the rows wait
+        self._written, self.waiting = self.rows, []
+
+
+def _append(path: Path, data: bytes) -> None:
+    """Unbuffered, since setting a buffer up costs more than the write."""
+    with path.open("ab", buffering=0) as file:
+        while data:
+            data = data[file.write(data) :]
+
+
+def read_table(path: Path) -> list[list[str]]:
+    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        return list(csv.reader(file))
+
+
+def _cell(value: float | None) -> str:
+    return "" if value is None else str(value) if isinstance(value, int) else f"{value:.9g}"
+
+
+def _as_csv(table: Sequence[Sequence[str]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(table)
+    return text.getvalue()
+
+
+class TensorBoardLog:
+    """Writes events directly: PyTorch's SummaryWriter would add a thread and an open file."""
+
+    def __init__(self, folder: Path, steps: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        self._event_type, self._writer_type = Event, RecordWriter
+        folder.mkdir(exist_ok=True)
+        self.path = folder / f"events.out.tfevents.{time():.6f}.{os.getpid()}"
+        self._write(file_version="brain.Event:2")
+        # Has TensorBoard drop what an earlier process logged after its last checkpoint.
+        self._write(step=steps + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def append(self, steps: int, metrics: Row) -> None:
+        values = [{"tag": tag, "simple_value": value} for tag, value in metrics.items()]
+        self._write(step=steps, summary={"value": values})
+
+    def _write(self, **fields: Any) -> None:
+        event = self._event_type(wall_time=time(), **fields)
+        record = io.BytesIO()
+        self._writer_type(record).write(event.SerializeToString())
+        _append(self.path, record.getvalue())
 
 
 class RunLogger:
@@ -25,27 +114,34 @@ class RunLogger:
         self.saved_steps: int | None = None
         self.saved_options: dict[str, Any] | None = None
         self._log_rows: Mapping[str, int] = {}
-        self._logs: Logs | None = None
+        self._tables: dict[str, CsvLog] = {}
+        self._board: TensorBoardLog | None = None
         self._best = RunFolder(folder.path / "best")
         self._next_save = monotonic() + SECONDS_BETWEEN_CHECKPOINTS
 
     @property
     def has_logged(self) -> bool:
-        return self._logs is not None
+        return self._board is not None
 
     def continue_from(self, manifest: Manifest, log_rows: Mapping[str, int]) -> None:
         self.saved_steps, self.saved_options = manifest.steps, manifest.options
         self._log_rows = log_rows
 
     def discard(self) -> None:
-        """Take back the only checkpoint, of a run that got nowhere."""
+        """Delete the only checkpoint of a run that made no progress."""
         self.folder.clear()
         self.saved_steps = self.saved_options = None
 
     def log(self, metrics: Row, episodes: Sequence[Row]) -> None:
-        if self._logs is None:
-            self._logs = Logs(self.folder.path, self.saved_steps or 0, self._log_rows)
-        self._logs.append(metrics, episodes)
+        path = self.folder.path
+        with writing(f"the logs in {path}", CHECKPOINT_IS_SAFE):
+            if self._board is None:
+                for name in ("progress", "episodes"):
+                    self._tables[name] = CsvLog(path / f"{name}.csv", self._log_rows.get(name, 0))
+                self._board = TensorBoardLog(path / "tensorboard", self.saved_steps or 0)
+            self._tables["progress"].append([metrics])
+            self._tables["episodes"].append(episodes)
+            self._board.append(int(metrics["steps"]), metrics)
 
     def is_due(self, before: int, steps: int, every: int | None) -> bool:
         return steps // every > before // every if every else monotonic() >= self._next_save
@@ -54,27 +150,28 @@ class RunLogger:
         self, manifest: Manifest, weights: Arrays, state: dict[str, Any], keep: int
     ) -> None:
         began = monotonic()
-        if self._logs:
-            self._logs.flush()
-        rows = self._logs.rows if self._logs else self._log_rows
+        for table in self._tables.values():
+            with writing(f"the logs in {self.folder.path}", CHECKPOINT_IS_SAFE):
+                table.append([])  # writes any rows that are waiting
+            if table.waiting:
+                warn(f"another program has locked {table.path}. Close it, or rows will be lost.")
+        rows = {**self._log_rows, **{name: table.rows for name, table in self._tables.items()}}
         self.folder.add(manifest, weights, state | {"log_rows": rows}, keep)
         self.continue_from(manifest, rows)
-        try:
+        with writing(f"in {self.folder.path}"):
             replace_text(self.folder.path / OPTIONS, _reusable_options(manifest))
-        except OSError as error:
-            raise RunError(f"cannot write in {self.folder.path}: {error.strerror}.") from None
         took = monotonic() - began
         self._next_save = began + max(SECONDS_BETWEEN_CHECKPOINTS, LEAST_INTERVAL_IN_SAVES * took)
 
     def keep_if_best(self, manifest: Manifest, weights: Arrays) -> None:
-        """The record to beat is read from disk, where it may be newer than the last checkpoint."""
+        """The return to beat is read from disk, where it may be newer than the last checkpoint."""
         assert manifest.eval_return is not None
         try:
-            holder = self._best.newest().manifest
-            record = holder.eval_return if holder.env == manifest.env else None
+            best = self._best.newest().manifest
+            to_beat = best.eval_return if best.env == manifest.env else None
         except RunError:
-            record = None
-        if record is None or manifest.eval_return >= record:
+            to_beat = None
+        if to_beat is None or manifest.eval_return >= to_beat:
             self._best.add(manifest, weights, None, keep=1)
 
 

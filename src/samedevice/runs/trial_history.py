@@ -1,4 +1,4 @@
-"""The record of a tuning run: what was asked, and what each trial did in each round."""
+"""The history of a tuning run: its settings, and what each trial did in each round."""
 
 import csv
 import io
@@ -14,9 +14,9 @@ from samedevice.config.search import Dimension, SearchOptions
 from samedevice.envs.stored import StoredEnv
 from samedevice.errors import RunError
 from samedevice.runs.checkpoint import MAX_JSON_BYTES
-from samedevice.runs.files import replace_text
+from samedevice.runs.files import replace_text, writing
 
-LEDGER = "tuning.json"
+HISTORY_FILE = "tuning.json"
 FORMAT = "samedevice-tuning"
 VERSION = 1
 
@@ -34,7 +34,7 @@ class Round(BaseModel):
     config: dict[str, Any]
     options: dict[str, Any]
     """The searched options, read back from the trainer."""
-    # Plain names, so that a ledger cannot point outside its folder.
+    # Plain names, so that a history cannot point outside its folder.
     checkpoint: Annotated[str, Field(pattern=r"^(\w[\w-]*/?)*$")] = ""
 
 
@@ -59,13 +59,13 @@ class TrialHistory(BaseModel):
     def schedule(self, trial: int) -> list[Round]:
         """The rounds, of whichever trials, that made this trial's weights, first to last."""
         known = {(each.trial, each.round): each for each in self.rounds}
-        line = [self.newest(trial)]
-        while line[-1]:
-            line.append(known.get((line[-1].parent, line[-1].round - 1)))
-        return [each for each in reversed(line) if each]
+        lineage = [self.newest(trial)]
+        while lineage[-1]:
+            lineage.append(known.get((lineage[-1].parent, lineage[-1].round - 1)))
+        return [each for each in reversed(lineage) if each]
 
     def rewind(self) -> None:
-        """Forget what no checkpoint holds. Trials that move in step go back to the same round."""
+        """Forget what no checkpoint holds. Synchronous trials go back to the same round."""
         trials, saved = range(self.search.population), [r for r in self.rounds if r.checkpoint]
         is_over = len(self.finished) == len(trials)
         if self.search.exploits and not is_over:
@@ -80,11 +80,11 @@ class TrialHistory(BaseModel):
             ]
             self.rounds = [r for r in self.rounds if r.round <= reached.get(r.trial, 0)]
 
-    def source_for(self, done: Round) -> Round:
+    def source_for(self, record: Round) -> Round:
         """A trial that is about to be replaced saves nothing. The round's best stands in."""
-        saved = [each for each in self.rounds if each.checkpoint and each.round == done.round]
+        saved = [each for each in self.rounds if each.checkpoint and each.round == record.round]
         best = max(saved, key=lambda each: -math.inf if each.score is None else each.score)
-        return done if done.checkpoint else best
+        return record if record.checkpoint else best
 
     @property
     def exploits(self) -> list[Round]:
@@ -94,16 +94,14 @@ class TrialHistory(BaseModel):
         whole = {"format": FORMAT, "version": VERSION, "content": self.model_dump(mode="json")}
         trials = range(self.search.population)
         lines = [{"of_trial": t} | _row(each) for t in trials for each in self.schedule(t)]
-        try:
-            replace_text(folder / LEDGER, json.dumps(whole, indent=1))
+        with writing(f"in {folder}"):
+            replace_text(folder / HISTORY_FILE, json.dumps(whole, indent=1))
             _write_table(folder / "trials.csv", [*map(_row, self.rounds)])
             _write_table(folder / "schedules.csv", lines)
-        except OSError as error:
-            raise RunError(f"cannot write in {folder}: {error.strerror}.") from None
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        path = folder / LEDGER
+        path = folder / HISTORY_FILE
         if not path.is_file() or path.is_symlink():
             raise RunError(f"{folder} holds no tuning run.")
         try:
@@ -120,8 +118,10 @@ class TrialHistory(BaseModel):
         )
 
 
-def _row(done: Round) -> dict[str, Any]:
-    return done.model_dump(include={"trial", "round", "parent", "steps", "score"}) | done.options
+def _row(record: Round) -> dict[str, Any]:
+    return (
+        record.model_dump(include={"trial", "round", "parent", "steps", "score"}) | record.options
+    )
 
 
 def _write_table(path: Path, rows: list[dict[str, Any]]) -> None:

@@ -1,5 +1,173 @@
 """Searching for options with Ray Tune. Ray is imported only once the input has been checked."""
 
-from samedevice.tuning.api import Tuning, resume_tuning, trainable, tune
+import os
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-__all__ = ["Tuning", "resume_tuning", "trainable", "tune"]
+from samedevice.config import BY_ALGORITHM, Options, references
+from samedevice.config.common import NOT_PLAIN
+from samedevice.config.search import SearchOptions, parse_space
+from samedevice.envs.factory import EnvFactory
+from samedevice.envs.stored import StoredEnv
+from samedevice.errors import OptionError, RunError, did_you_mean, require_extra
+from samedevice.loading import trainer_named, trusted_encoder
+from samedevice.runs.folder import RunFolder
+from samedevice.runs.trial_history import HISTORY_FILE, TrialHistory
+from samedevice.trainer import Trainer
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """How a tuning run ended."""
+
+    best: Path
+    """The best trial's run, for `sd.load` and `sd.resume`."""
+    best_trial: int
+    best_return: float
+    schedule: list[dict[str, Any]]
+    """The best trial's searched options in each round, with the `steps` at the round's end."""
+    exploits: int
+
+
+def trainable(
+    algorithm: str | type[Trainer], env: Any, *, steps_per_report: int = 10_000, **options: Any
+) -> type:
+    """Return a `ray.tune.Trainable` whose config holds options, which win over those given here.
+
+    A key such as `log10_learning_rate` gives an option by its logarithm.
+    """
+    require_extra("ray", "tuning", "ray")
+    from samedevice.tuning.trial import Job, trial_class
+
+    trainer_type = _trainer_type(algorithm)
+    parsed = _parsed(trainer_type, options)
+    if not isinstance(steps_per_report, int) or steps_per_report < 1:
+        raise OptionError("steps_per_report has to be a whole number from 1.")
+    factory = EnvFactory(env, parsed.env_kwargs, parsed.wrappers)
+    job = Job(trainer_type, factory, _explicit(parsed), parsed.encoder, steps_per_report)
+    return trial_class(job, remote=True)
+
+
+def tune(
+    algorithm: str | type[Trainer],
+    env: Any,
+    space: Mapping[str, Any],
+    *,
+    out: PathLike,
+    callbacks: Sequence[Any] = (),
+    **options: Any,
+) -> Tuning:
+    """Train a population for `steps` each, and leave the best agent in `out`/best.
+
+    `space` maps options to "LOW:HIGH", "log:LOW:HIGH" or a list of choices. `callbacks` are Ray
+    Tune's. `samedevice tune ALGO --help` lists the options.
+    """
+    trainer_type = _trainer_type(algorithm)
+    search = SearchOptions.parse(
+        {name: options.pop(name) for name in SearchOptions.model_fields if name in options}
+    )
+    parsed = _parsed(trainer_type, options)
+    if parsed.steps is None:
+        raise OptionError("say how long each trial trains, as in steps=100_000.")
+    if parsed.steps < search.rounds:
+        raise OptionError(f"{parsed.steps} steps cannot be cut into {search.rounds} rounds.")
+    dimensions = parse_space(space, type(parsed), options, search)
+    folder = RunFolder(out)
+    folder.require_unused()
+
+    factory = EnvFactory(env, parsed.env_kwargs, parsed.wrappers)
+    seed = secrets.randbelow(2**31) if parsed.seed is None else parsed.seed
+    history = TrialHistory(
+        algorithm=trainer_type.algorithm.name,
+        env=StoredEnv.of(factory),
+        has_encoder=parsed.encoder is not None,
+        encoder=references.name_of(parsed.encoder),
+        options=_explicit(parsed) | {"seed": seed},
+        search=search,
+        space=dimensions,
+    )
+    return _run(history, folder, trainer_type, factory, parsed, callbacks)
+
+
+def resume_tuning(
+    path: PathLike,
+    env: Any = None,
+    *,
+    trust_code: bool = False,
+    callbacks: Sequence[Any] = (),
+    **options: Any,
+) -> Tuning:
+    """Continue a tuning run. Code that it names is opened as `sd.resume` opens it."""
+    folder = RunFolder(path)
+    history = TrialHistory.read(folder.path)
+    shares = {k: options.pop(k) for k in ("gpus_per_trial", "cpus_per_trial") if k in options}
+    history.search = SearchOptions.parse(dict(history.search) | shares)
+    if refused := sorted(options.keys() - NOT_PLAIN | options.keys() & {"out"}):
+        raise OptionError(
+            f"{refused[0]} cannot change in a tuning run. To train its best agent on, resume "
+            f"{folder.path / 'best'}."
+        )
+    if history.has_encoder and options.get("encoder") is None:
+        options["encoder"] = trusted_encoder(history.encoder, trust_code)
+    trainer_type = trainer_named(history.algorithm)
+    history.options = {k: v for k, v in history.options.items() if k not in NOT_PLAIN}
+    parsed = _parsed(trainer_type, history.options | options)
+    code = (getattr(parsed, k) if k in options else None for k in ("env_kwargs", "wrappers"))
+    factory = history.env.factory(env, *code, trust_code=trust_code)
+    return _run(history, folder, trainer_type, factory, parsed, callbacks)
+
+
+def _run(
+    history: TrialHistory,
+    folder: RunFolder,
+    trainer_type: type[Trainer],
+    factory: EnvFactory,
+    options: Options,
+    callbacks: Sequence[Any],
+) -> Tuning:
+    require_extra("ray", "tuning", "ray", "sklearn", "tensorboardX")
+    devices = ("cuda", "cuda:0") if history.search.gpus_per_trial else ("cpu",)
+    if options.device not in ("auto", *devices):
+        raise OptionError(
+            f"device is {options.device!r}, but trials learn on a GPU exactly when gpus_per_trial "
+            "is above 0, as in gpus_per_trial=0.25."
+        )
+    from samedevice.tuning.population import Population
+    from samedevice.tuning.trial import Job
+
+    per_round = history.options["steps"] / history.search.rounds
+    job = Job(trainer_type, factory, history.options, options.encoder, per_round)
+    Population(job, history, folder, options.ray_address).run(callbacks)
+    trial, best_return, path = history.best_trial, history.best_return, folder.path
+    if trial is None or best_return is None:
+        raise RunError(f"every trial diverged. {path / HISTORY_FILE} has the options they tried.")
+    schedule = [{"steps": entry.steps, **entry.options} for entry in history.schedule(trial)]
+    return Tuning(path / "best", trial, best_return, schedule, len(history.exploits))
+
+
+def _trainer_type(algorithm: str | type[Trainer]) -> type[Trainer]:
+    if isinstance(algorithm, type) and issubclass(algorithm, Trainer):
+        return algorithm
+    if (name := str(algorithm).lower()) not in BY_ALGORITHM:
+        raise OptionError(f"unknown algorithm {algorithm!r}.{did_you_mean(name, BY_ALGORITHM)}")
+    return trainer_named(name)
+
+
+def _parsed(trainer_type: type[Trainer], options: Mapping[str, Any]) -> Options:
+    parsed = trainer_type.algorithm.options_type.parse(options)
+    if parsed.runners or parsed.learners > 1 or parsed.out:
+        raise OptionError(
+            "a trial is one Ray actor, whose files Tune keeps: it takes no runners, learners or "
+            "out of its own. It can be threaded, and have workers."
+        )
+    return parsed
+
+
+def _explicit(options: Options) -> dict[str, Any]:
+    """Only what was given, so that the defaults can still suit the task."""
+    return options.model_dump(mode="json", exclude=NOT_PLAIN, exclude_unset=True)

@@ -1,4 +1,4 @@
-"""Running a search on Ray Tune, keeping its ledger, and choosing the best agent."""
+"""Running a search on Ray Tune, keeping its trial history, and choosing the best agent."""
 
 import json
 import math
@@ -28,9 +28,8 @@ from samedevice.evaluation.evaluate import PERIODIC_MAX_STEPS, evaluate
 from samedevice.runs.files import retrying
 from samedevice.runs.folder import RunFolder
 from samedevice.runs.trial_history import Round, TrialHistory
-from samedevice.tuning.job import Job
 from samedevice.tuning.schedulers import Config, GivenTrials, first_configs, scheduler_for
-from samedevice.tuning.trial import NOTES, SCORE, START, trial_class
+from samedevice.tuning.trial import SCORE, START, TRIAL_FILE, Job, trial_class
 
 FINAL_EPISODES = 20
 # The scheduler may still be copying from an older one, and a resume may go back to one.
@@ -40,32 +39,33 @@ NAME = "trial-"
 
 class Population(tune.Callback):
     def __init__(
-        self, job: Job, ledger: TrialHistory, folder: RunFolder, address: str | None
+        self, job: Job, history: TrialHistory, folder: RunFolder, address: str | None
     ) -> None:
-        self._job, self._ledger, self._folder, self._address = job, ledger, folder, address
-        self._rng = np.random.default_rng(ledger.options["seed"])
-        self._firsts = first_configs(ledger.space, ledger.search.population, self._rng)
+        self._job, self._history, self._folder, self._address = job, history, folder, address
+        self._ledger = history
+        self._rng = np.random.default_rng(history.options["seed"])
+        self._firsts = first_configs(history.space, history.search.population, self._rng)
         for number, config in enumerate(self._firsts):
-            config.setdefault("seed", ledger.options["seed"] + number)
+            config.setdefault("seed", history.options["seed"] + number)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Tune pickles its callbacks for a resume of its own, which the ledger replaces."""
+        """Tune pickles its callbacks for a resume of its own, which the history replaces."""
         return tune.Callback, ()
 
     def run(self, callbacks: Sequence[Any]) -> None:
-        ledger = self._ledger
-        trial = trial_class(self._job, abroad=is_abroad(self._address))
+        history = self._history
+        trial = trial_class(self._job, remote=is_abroad(self._address))
         self._try_out()
         if configs := self._remaining():
             with closing(Session(self._address)):
                 sized = tune.with_resources(trial, self._resources(len(configs)))
                 with self._folder.locked():
-                    ledger.write(self._folder.path)
+                    history.write(self._folder.path)
                     self._fit(sized, configs, callbacks)
         with self._folder.locked():
-            if len(ledger.finished) < ledger.search.population:
+            if len(history.finished) < history.search.population:
                 raise KeyboardInterrupt  # Tune takes Ctrl-C as a wish to stop, and returns
-            if configs or ledger.best_trial is None:
+            if configs or history.best_trial is None:
                 self._keep_best()
 
     def _try_out(self) -> None:
@@ -86,28 +86,28 @@ class Population(tune.Callback):
             )
 
     def _remaining(self) -> dict[int, Config]:
-        """Return each unfinished trial's config, with the checkpoint that it goes on from."""
-        ledger, configs = self._ledger, {}
-        for done in ledger.rounds:  # old checkpoints are deleted, and Tune can write over one
-            notes = self._checkpoint(done) / NOTES
-            if not notes.is_file() or json.loads(notes.read_bytes())["round"] != done.round:
-                done.checkpoint = ""
-        ledger.rewind()
-        for trial in sorted({*range(ledger.search.population)} - {*ledger.finished}):
-            last = ledger.newest(trial)
-            start = last and str(self._checkpoint(ledger.source_for(last)))
+        """Return each unfinished trial's config, with the checkpoint that it resumes from."""
+        history, configs = self._history, {}
+        for entry in history.rounds:  # old checkpoints are deleted, and Tune can write over one
+            file = self._checkpoint(entry) / TRIAL_FILE
+            if not file.is_file() or json.loads(file.read_bytes())["round"] != entry.round:
+                entry.checkpoint = ""
+        history.rewind()
+        for trial in sorted({*range(history.search.population)} - {*history.finished}):
+            last = history.newest(trial)
+            start = last and str(self._checkpoint(history.source_for(last)))
             configs[trial] = (last.config if last else self._firsts[trial]) | {START: start}
         return configs
 
-    def _checkpoint(self, done: Round) -> Path:
-        path = self._folder.path / done.checkpoint
-        if not (path / NOTES).resolve().is_relative_to(self._folder.path.resolve()):
+    def _checkpoint(self, entry: Round) -> Path:
+        path = self._folder.path / entry.checkpoint
+        if not (path / TRIAL_FILE).resolve().is_relative_to(self._folder.path.resolve()):
             raise RunError(f"{path} is a link that leads out of the run.")
         return path
 
     def _resources(self, count: int) -> dict[str, float]:
-        """Trials that the scheduler compares in step all run at once, so each keeps its actor."""
-        search = self._ledger.search
+        """Trials of a synchronous scheduler all run at once, so each keeps its actor."""
+        search = self._history.search
         at_once, gpus = count if search.exploits else 1, search.gpus_per_trial
         cores = ray.cluster_resources().get("CPU", 1)
         cpus = search.cpus_per_trial or min(max(100 * cores // at_once / 100, 0.01), 1)
@@ -117,7 +117,7 @@ class Population(tune.Callback):
         return {"cpu": cpus, "gpu": gpus}
 
     def _fit(self, trial: Any, configs: dict[int, Config], callbacks: Sequence[Any]) -> None:
-        ledger, numbers, names = self._ledger, iter(configs), {}
+        history, numbers, names = self._history, iter(configs), {}
 
         def name(new: Any) -> str:
             if new.trial_id not in names:
@@ -125,11 +125,11 @@ class Population(tune.Callback):
             return names[new.trial_id]
 
         def tried() -> list[Config]:
-            return [*self._firsts, *(done.config for done in ledger.rounds)]
+            return [*self._firsts, *(entry.config for entry in history.rounds)]
 
         home = self._folder.path / "trials"
         search = tune.TuneConfig(
-            scheduler=scheduler_for(ledger.search, ledger.space, tried, self._rng),
+            scheduler=scheduler_for(history.search, history.space, tried, self._rng),
             search_alg=GivenTrials(list(configs.values())),
             num_samples=len(configs),
             reuse_actors=True,
@@ -157,71 +157,71 @@ class Population(tune.Callback):
     def on_trial_result(
         self, iteration: int, trials: list[Any], trial: Any, result: Config, **info: Any
     ) -> None:
-        ledger, score = self._ledger, result[SCORE]
-        done = Round(
+        history, score = self._history, result[SCORE]
+        entry = Round(
             trial=_number(trial),
             parent=_number(result["parent"]),
             score=None if math.isnan(score) else score,
             **{name: result[name] for name in ("round", "steps", "options")},
             config=json.loads(result["searched"]),
         )
-        ledger.rounds = sorted([*ledger.rounds, done], key=lambda each: (each.round, each.trial))
-        if ledger.options.get("progress", True):
-            print(_described(done, ledger.search.rounds), file=sys.stderr, flush=True)
+        history.rounds = sorted([*history.rounds, entry], key=lambda each: (each.round, each.trial))
+        if history.options.get("progress", True):
+            print(_progress_line(entry, history.search.rounds), file=sys.stderr, flush=True)
 
     def on_checkpoint(
         self, iteration: int, trials: list[Any], trial: Any, checkpoint: Any, **info: Any
     ) -> None:
-        done, root = self._ledger.newest(_number(trial)), self._folder.path.resolve()
-        assert done is not None
-        done.checkpoint = Path(checkpoint.path).resolve().relative_to(root).as_posix()
-        self._ledger.write(self._folder.path)
+        entry, root = self._history.newest(_number(trial)), self._folder.path.resolve()
+        assert entry is not None
+        entry.checkpoint = Path(checkpoint.path).resolve().relative_to(root).as_posix()
+        self._history.write(self._folder.path)
         # Not Tune's `num_to_keep`: under PBT it can give two checkpoints one name, and then
         # fails to delete the second.
         for old in sorted(Path(checkpoint.path).parent.glob("checkpoint_*"))[:-CHECKPOINTS_KEPT]:
             shutil.rmtree(old, ignore_errors=True)
 
     def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        self._ledger.finished.append(_number(trial))
-        self._ledger.write(self._folder.path)
+        self._history.finished.append(_number(trial))
+        self._history.write(self._folder.path)
 
     def _keep_best(self) -> None:
         """All play the same episodes, since a score from training includes exploration."""
-        ledger, best = self._ledger, self._folder.path / "best"
-        lasts = [r for t in range(ledger.search.population) if (r := ledger.newest(t))]
+        history, best = self._history, self._folder.path / "best"
+        latest = [r for t in range(history.search.population) if (r := history.newest(t))]
         returns = {}
-        for last in lasts:
+        for last in latest:
             if not last.checkpoint or not (self._checkpoint(last) / "checkpoints").is_dir():
                 continue  # it diverged
-            placed = {"device": "cpu", "actor_device": None, "workers": 0}
-            with self._job.trainer(last.config, self._checkpoint(last), **placed) as trainer:
-                played = evaluate(trainer.agent, None, FINAL_EPISODES, max_steps=PERIODIC_MAX_STEPS)
-                returns[last.trial] = played.mean_return, last.steps
+            placement = {"device": "cpu", "actor_device": None, "workers": 0}
+            with self._job.trainer(last.config, self._checkpoint(last), **placement) as trainer:
+                result = evaluate(trainer.agent, None, FINAL_EPISODES, max_steps=PERIODIC_MAX_STEPS)
+                returns[last.trial] = result.mean_return, last.steps
                 if max(returns, key=returns.__getitem__) == last.trial:
                     shutil.rmtree(best.with_name(".best"), ignore_errors=True)
                     trainer.save(best.with_name(".best"))
-                    ledger.best_trial, ledger.best_return = last.trial, played.mean_return
+                    history.best_trial, history.best_return = last.trial, result.mean_return
         if returns:
             shutil.rmtree(best, ignore_errors=True)
             retrying(lambda: best.with_name(".best").rename(best))
-        ledger.write(self._folder.path)
+        history.write(self._folder.path)
 
 
 def _number(trial: Any) -> int:
     return int(str(trial).removeprefix(NAME))
 
 
-def _described(done: Round, rounds: int) -> str:
-    score = "-" if done.score is None else f"{done.score:.4g}"
+def _progress_line(entry: Round, rounds: int) -> str:
+    score = "-" if entry.score is None else f"{entry.score:.4g}"
     values = (
         f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}"
-        for name, value in done.options.items()
+        for name, value in entry.options.items()
         if name != "seed"
     )
-    origin = f"  (from trial {done.parent})" * (done.parent != done.trial)
+    origin = f"  (from trial {entry.parent})" * (entry.parent != entry.trial)
     return (
-        f"round {done.round}/{rounds}  trial {done.trial}  {done.steps:,} steps  return {score}  "
-        f"{' '.join(values)}{origin}"
+        f"round {entry.round}/{rounds}  trial {entry.trial}  {entry.steps:,} steps  "
+        f"return {score}  {' '.join(values)}{origin}"
     )
 
 

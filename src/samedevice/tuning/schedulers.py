@@ -15,7 +15,7 @@ from samedevice.tuning.trial import SCORE
 
 Config = dict[str, Any]
 
-# PBT (Jaderberg et al., 2017): the chance of a fresh draw, and else the share of a range moved.
+# PBT (Jaderberg et al., 2017): the chance of resampling, else the fraction of a range to move.
 RESAMPLING, STRIDE = 0.25, 0.15
 NO_SCORE = -1e30
 
@@ -24,7 +24,7 @@ def first_configs(space: Sequence[Dimension], count: int, rng: np.random.Generat
     """A Latin hypercube, so that even a few trials span each range."""
     columns = [(rng.permutation(count) + rng.random(count)) / count for _ in space]
     return [
-        {each.key: _at(each, share) for each, share in zip(space, row, strict=True)}
+        {each.key: _at(each, fraction) for each, fraction in zip(space, row, strict=True)}
         for row in zip(*columns, strict=True)
     ]
 
@@ -36,17 +36,17 @@ def perturbed(config: Config, space: Sequence[Dimension], rng: np.random.Generat
         if rng.random() < RESAMPLING:
             config[each.key] = _at(each, rng.random())
         elif not each.choices:
-            share = (config[each.key] - each.low) / (each.high - each.low)
-            config[each.key] = _at(each, share + rng.choice([-STRIDE, STRIDE]))
+            fraction = (config[each.key] - each.low) / (each.high - each.low)
+            config[each.key] = _at(each, fraction + rng.choice([-STRIDE, STRIDE]))
     return config
 
 
-def _at(dimension: Dimension, share: float) -> Any:
+def _at(dimension: Dimension, fraction: float) -> Any:
     if dimension.choices:
-        choice = dimension.choices[int(share * len(dimension.choices))]
+        choice = dimension.choices[int(fraction * len(dimension.choices))]
         # Tune would take a list or a dict apart.
         return json.dumps(choice) if isinstance(choice, list | tuple | dict) else choice
-    return _within(dimension, dimension.low + share * (dimension.high - dimension.low))
+    return _within(dimension, dimension.low + fraction * (dimension.high - dimension.low))
 
 
 def _within(dimension: Dimension, value: float) -> float:
@@ -62,7 +62,7 @@ def scheduler_for(
     def explore(config: Config) -> Config:
         if search.scheduler == "pb2":  # whose float32 proposals can round out of the range
             config = config | {each.key: _within(each, config[each.key]) for each in space}
-            # With too few results for its model, PB2 would make an exact twin of the donor.
+            # With too few results for its model, PB2 would make an exact copy of the donor.
             if not any(all(old[d.key] == config[d.key] for d in space) for old in tried()):
                 return config
         return perturbed(config, space, rng)
@@ -73,7 +73,7 @@ def scheduler_for(
     if search.scheduler == "asha":
         grace = max(search.rounds // 5, 1)
         return _ASHA("round", **common, max_t=search.rounds, grace_period=grace, reduction_factor=2)
-    # In step, so that trials are compared at equal experience however fast each one runs.
+    # Synchronous, so that trials are compared at equal experience however fast each one runs.
     population: Config = {
         "time_attr": "training_iteration",
         "perturbation_interval": 1,
@@ -130,6 +130,6 @@ class _PBT(_KeepingActors, _RankingFailuresLast, PopulationBasedTraining):
 
 class _PB2(_KeepingActors, _RankingFailuresLast, PB2):
     def _get_new_config(self, trial: Any, trial_to_clone: Any) -> Any:
-        """Keep the stand-in scores from the model, which skips what is NaN."""
+        """Keep the placeholder scores from the model, which skips what is NaN."""
         self.data["Reward"] = self.data["Reward"].where(self.data["Reward"] > NO_SCORE)
         return super()._get_new_config(trial, trial_to_clone)

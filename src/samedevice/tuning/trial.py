@@ -4,37 +4,72 @@ import json
 import logging
 import math
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import ray
 from ray import tune
 
+from samedevice.config import Fixed, references
+from samedevice.config.common import NOT_PLAIN
+from samedevice.config.search import options_in
+from samedevice.envs.factory import EnvFactory
 from samedevice.envs.pickling import CloudpickleWrapper
 from samedevice.errors import DivergedError
+from samedevice.runs.folder import RunFolder
 from samedevice.trainer import Trainer
-from samedevice.tuning.job import Job
 
 SCORE = "score"
 START = "start_from"
 """In a config, the checkpoint that a resumed trial begins with."""
-NOTES = "trial.json"
+TRIAL_FILE = "trial.json"
 
 
-def trial_class(job: Job, *, abroad: bool) -> type["Trial"]:
+class Job(NamedTuple):
+    """What every trial of a search has in common."""
+
+    trainer_type: type[Trainer]
+    factory: EnvFactory
+    options: dict[str, Any]
+    encoder: Any
+    steps_per_round: float
+
+    def searched(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        return options_in(config, self.trainer_type.algorithm.options_type)
+
+    def trainer(self, config: Mapping[str, Any], run: Path | None, **placement: Any) -> Trainer:
+        """Start, or resume `run`. The config overrides all but the options that are fixed."""
+        factory, options_type = self.factory, self.trainer_type.algorithm.options_type
+        code = {"env_kwargs": factory.kwargs, "wrappers": factory.wrappers, "encoder": self.encoder}
+        options = self.options | code | self.searched(config) | placement
+        factory.register()
+        if run is None:
+            return self.trainer_type(factory.source, **options)
+        checkpoint = RunFolder(run).newest(whole=True)
+        stored = {k: v for k, v in checkpoint.manifest.options.items() if k not in NOT_PLAIN}
+        fixed = {k: v for k, v in stored.items() if Fixed in options_type.model_fields[k].metadata}
+        parsed = options_type.parse(stored | options | fixed)
+        factory = EnvFactory(factory.source, parsed.env_kwargs, parsed.wrappers)
+        return self.trainer_type._resumed(factory, parsed, checkpoint, None)
+
+
+def trial_class(job: Job, *, remote: bool) -> type["Trial"]:
     what = f"the environment {job.factory.name}, or the encoder,"
-    parcel = CloudpickleWrapper.of(what, job.portable(abroad=abroad), abroad=abroad)
-    return type(job.trainer_type.__name__, (Trial,), {"parcel": parcel})
+    encoder = references.resolved(job.encoder) if remote else job.encoder
+    job = job._replace(factory=job.factory.portable(abroad=remote), encoder=encoder)
+    pickled_job = CloudpickleWrapper.of(what, job, abroad=remote)
+    return type(job.trainer_type.__name__, (Trial,), {"pickled_job": pickled_job})
 
 
 class Trial(tune.Trainable):
-    """A checkpoint is a run folder. The trainer is built late, since one may replace it."""
+    """A checkpoint is a run folder. The trainer is built late, as a checkpoint may replace it."""
 
-    parcel: ClassVar[CloudpickleWrapper[Job]]
+    pickled_job: ClassVar[CloudpickleWrapper[Job]]
 
     def setup(self, config: dict[str, Any]) -> None:
-        self._job = self.parcel.open()
+        self._job = self.pickled_job.open()
         for name in ("ray.tune", "ray.train"):  # which announce every save and restore
             logging.getLogger(name).setLevel(logging.WARNING)
         self.trainer: Trainer | None = None
@@ -42,22 +77,22 @@ class Trial(tune.Trainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.cleanup()
-        self.parcel.enter()  # Tune has just changed to a folder of its own
+        self.pickled_job.enter()  # Tune has just changed to a folder of its own
         self._config = {k: v for k, v in new_config.items() if k != START}
         self._start: str | None = new_config.get(START)
-        self._notes: dict[str, Any] = {"round": 0, "trial": self.trial_name}
+        self._progress: dict[str, Any] = {"round": 0, "trial": self.trial_name}
         return True
 
     def step(self) -> dict[str, Any]:
         if self._start:
             self.load_checkpoint(self._start)
         trainer = self.trainer = self.trainer or self._build(None)
-        number, total = self._notes["round"] + 1, trainer.options.steps or math.inf
+        number, total = self._progress["round"] + 1, trainer.options.steps or math.inf
         target = round(number * self._job.steps_per_round)
         metrics, score = self._train(trainer, min(target, total))
         used = trainer.options.model_dump(mode="json", include={*self._job.searched(self._config)})
-        result = {"round": number, "parent": self._notes["trial"], "steps": trainer.steps}
-        self._notes = {"round": number, "trial": self.trial_name}
+        result = {"round": number, "parent": self._progress["trial"], "steps": trainer.steps}
+        self._progress = {"round": number, "trial": self.trial_name}
         return {
             "mean_return": math.nan,
             **metrics,
@@ -85,19 +120,19 @@ class Trial(tune.Trainable):
         return metrics, fmean(returns) if returns else metrics.get("mean_return")
 
     def _build(self, run: Path | None) -> Trainer:
-        placed: dict[str, Any] = {"progress": False}
+        placement: dict[str, Any] = {"progress": False}
         if (self._job.options | self._config).get("device", "auto") == "auto":
-            placed["device"] = "cuda" if ray.is_initialized() and ray.get_gpu_ids() else "cpu"
-        return self._job.trainer(self._config, run, **placed)
+            placement["device"] = "cuda" if ray.is_initialized() and ray.get_gpu_ids() else "cpu"
+        return self._job.trainer(self._config, run, **placement)
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         if self.trainer:
             self.trainer.save(checkpoint_dir)
-        Path(checkpoint_dir, NOTES).write_text(json.dumps(self._notes))
+        Path(checkpoint_dir, TRIAL_FILE).write_text(json.dumps(self._progress))
 
     def load_checkpoint(self, checkpoint: Any) -> None:
         self.cleanup()
-        self._start, self._notes = None, json.loads(Path(checkpoint, NOTES).read_bytes())
+        self._start, self._progress = None, json.loads(Path(checkpoint, TRIAL_FILE).read_bytes())
         if Path(checkpoint, "checkpoints").is_dir():  # a trial that diverged begins again
             self.trainer = self._build(Path(checkpoint))
 
