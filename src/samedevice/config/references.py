@@ -19,18 +19,18 @@ from samedevice.errors import OptionError, did_you_mean
 def load(reference: str) -> Any:
     """Import what a reference names. An exception in the user's module keeps its traceback."""
     # The last colon, because a Windows path has one of its own.
-    home, _, name = reference.rpartition(":")
-    if not home or not all(part.isidentifier() for part in name.split(".")):
+    source, _, name = reference.rpartition(":")
+    if not source or not all(part.isidentifier() for part in name.split(".")):
         raise OptionError(f"{reference!r} does not name code. Write file.py:Name or module:Name.")
-    found: Any = import_home(home)
+    found: Any = import_source(source)
     for part in name.split("."):
-        if not hasattr(found, part) and home == "__main__":
+        if not hasattr(found, part) and source == "__main__":
             raise OptionError(
                 f"{name} was defined in the script that trained. Name it again as "
                 f"script.py:{name}, with the training under `if __name__ == '__main__':`."
             )
         if not hasattr(found, part):
-            raise OptionError(f"{home} has no {name}.{did_you_mean(part, dir(found))}")
+            raise OptionError(f"{source} has no {name}.{did_you_mean(part, dir(found))}")
         found = getattr(found, part)
     if not callable(found):
         raise OptionError(f"{reference} is a {type(found).__name__}, not a class or function.")
@@ -59,7 +59,7 @@ def check_call(
         raise OptionError(f"{role} cannot be called as {call}: {error}.{hint}") from None
 
 
-def import_home(name: str) -> ModuleType:
+def import_source(name: str) -> ModuleType:
     """Import a file, or a module: from the working directory too, as `python -m` would."""
     if name.endswith(".py"):
         return _import_file(Path(name))
@@ -79,8 +79,8 @@ def import_home(name: str) -> ModuleType:
 def name_of(code: Any) -> str | None:
     """Return the reference that finds `code` again from any directory, or None if none can."""
     if isinstance(code, str):
-        home, _, name = code.rpartition(":")
-        return f"{Path(home).expanduser().resolve()}:{name}" if home.endswith(".py") else code
+        source, _, name = code.rpartition(":")
+        return f"{Path(source).expanduser().resolve()}:{name}" if source.endswith(".py") else code
     module = sys.modules.get(getattr(code, "__module__", ""))
     name = getattr(code, "__qualname__", "<")
     if module is None or "<" in name or inspect.ismethod(code):

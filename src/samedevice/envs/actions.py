@@ -87,6 +87,25 @@ class ActionCodec:
         rows = zip(*columns.values(), strict=True)
         return [assemble(self.space, dict(zip(columns, row, strict=True))) for row in rows]
 
+    def decode_batch(self, actions: Arrays, masks: np.ndarray | None = None) -> Any:
+        """Return the actions as a vector environment takes them: nested, each leaf [N, ...]."""
+        if not self.allows(actions, masks):
+            raise DivergedError("the policy's outputs are not finite")
+        columns = {}
+        for field in self.fields:
+            at, space, values = field.columns, field.space, actions[field.array]
+            if field.array == CHOICES:
+                values = values[:, at] + self.starts[at]
+            else:
+                values = values[:, at] * self.radius[at] + self.centre[at]
+                values = np.minimum(np.maximum(values, self.low[at]), self.high[at])
+                if np.dtype(space.dtype).kind != "f":
+                    values = values.round()
+            columns[field.path] = values.astype(space.dtype).reshape(
+                len(values), *space.shape or ()
+            )
+        return assemble(self.space, columns)
+
     def _decode(self, field: Field, chosen: np.ndarray) -> list[Any]:
         at, space = field.columns, field.space
         if isinstance(space, spaces.Discrete):

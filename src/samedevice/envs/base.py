@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -11,6 +12,10 @@ from samedevice.config import Options
 from samedevice.envs.episodes import Episode
 from samedevice.envs.spaces import Arrays
 from samedevice.errors import EnvError
+
+
+class ContractError(EnvError):
+    """An observation, reward or mask that cannot be used. The caller adds where it came from."""
 
 
 @dataclass(frozen=True)
@@ -23,9 +28,9 @@ class PolicyGroup:
     agents: tuple[str, ...] = ()
     """Their names in a team. A Gymnasium environment has one agent, with no name."""
 
-    @property
+    @cached_property
     def slots(self) -> int:
-        """Rows for each copy of the environment: copy c has rows c·seats and onwards."""
+        """Agent slots per sub-environment. Sub-environment i has the rows from i * slots."""
         return len(self.agents) or 1
 
 
@@ -36,9 +41,9 @@ class EnvSpec:
     groups: tuple[PolicyGroup, ...]
     is_vector: bool = False
     has_hidden_generator: bool = False
-    """Whether chance may come from somewhere that replaying cannot rewind."""
+    """Whether it has a random generator besides `np_random`, which a replay cannot rewind."""
 
-    @property
+    @cached_property
     def is_team(self) -> bool:
         return bool(self.groups[0].agents)
 
@@ -53,7 +58,7 @@ class EnvSpec:
 
 
 class SubEnv(NamedTuple):
-    """One copy of the environment, which is the same in whichever process it is stepped."""
+    """A sub-environment's index and seeds, the same in whichever process it is stepped."""
 
     number: int
     first_seed: int
@@ -63,12 +68,10 @@ class SubEnv(NamedTuple):
         return env_name if self.is_only else f"{env_name} (copy {self.number})"
 
     def seed(self, episode: int) -> int:
-        if episode == 0:
-            return self.first_seed
-        return _mixed(self.first_seed, episode)
+        return _mixed(self.first_seed, episode) if episode else self.first_seed
 
     def reborn(self, life: int) -> "SubEnv":
-        """A replacement must not repeat the episodes that the first life has played."""
+        """Reseed, so that a restarted worker does not repeat the episodes of the dead one."""
         return self._replace(first_seed=_mixed(self.first_seed, 0, life)) if life else self
 
 
@@ -81,16 +84,16 @@ def draw_sub_envs(count: int, rng: np.random.Generator) -> list[SubEnv]:
 
 
 def spans(count: int, parts: int) -> list[slice]:
-    """Split `count` things into `parts` runs that differ in length by at most one."""
+    """Split range(count) into `parts` slices that differ in length by at most one."""
     return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
 
 
 class View(NamedTuple):
-    """A row for each agent of one kind. The arrays change in place."""
+    """A policy group's current observations, [N, ...] for N agent slots, updated in place."""
 
     observations: Arrays
     present: np.ndarray | None
-    """Which rows have an agent that is about to act, or None if all always do."""
+    """[N]: false for a row that is padding. None if no row ever is."""
 
 
 class EpisodeEnd(NamedTuple):
@@ -99,19 +102,19 @@ class EpisodeEnd(NamedTuple):
     group: int
     row: int
     final_observation: Arrays | None
-    """Kept when the episode was cut short, so that its future can be estimated."""
+    """Kept if the episode was truncated, to bootstrap from."""
     episode: Episode | None
     """None while the rest of its team goes on."""
 
 
 class VecEnv(Protocol):
-    """Copies of an environment. Lists have an entry for each kind of agent."""
+    """Sub-environments, stepped together. Lists have an entry for each policy group."""
 
     spec: EnvSpec
     views: list[View]
 
     def step(self, actions: Sequence[Arrays], rewards: Sequence[np.ndarray]) -> list[EpisodeEnd]:
-        """Step every copy, writing into `rewards`. `actions` must not change afterwards."""
+        """Step with `actions`, [N, ...], which must not change afterwards. Fill `rewards`, [N]."""
 
     def restart(self) -> None:
         """Abandon the episodes in progress, and begin new ones."""
@@ -119,9 +122,9 @@ class VecEnv(Protocol):
     def set_options(self, options: Options) -> None: ...
 
     def state(self) -> list[dict[str, Any]]:
-        """For each copy, what `restore` needs."""
+        """For each sub-environment, what `restore` needs."""
 
     def restore(self, state: list[dict[str, Any]]) -> list[bool]:
-        """Say of each copy whether its episode was rebuilt. If not, a new one has begun."""
+        """Return whether each sub-environment rebuilt its episode. If not, it began a new one."""
 
     def close(self) -> None: ...

@@ -1,5 +1,6 @@
-"""How to make copies of an environment, from any of the ways to name one."""
+"""Making an environment from any of the ways to name one, and checking its interface."""
 
+import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +15,6 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from samedevice.config import references
-from samedevice.envs.interfaces import checked_interface, is_env
 from samedevice.errors import EnvError, OptionError, did_you_mean, warn
 
 ARGUMENTS_OF_MAKE = ("max_episode_steps", "disable_env_checker")
@@ -67,7 +67,7 @@ class EnvFactory:
     def make(self) -> Any:
         """Return a Gymnasium environment or vector environment, or a PettingZoo parallel one."""
         self.register()
-        env = self._make_bare()
+        env = self._make_unwrapped()
         for wrapper in self.wrappers:
             env = _resolve_wrapper(wrapper)(checked_interface(env, self.name))
         return checked_interface(env, self.name)
@@ -77,7 +77,7 @@ class EnvFactory:
             gym.registry.setdefault(spec.id, spec)
 
     def portable(self, *, abroad: bool = False) -> "EnvFactory":
-        """The recipe for a process without this one's registry, and `abroad` without its files."""
+        """The factory for another process; `abroad` if that is on a machine without our files."""
         if self.is_instance:
             raise EnvError(
                 f"an instance of {self.name} lives in this process alone. For workers, runners or "
@@ -87,8 +87,8 @@ class EnvFactory:
         if isinstance(source, str) and _names_code(source):
             source = references.load(source) if abroad else source
         elif isinstance(source, str):
-            if home := source.rpartition(":")[0]:
-                references.import_home(home)
+            if module := source.rpartition(":")[0]:
+                references.import_source(module)
             source = _Registered(self.name) if self.name in gym.registry else source
         wrappers = [*map(_resolve_wrapper, self.wrappers)] if abroad else self.wrappers
         return EnvFactory(source, self.kwargs, wrappers, _added_to_the_registry())
@@ -97,7 +97,7 @@ class EnvFactory:
         if not self.is_instance:  # an instance is its owner's to close
             env.close()
 
-    def _make_bare(self) -> Any:
+    def _make_unwrapped(self) -> Any:
         source = self.source
         if isinstance(source, str):
             if source.endswith(".py"):
@@ -113,16 +113,77 @@ class EnvFactory:
         return source(**self.kwargs)
 
 
-def inherits(env: Any, name: str, *at_stake: object) -> bool:
+def is_env(value: Any) -> bool:
+    """Whether this is an environment, rather than a way to make one."""
+    return isinstance(value, gym.Env | gym.vector.VectorEnv) or is_team(value)
+
+
+def is_team(value: Any) -> bool:
+    # Whoever has a PettingZoo environment has imported it, so it need be no dependency.
+    zoo = sys.modules.get("pettingzoo")
+    return zoo is not None and isinstance(value, zoo.ParallelEnv | zoo.AECEnv)
+
+
+def checked_interface(env: Any, name: str) -> Any:
+    """Return `env`, made parallel if it is a PettingZoo AEC environment that allows that."""
+    if is_team(env):
+        return _checked_team(env, name)
+    if isinstance(env, gym.vector.VectorEnv):
+        return env
+    if hasattr(env, "step_wait"):
+        raise EnvError(
+            f"{name} is a vector environment, but not Gymnasium's. Pass what makes one copy, and "
+            "set n_envs."
+        )
+    if not isinstance(env, gym.Env):
+        raise EnvError(
+            f"expected a gymnasium.Env, but got {type(env).__module__}.{type(env).__qualname__}. "
+            "Pass a Gymnasium id, an Env class or instance, or a function that returns one."
+        )
+    if not _takes_a_seed(env.unwrapped.reset):
+        raise EnvError(
+            f"the reset() of {name} takes no seed. Write `def reset(self, *, seed=None, "
+            "options=None)`, and call `super().reset(seed=seed)` in it."
+        )
+    for space in ("observation_space", "action_space"):
+        if getattr(env, space, None) is None:
+            raise EnvError(f"{name} has no {space}. Set it in __init__.")
+    return env
+
+
+def _checked_team(env: Any, name: str) -> Any:
+    from pettingzoo import AECEnv
+    from pettingzoo.utils import aec_to_parallel
+
+    if isinstance(env, AECEnv):
+        if not env.metadata.get("is_parallelizable"):
+            raise EnvError(
+                f"{name} is turn-based: each agent sees the moves of those before it, so they "
+                "cannot all act at once (its metadata lacks is_parallelizable). Only PettingZoo "
+                "environments with a parallel form can be trained."
+            )
+        env = aec_to_parallel(env)
+    if not getattr(env, "possible_agents", None):
+        raise EnvError(f"{name} has no possible_agents. List there every agent that can appear.")
+    return env
+
+
+def _takes_a_seed(reset: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(reset).parameters.values()
+    return any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def inherits(env: Any, name: str, *would_lose: object) -> bool:
     """Whether `env` takes the arguments and wrappers of the training's environment, `name`.
 
-    An instance is complete as it is. What was made by a nameless function can go by any name.
+    An instance is complete as it is. What a nameless function made matches any name. `would_lose`
+    says which of them the training had and the caller has not replaced, for the warning.
     """
     if is_env(env):
         return False
     if env is None or name.startswith("<") or EnvFactory(env).name == name:
         return True
-    if any(at_stake):
+    if any(would_lose):
         warn(
             f"{EnvFactory(env).name} is not {name}, so it is made without the env_kwargs and "
             "wrappers of the training. Give them again if it needs them."
@@ -132,10 +193,10 @@ def inherits(env: Any, name: str, *at_stake: object) -> bool:
 
 def _names_code(source: str) -> bool:
     """Tell `module:Name` from `module:Name-v0`, which is an id that the module registers."""
-    home, _, name = source.rpartition(":")
-    if not home or re.search(r"[-/]", name):
+    module, _, name = source.rpartition(":")
+    if not module or re.search(r"[-/]", name):
         return False
-    return hasattr(references.import_home(home), name) or name not in gym.registry
+    return hasattr(references.import_source(module), name) or name not in gym.registry
 
 
 def _added_to_the_registry() -> list[EnvSpec]:
@@ -167,15 +228,15 @@ class _Registered:
 
 
 def _make_registered(source: str, kwargs: Mapping[str, Any]) -> gym.Env:
-    home, _, name = source.rpartition(":")
-    if home:
-        references.import_home(home)
+    module, _, name = source.rpartition(":")
+    if module:
+        references.import_source(module)
     if name in gym.registry and isinstance(entry := gym.registry[name].entry_point, str):
         own = {key: value for key, value in kwargs.items() if key not in ARGUMENTS_OF_MAKE}
         with _explained(name):
             creator = gym.envs.registration.load_env_creator(entry)
-        kwargs_in_all = gym.registry[name].kwargs | own
-        references.check_call(creator, "with these env_kwargs, the environment", [], kwargs_in_all)
+        all_kwargs = gym.registry[name].kwargs | own
+        references.check_call(creator, "with these env_kwargs, the environment", [], all_kwargs)
     with _explained(name):
         # Our own checks cover every step, and name the cause where Gymnasium's only assert.
         return gym.make(name, **{"disable_env_checker": True, **kwargs})

@@ -7,7 +7,7 @@ from samedevice.envs.spaces import Arrays
 
 
 class FrameStack:
-    """The latest `depth` observations of each row, oldest first, on a new second axis.
+    """The latest `depth` observations of each row, oldest first: [N, depth, ...].
 
     With a depth of 1 there is no new axis, and `arrays` are the latest observations themselves.
     A mask is never stacked.
@@ -22,8 +22,8 @@ class FrameStack:
         }
         self.arrays = {**latest, **self._stacks}
 
-    def push(self, row: int, *, first: bool) -> None:
-        """Take in the row's latest observation. The first of an episode fills the stack."""
+    def push(self, row: int | slice | np.ndarray, *, first: bool) -> None:
+        """Append the latest observation of some rows. The first of an episode fills the stack."""
         for name, stack in self._stacks.items():
-            stack[row, :-1] = self._latest[name][row] if first else stack[row, 1:]
+            stack[row, :-1] = self._latest[name][row, None] if first else stack[row, 1:]
             stack[row, -1] = self._latest[name][row]

@@ -2,18 +2,22 @@
 
 from collections.abc import Callable, Mapping
 from functools import reduce
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from samedevice.envs.actions import ActionCodec
-from samedevice.envs.observations import MASK_KEYS, UnfitError
+from samedevice.envs.base import ContractError
 from samedevice.envs.spaces import children, leaves
 from samedevice.errors import warn
 
+if TYPE_CHECKING:
+    from samedevice.envs.actions import ActionCodec
+
 MASK = "mask"
+# An entry of one of these names is a mask, and no input to the network.
+MASK_KEYS = ("action_mask", "action_masks")
 LOOKALIKES = ("action_mask", "get_action_mask", "valid_action_mask", "legal_actions", "mask")
 
 
@@ -29,7 +33,7 @@ def find_masks(observation: Any, info: Any = None) -> list[Any]:
     return masks
 
 
-def combine_masks(masks: list[Any], actions: ActionCodec) -> np.ndarray:
+def combine_masks(masks: list[Any], actions: "ActionCodec") -> np.ndarray:
     """An action has to be legal in all of them."""
     return reduce(np.logical_and, (flatten_mask(mask, actions) for mask in masks))
 
@@ -39,7 +43,7 @@ def layers(env: gym.Env) -> list[gym.Env]:
     return [env, *layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
 
 
-def has_own_actions(env: gym.Env) -> bool:
+def changes_actions(env: gym.Env) -> bool:
     """Whether a wrapper changes what actions mean, so that the masks inside it do not apply."""
     return env.action_space != env.unwrapped.action_space or any(
         isinstance(layer, gym.ActionWrapper) for layer in layers(env)
@@ -47,7 +51,7 @@ def has_own_actions(env: gym.Env) -> bool:
 
 
 def warn_of_doubtful_masks(env: gym.Env, observation: Any, info: Any, *, found: bool) -> None:
-    if found and has_own_actions(env) and not is_masked_by_a_wrapper(env):
+    if found and changes_actions(env) and not has_wrapper_mask(env):
         warn(
             "a wrapper changes the actions, and the mask comes from inside it. If it reorders "
             "them, give the wrapper an action_masks() of its own."
@@ -61,7 +65,7 @@ def warn_of_doubtful_masks(env: gym.Env, observation: Any, info: Any, *, found: 
         )
 
 
-def is_masked_by_a_wrapper(env: gym.Env) -> bool:
+def has_wrapper_mask(env: gym.Env) -> bool:
     return any(hasattr(layer, "action_masks") for layer in layers(env)[:-1])
 
 
@@ -103,61 +107,61 @@ class _MaskToInfo(gym.Wrapper):
         return observation, reward, terminated, truncated, info
 
 
-def flatten_mask(mask: Any, actions: ActionCodec) -> np.ndarray:
-    """Return a mask as booleans, true where legal, with the branches end to end.
+def flatten_mask(mask: Any, actions: "ActionCodec", batch: tuple[int, ...] = ()) -> np.ndarray:
+    """Return a mask as booleans, [*batch, mask_width]: true where legal, branches end to end.
 
     It may come that way already, or split as the action space is, which is how Gymnasium's
     `sample(mask)` takes it.
     """
     try:
-        flat = mask if isinstance(mask, np.ndarray) else _join(mask, actions.space)
+        flat = mask if isinstance(mask, np.ndarray) else _join(mask, actions.space, batch)
     except (TypeError, ValueError, LookupError):
-        raise UnfitError(f"the action mask {mask!r:.80} does not fit {actions.space}.") from None
-    if flat.ndim > 1:
+        raise ContractError(f"the action mask {mask!r:.80} does not fit {actions.space}.") from None
+    width = actions.mask_width
+    if flat.ndim != len(batch) + 1:
         # A frame-stacking wrapper stacks the masks too, and only the latest holds.
-        is_stack = flat.shape[-1] == actions.mask_width
-        flat = flat.reshape(-1, actions.mask_width)[-1] if is_stack else flat.ravel()
-    if flat.size != actions.mask_width:
-        raise UnfitError(
+        is_stack = flat.shape[-1:] == (width,)
+        flat = flat.reshape(*batch, -1, width)[..., -1, :] if is_stack else flat.reshape(*batch, -1)
+    if flat.shape != (*batch, width):
+        raise ContractError(
             f"the action mask has {flat.size} entries, but {actions.space} needs "
-            f"{actions.mask_width}, one for each choice of each branch."
+            f"{width}, one for each choice of each branch."
         )
     if flat.dtype == bool:
         return flat
     legal = flat == 1
     if np.count_nonzero(legal) != np.count_nonzero(flat):
         odd = flat[~legal & (flat != 0)].flat[0]
-        raise UnfitError(f"the action mask holds {odd}, but may hold only 1 (legal) and 0.")
+        raise ContractError(f"the action mask holds {odd}, but may hold only 1 (legal) and 0.")
     return legal
 
 
-def _join(mask: Any, space: spaces.Space) -> np.ndarray:
+def _join(mask: Any, space: spaces.Space, batch: tuple[int, ...]) -> np.ndarray:
     if isinstance(mask, Mapping) and isinstance(space, spaces.Dict):
         parts = [
-            _join(mask[key], child)
+            _join(mask[key], child, batch)
             for key, child in space.items()
             if not all(isinstance(leaf, spaces.Box) for _, leaf in leaves(child, "action"))
         ]
     elif isinstance(mask, tuple | list) and not all(np.isscalar(part) for part in mask):
         inner = space.spaces if isinstance(space, spaces.Tuple) else [space] * len(mask)
-        parts = [
-            _join(part, child) for part, child in zip(mask, inner, strict=False) if part is not None
-        ]
+        pairs = zip(mask, inner, strict=False)
+        parts = [_join(part, child, batch) for part, child in pairs if part is not None]
     else:
-        parts = [np.asarray(mask, np.float32).ravel()]
-    return np.concatenate(parts)
+        return np.asarray(mask, np.float32).reshape(*batch, -1)
+    return np.concatenate(parts, axis=-1)
 
 
-def branches_are_open(masks: np.ndarray, actions: ActionCodec) -> np.ndarray:
-    """Return, for each row and branch of `masks`, whether it has a legal choice."""
+def branches_are_open(masks: np.ndarray, actions: "ActionCodec") -> np.ndarray:
+    """Return whether each branch has a legal choice: [..., mask_width] to [..., branches]."""
     return np.logical_or.reduceat(masks, actions.offsets, axis=-1)
 
 
-def check_open(mask: np.ndarray, actions: ActionCodec) -> None:
+def check_open(mask: np.ndarray, actions: "ActionCodec") -> None:
     is_open = branches_are_open(mask, actions)
     if not is_open.all():
         where = f" on branch {is_open.argmin()}" if len(is_open) > 1 else ""
-        raise UnfitError(
+        raise ContractError(
             f"the action mask allows no action{where}, but the episode has not ended. End the "
             "episode there, or keep one action (such as 'do nothing') legal."
         )

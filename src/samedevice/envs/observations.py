@@ -1,25 +1,30 @@
-"""Any observation space as a few flat arrays.
+"""Any observation space as a few flat arrays, and the buffer that holds the current ones.
 
 However it is nested, an observation becomes "real" (its Box and MultiBinary entries end to end,
 float32), "discrete" (its Discrete and MultiDiscrete entries, counted from 0) and one array for each
 image, which stays as it came. Everything downstream sees only these.
 """
 
+import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import spaces
 
+from samedevice.envs.base import ContractError, PolicyGroup, View
+from samedevice.envs.frames import FrameStack
+from samedevice.envs.masks import MASK, MASK_KEYS, branches_are_open, check_open, find_masks
 from samedevice.envs.spaces import Arrays, Leaf, Path, children, choices, label, leaves
 from samedevice.errors import EnvError, warn
 
+if TYPE_CHECKING:
+    from samedevice.envs.sync import AgentSlot
+
 REAL = "real"
 DISCRETE = "discrete"
-# An entry of one of these names is a mask, and no input to the network.
-MASK_KEYS = ("action_mask", "action_masks")
 
 # A Box that is not plainly an image needs sides this long to be worth convolving.
 MIN_IMAGE_SIDE = 8
@@ -28,17 +33,13 @@ FEW_VALUES = 16
 LARGEST = float(np.finfo(np.float32).max)
 
 
-class UnfitError(EnvError):
-    """An observation, reward or mask that cannot be used. The caller adds where it came from."""
+def _mismatch(problem: str) -> ContractError:
+    return ContractError(f"{problem}. Make the observation and observation_space agree.")
 
 
-def _misfit(problem: str) -> UnfitError:
-    return UnfitError(f"{problem}. Make the observation and observation_space agree.")
-
-
-def not_finite(name: str, values: Any) -> UnfitError:
+def not_finite(name: str, values: Any) -> ContractError:
     what = "NaN" if np.isnan(values).any() else "infinity"
-    return UnfitError(
+    return ContractError(
         f"{name} contains {what} (as float32). Look for a division by zero or an overflow."
     )
 
@@ -88,6 +89,7 @@ class ObservationCodec:
         if not self.images and not any(self.widths.values()):
             raise EnvError(f"the observation space {space} holds nothing to act on.")
 
+        self._expected = [(f, f.space.shape or (), f.space.dtype) for f in self.fields]
         self.is_one_vector = space.shape == (self.widths[REAL],)
         self.only_images = len(self.images) == len(self.fields)
         discrete = [choices(field.space) for field in self.fields if field.array == DISCRETE]
@@ -136,30 +138,31 @@ class ObservationCodec:
         return arrays
 
     def blank(self) -> Arrays:
-        """One row that fits the space, to stand where no agent is."""
+        """Return one row within the space's bounds, to use as padding."""
         row = self.allocate(1)
         if REAL in row:
             row[REAL] = row[REAL].clip(self._low, self._high)
         return row
 
-    def write(self, observation: Any, arrays: Arrays, row: int) -> None:
-        """Fill one row. Its values are judged by `check`, which is cheaper for many at once."""
-        for field in self.fields:
+    def write(self, observation: Any, arrays: Arrays, row: int | slice) -> None:
+        """Fill one row, or a slice of rows from a batch. `fits` then checks all values at once."""
+        batch = (len(next(iter(arrays.values()))[row]),) if type(row) is slice else ()
+        flat = (*batch, -1) if batch else -1
+        for field, shape, dtype in self._expected:
             value = observation
             try:
                 for key in field.path:
                     value = value[key]
                 value = np.asarray(value)
             except (LookupError, TypeError, ValueError):
-                raise _misfit(f"{field.name} is missing from {observation!r:.80}") from None
-            if value.shape != field.space.shape or value.dtype != field.space.dtype:
-                value = _conform(value, field)
-            if field.array == REAL:
-                arrays[REAL][row, field.columns] = value if value.ndim == 1 else value.ravel()
-            elif field.array == DISCRETE:
-                arrays[DISCRETE][row, field.columns] = value.ravel() - self._starts[field.columns]
-            else:
-                arrays[field.array][row] = value
+                raise _mismatch(f"{field.name} is missing from {observation!r:.80}") from None
+            if value.shape != batch + shape or value.dtype != dtype:
+                value = _conform(value, field, batch)
+            if field.array == DISCRETE:
+                value = value.reshape(flat) - self._starts[field.columns]
+            elif field.array == REAL and (batch or value.ndim != 1):
+                value = value.reshape(flat)
+            arrays[field.array][row, field.columns] = value
 
     def fits(self, arrays: Arrays) -> bool:
         """Whether every value of every row is within its space."""
@@ -184,11 +187,11 @@ class ObservationCodec:
         if len(real) not in self._tiled_bounds:
             low, high = (np.tile(bounds, (len(real), 1)) for bounds in (self._low, self._high))
             self._tiled_bounds[len(real)] = low, high, np.ones(real.shape, bool).tobytes()
-        low, high, yes = self._tiled_bounds[len(real)]
-        return (real >= low).tobytes() == yes == (real <= high).tobytes()
+        low, high, all_true = self._tiled_bounds[len(real)]
+        return (real >= low).tobytes() == all_true == (real <= high).tobytes()
 
     def check(self, arrays: Arrays, row: int) -> None:
-        """Raise for the value that made `fits` false. Leaving a Box's bounds is only warned of."""
+        """Raise if the row has a value that fails `fits`. Leaving a Box's bounds only warns."""
         for field in self.fields:
             values = arrays[field.array][row, field.columns]
             if not np.isfinite(values).all():
@@ -196,7 +199,7 @@ class ObservationCodec:
             if field.array == DISCRETE:
                 if (values.view(np.uint64) >= self._counts[field.columns]).any():
                     shown = (values + self._starts[field.columns]).squeeze()
-                    raise _misfit(f"{field.name} is {shown}, which is outside {field.space}")
+                    raise _mismatch(f"{field.name} is {shown}, which is outside {field.space}")
             elif field.array == REAL:
                 outside = (values < self._low[field.columns]) | (values > self._high[field.columns])
                 if outside.any():
@@ -208,6 +211,134 @@ class ObservationCodec:
                     self._bound(field, -LARGEST, LARGEST)
 
 
+class ObservationBuffer:
+    """The current observations and masks of a policy group, [N, ...], checked as they arrive."""
+
+    def __init__(
+        self,
+        group: PolicyGroup,
+        rows: int,
+        slot_at: Callable[[int], "AgentSlot"],
+        frame_stack: int,
+        *,
+        padded: bool = False,
+    ) -> None:
+        """If `padded`, a row is padding until its first observation, and again after `pad`."""
+        self._count, self._slot_at, self._masked = rows, slot_at, group.masked
+        space, self._actions = group.observation_space, slot_at(0).actions
+        self._codec = ObservationCodec(space)
+        self._padding = self._codec.blank()
+        if group.masked:
+            self._padding[MASK] = np.ones((1, self._actions.mask_width), bool)
+        self._latest = {name: row.repeat(rows, 0) for name, row in self._padding.items()}
+        self._frames = FrameStack(self._latest, frame_stack)
+        self.view = View(self._frames.arrays, np.zeros(rows, bool) if padded else None)
+        self._is_stacked, self._has_checked_keys = frame_stack > 1, False
+        is_flat = self._codec.is_one_vector and not (group.masked or padded or self._is_stacked)
+        self._shape, self._dtype = (space.shape, space.dtype) if is_flat else (None, None)
+        self._rows = list(self._latest[REAL]) if is_flat else []
+
+    def decode(self, actions: Arrays) -> list[Any]:
+        return self._actions.decode(actions, self._latest.get(MASK))
+
+    def decode_if_legal(self, actions: Arrays, rows: slice) -> list[Any] | None:
+        """A replay that has diverged may mask an action that was legal the first time."""
+        masks = self._latest[MASK][rows] if self._masked else None
+        return self._actions.decode(actions) if self._actions.allows(actions, masks) else None
+
+    def observe(
+        self, row: int, slot: "AgentSlot", *, first: bool = False, final: bool = False
+    ) -> None:
+        """Write the slot's observation, which may be the `first` or `final` of its episode."""
+        observation = slot.observation
+        # The commonest case, one vector as declared and no mask, is a plain copy.
+        if (
+            type(observation) is np.ndarray
+            and observation.shape == self._shape
+            and observation.dtype is self._dtype
+            and not (slot.mask_method or (slot.info and find_masks(None, slot.info)))
+        ):
+            self._rows[row][...] = observation
+            return
+        mask = slot.mask(final=final)
+        try:
+            self._write(observation, row)
+            if self._masked and (mask is not None or final):
+                self._latest[MASK][row] = True if mask is None else mask
+            elif self._masked or mask is not None:
+                raise ContractError(
+                    "there is an action mask at some steps and none at others. Return one from "
+                    "reset() and from every step(), or ignore masks with use_masking=False."
+                )
+        except ContractError as error:
+            raise slot.error(error) from None
+        if self._is_stacked:
+            self._frames.push(row, first=first)
+        if first and self.view.present is not None:
+            self.view.present[row] = True
+
+    def observe_batch(self, observations: Any, masks: np.ndarray | None, first: np.ndarray) -> None:
+        """Write all rows at once. A ContractError from here names no row."""
+        self._write(observations, slice(None))
+        if masks is not None:
+            self._latest[MASK][:] = masks
+        self._frames.push(slice(None), first=False)
+        self._frames.push(first, first=True)
+        if self.view.present is not None:
+            self.view.present[first] = True
+
+    def _write(self, observation: Any, row: int | slice) -> None:
+        self._codec.write(observation, self._latest, row)
+        if not self._has_checked_keys:
+            check_keys(observation, self._codec.space)
+            self._has_checked_keys = True
+
+    def observe_final(self, row: int, slot: "AgentSlot", *, terminated: bool) -> Arrays | None:
+        """Check an episode's final observation, and return it if the episode was truncated."""
+        self.observe(row, slot, final=True)
+        if not self._codec.fits(self._latest):
+            self._check_row(row)
+        return None if terminated else self.final_observation(row)
+
+    def final_observation(self, row: int) -> Arrays:
+        final = {name: array[row].copy() for name, array in self.view.observations.items()}
+        if self._masked:  # where no choice is legal, bootstrap over all of them
+            is_open = branches_are_open(final[MASK], self._actions)
+            final[MASK] |= np.repeat(~is_open, self._actions.branches)
+        return final
+
+    def pad(self, rows: int | slice | np.ndarray) -> None:
+        assert self.view.present is not None
+        self.view.present[rows] = False
+        for name, padding in self._padding.items():
+            self._latest[name][rows] = padding[0]
+        self._frames.push(rows, first=True)
+
+    def check(self, *, masks: bool = True) -> None:
+        """Check all rows at once, and search them one by one only if that fails."""
+        if not self._codec.fits(self._latest):
+            for row in range(self._count):
+                self._check_row(row)
+        if self._masked and masks:
+            is_open = branches_are_open(self._latest[MASK], self._actions)
+            if not is_open.all():
+                row = int(is_open.all(axis=1).argmin())
+                try:
+                    check_open(self._latest[MASK][row], self._actions)
+                except ContractError as error:
+                    raise self._slot_at(row).error(error) from None
+
+    def _check_row(self, row: int) -> None:
+        try:
+            self._codec.check(self._latest, row)
+        except ContractError as error:
+            raise self._slot_at(row).error(error) from None
+
+    def digest(self, rows: slice) -> str:
+        arrays = self.view.observations.values()
+        return hashlib.sha256(b"".join(array[rows].tobytes() for array in arrays)).hexdigest()
+
+
 def check_keys(observation: Any, space: spaces.Space, path: Path = ()) -> None:
     """Refuse entries that the space does not declare: the agent would never see them."""
     if isinstance(space, spaces.Dict) and isinstance(observation, Mapping):
@@ -217,25 +348,26 @@ def check_keys(observation: Any, space: spaces.Space, path: Path = ()) -> None:
     else:
         return
     if extra:
-        raise _misfit(f"{label('observation', (*path, extra[0]))} is not in the space")
+        raise _mismatch(f"{label('observation', (*path, extra[0]))} is not in the space")
     for key, child in children(space):
         if isinstance(child, spaces.Dict | spaces.Tuple):
             check_keys(observation[key], child, (*path, key))
 
 
-def _conform(value: np.ndarray, field: Field) -> np.ndarray:
+def _conform(value: np.ndarray, field: Field, batch: tuple[int, ...]) -> np.ndarray:
     """Accept another dtype where no information is lost, and a scalar for one number."""
     space, shape = field.space, field.space.shape or ()
     if value.dtype.kind not in "biuf":
-        raise _misfit(f"{field.name} is {value.tolist()!r:.80}, but its space is {space}")
-    if value.shape != shape and not value.size == math.prod(shape) == 1:
-        raise _misfit(f"{field.name} has shape {value.shape}, but its space has shape {shape}")
+        raise _mismatch(f"{field.name} is {value.tolist()!r:.80}, but its space is {space}")
+    is_scalar = math.prod(shape) == 1 and value.size == math.prod(batch)
+    if value.shape != batch + shape and not is_scalar:
+        raise _mismatch(f"{field.name} has shape {value.shape}, but its space has shape {shape}")
     is_bytes = field.array not in (REAL, DISCRETE) and space.dtype == np.uint8
     if field.array == DISCRETE or is_bytes:
         if not np.isfinite(value).all():
             raise not_finite(field.name, value)
         whole = value.astype(np.uint8 if is_bytes else np.int64)
         if (whole != value).any():
-            raise _misfit(f"{field.name} holds {value[whole != value][0]}, outside {space}")
+            raise _mismatch(f"{field.name} holds {value[whole != value][0]}, outside {space}")
         value = whole
-    return value.reshape(shape)
+    return value.reshape(batch + shape)

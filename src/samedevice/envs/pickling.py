@@ -8,8 +8,8 @@ import pickle
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
@@ -32,9 +32,14 @@ class CloudpickleWrapper(Generic[Content]):
 
     @classmethod
     def of(cls, what: str, content: Content, *, abroad: bool = False) -> Self:
-        """For a process `abroad`, on another machine, the user's own modules go along whole."""
+        """If `abroad` (for another machine), the user's own modules are pickled by value."""
+        registered = cloudpickle.list_registry_pickle_by_value()
         try:
-            with _users_modules_by_value(abroad):
+            with ExitStack() as undo:
+                for name, module in list(sys.modules.items()) if abroad else ():
+                    if name not in registered and is_users_module(name, module):
+                        cloudpickle.register_pickle_by_value(module)
+                        undo.callback(cloudpickle.unregister_pickle_by_value, module)
                 data = cloudpickle.dumps(content)
         except Exception as error:  # pickling runs arbitrary code
             raise EnvError(
@@ -60,23 +65,6 @@ class CloudpickleWrapper(Generic[Content]):
             ) from None
 
 
-@contextmanager
-def _users_modules_by_value(abroad: bool) -> Iterator[None]:
-    already = cloudpickle.list_registry_pickle_by_value()
-    modules = [
-        module
-        for name, module in list(sys.modules.items())
-        if abroad and name not in already and is_users_module(name, module)
-    ]
-    for module in modules:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        yield
-    finally:
-        for module in modules:
-            cloudpickle.unregister_pickle_by_value(module)
-
-
 class Reply(NamedTuple):
     """How a call in another process went."""
 
@@ -94,7 +82,7 @@ class Reply(NamedTuple):
 
 
 class Replier:
-    """Takes over a helper process's warnings, so that the user sees each once, and in order."""
+    """Runs calls in a child process. Its warnings go to the parent, to show once and in order."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -114,11 +102,11 @@ class Replier:
         try:
             value = work(*arguments)
         except Exception as raised:
-            error = self._packed(raised)
-        said, self._warnings = self._warnings, []
-        return Reply(value, error, said)
+            error = self._pickled(raised)
+        caught, self._warnings = self._warnings, []
+        return Reply(value, error, caught)
 
-    def _packed(self, error: Exception) -> bytes:
+    def _pickled(self, error: Exception) -> bytes:
         trace = f"In {self._name}:\n{''.join(traceback.format_exception(error))}".rstrip()
         if not isinstance(error, SamedeviceError):
             error.add_note(trace)

@@ -69,6 +69,13 @@ def assemble(space: spaces.Space, values: Mapping[Path, Any], path: Path = ()) -
     return values[path]
 
 
+def take_row(batch: Any, row: int) -> Any:
+    """Index the first axis of every leaf of a nested value."""
+    if isinstance(batch, Mapping):
+        return {key: take_row(part, row) for key, part in batch.items()}
+    return tuple(take_row(part, row) for part in batch) if isinstance(batch, tuple) else batch[row]
+
+
 def replace_leaves(
     space: spaces.Space, replace: Callable[[Path], spaces.Space | None], path: Path = ()
 ) -> Any:

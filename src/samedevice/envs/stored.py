@@ -1,4 +1,4 @@
-"""An environment as a run records it, and how it is made again without a stranger's code."""
+"""An environment as a run records it, and making it again without running untrusted code."""
 
 import math
 import re
@@ -55,9 +55,9 @@ class StoredEnv(BaseModel):
         *,
         trust_code: bool,
     ) -> EnvFactory:
-        """As `EnvRecipe.amended`, but a stored part that is code needs trust."""
-        at_stake = self.kwargs != {} and kwargs is None, self.wrappers != [] and wrappers is None
-        if not inherits(env, self.name, *at_stake):
+        """As `EnvFactory.amended`, but a stored part that is code needs trust."""
+        would_lose = self.kwargs != {} and kwargs is None, self.wrappers != [] and wrappers is None
+        if not inherits(env, self.name, *would_lose):
             return EnvFactory(env, kwargs or {}, wrappers or ())
 
         def stored(option: str, value: Any, is_code: bool) -> Any:

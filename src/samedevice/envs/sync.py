@@ -1,109 +1,327 @@
-"""Copies of a Gymnasium environment, stepped together in a plain loop.
+"""Stepping sub-environments one by one in this process, with every result checked.
 
 Gymnasium's vector environments are slower at this size, and their default autoreset adds steps
-that are no transitions. Here a copy resets within the step that ends its episode.
+that are not transitions. Here a sub-environment resets within the step that ends its episode.
 """
 
 import random
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence, Sized
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
 
 from samedevice.config import Options
-from samedevice.envs.actions import CHOICES
-from samedevice.envs.base import EnvSpec, EpisodeEnd, PolicyGroup, SubEnv
-from samedevice.envs.checked import CheckedEnv
+from samedevice.envs import masks
+from samedevice.envs.actions import CHOICES, ActionCodec
+from samedevice.envs.base import ContractError, EnvSpec, EpisodeEnd, PolicyGroup, SubEnv, View
+from samedevice.envs.episodes import Episode, info_numbers
 from samedevice.envs.factory import EnvFactory
-from samedevice.envs.masks import layers, warn_of_doubtful_masks
+from samedevice.envs.observations import LARGEST, ObservationBuffer, not_finite
 from samedevice.envs.spaces import Arrays
-from samedevice.envs.table import ObservationBuffer
-from samedevice.envs.tape import EpisodeLog, TapedGroup
+from samedevice.errors import EnvError
 
 ADDED_BY_MAKE = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing)
 
 
-class SyncVectorEnv(TapedGroup):
-    def __init__(
-        self,
-        factory: EnvFactory,
-        envs: Sequence[gym.Env],
-        copies: Sequence[SubEnv],
-        options: Options,
-    ) -> None:
-        name = factory.name_for(envs[0])
-        self._players = self._envs = [
-            CheckedEnv(env, copy.name(name), use_masking=options.use_masking)
-            for env, copy in zip(envs, copies, strict=True)
-        ]
-        super().__init__(factory, copies, options)
-        self._tapes = [self._reset(row, reseed=True) for row in range(len(envs))]
+class EpisodeStats:
+    """The return, length and info statistics of an episode in progress."""
 
-        first = self._envs[0]
-        kind = PolicyGroup(
-            first.env.observation_space, first.env.action_space, first.mask() is not None
-        )
+    def __init__(self) -> None:
+        self.total_reward, self.length = 0.0, 0
+        self._info: dict[str, tuple[float, float, int]] = {}  # last value, sum and count
+
+    def add_info(self, info: Any) -> None:
+        for key, value in info_numbers(info):
+            _, total, count = self._info.get(key, (0.0, 0.0, 0))
+            self._info[key] = value, total + value, count + 1
+
+    def episode(self) -> Episode:
+        last = {key: value for key, (value, _, _) in self._info.items()}
+        mean = {key: total / count for key, (_, total, count) in self._info.items()}
+        return Episode(self.total_reward, self.length, last, mean)
+
+
+class AgentSlot:
+    """One agent of one sub-environment: its latest observation and info, and its episode."""
+
+    def __init__(self, actions: ActionCodec, name: str, *, use_masking: bool) -> None:
+        self.actions, self.name = actions, name
+        self.use_masking = use_masking and bool(actions.branches)
+        self.observation: Any = None
+        self.info: Any = None
+        self.stats, self.episodes = EpisodeStats(), 0
+        self.mask_method: Callable[[], Any] | None = None
+        self._reads_inner_masks = True
+
+    def checked_reward(self, reward: Any) -> float:
+        try:
+            number = float(np.asarray(reward).item())
+        except (TypeError, ValueError):
+            raise self.error(f"the reward must be one number, but is {reward!r:.80}.") from None
+        if not -LARGEST <= number <= LARGEST:
+            raise self.error(not_finite("the reward", number))
+        return number
+
+    def mask(self, *, final: bool = False) -> np.ndarray | None:
+        """Return the action mask, [mask_width], if any. A `final` observation's may be empty."""
+        if not self.use_masking:
+            return None
+        found = masks.find_masks(self.observation, self.info) if self._reads_inner_masks else []
+        if self.mask_method and (returned := self.mask_method()) is not None:
+            found.append(returned)
+        if final:
+            found = [mask for mask in found if not isinstance(mask, Sized) or len(mask)]
+        try:
+            return masks.combine_masks(found, self.actions) if found else None
+        except ContractError as error:
+            raise self.error(error) from None
+
+    def error(self, problem: str | EnvError) -> EnvError:
+        """Return an error that names the sub-environment, step and episode."""
+        step = f"step {self.stats.length}" if self.stats.length else "the reset (step 0)"
+        return EnvError(f"{self.name}, at {step} of episode {self.episodes}: {problem}")
+
+
+class CheckedEnv(AgentSlot):
+    """Holds an environment to Gymnasium's contract. Its own exceptions pass through untouched."""
+
+    def __init__(self, env: gym.Env, name: str, *, use_masking: bool) -> None:
+        super().__init__(ActionCodec(env.action_space), name, use_masking=use_masking)
+        self.env, self._is_new = env, True
+        self._reads_inner_masks = not (masks.changes_actions(env) and masks.has_wrapper_mask(env))
+        if self.use_masking:
+            masks.expose_hidden_mask(env)
+
+    def reset(self, seed: int | None = None) -> None:
+        self.stats, self.episodes = EpisodeStats(), self.episodes + 1
+        result = self.env.reset(seed=seed)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise self.error("reset() must return (observation, info), with a dict as info.")
+        self.observation, self.info = result
+        if self._is_new:  # an environment may set `action_masks` only in its reset
+            self._is_new, self.mask_method = False, masks.mask_method(self.env)
+
+    def step(self, action: Any) -> tuple[float, bool, bool]:
+        """Return (reward, terminated, truncated)."""
+        result, stats = self.env.step(action), self.stats
+        stats.length += 1
+        try:
+            self.observation, reward, terminated, truncated, self.info = result
+            if type(reward) is not float:
+                reward = float(np.asarray(reward).item())
+            if self.info:
+                stats.add_info(self.info)
+            terminated, truncated = bool(terminated), bool(truncated)
+        except (TypeError, ValueError, AttributeError):
+            raise self.error(
+                "step() must return (observation, reward, terminated, truncated, info), with one "
+                f"number as reward and a dict as info, but returned {result!r:.200}."
+            ) from None
+        if not -LARGEST <= reward <= LARGEST:
+            raise self.error(not_finite("the reward", reward))
+        stats.total_reward += reward
+        return reward, terminated, truncated
+
+
+@dataclass
+class EpisodeLog:
+    """The seed and actions of an episode in progress, which rebuild it with no pickle."""
+
+    seed: int | None
+    generator: dict[str, Any] | None = None
+    """The state of `np_random` before a reset that had no seed."""
+    steps: list[tuple[Arrays, int]] | None = field(default_factory=list)
+    """Each step's actions, [N, ...], and this episode's row. None once too long to replay."""
+
+    def record(self, actions: Arrays, row: int, limit: int) -> None:
+        if self.steps is not None:
+            self.steps.append((actions, row))
+            if len(self.steps) > limit:
+                self.steps = None
+
+    def actions(self) -> Iterator[Arrays]:
+        """Yield each step's actions, [1, ...]."""
+        for actions, row in self.steps or ():
+            yield {name: array[row : row + 1] for name, array in actions.items()}
+
+    def state(self) -> dict[str, Any]:
+        steps = list(self.actions())
+        joined = {name: np.concatenate([s[name] for s in steps]) for name in (steps or [{}])[0]}
+        actions = None if self.steps is None else joined
+        return {"seed": self.seed, "generator": self.generator, "actions": actions}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        actions = state["actions"]
+        length = max(map(len, (actions or {}).values()), default=0)
+        steps = None if actions is None else [(actions, row) for row in range(length)]
+        return cls(state["seed"], state["generator"], steps)
+
+
+class ReplayableVecEnv(ABC):
+    """Sub-environments that a resume rebuilds by replaying their episode logs."""
+
+    checked_type: type
+    spec: EnvSpec
+    views: list[View]
+    _buffers: list[ObservationBuffer]
+
+    def __init__(
+        self, factory: EnvFactory, envs: Sequence[Any], sub_envs: Sequence[SubEnv], options: Options
+    ) -> None:
+        self._factory, self._sub_envs, self._options = factory, sub_envs, options
+        self._name = factory.name_for(envs[0])
+        self._envs = [
+            self.checked_type(env, sub_env.name(self._name), use_masking=options.use_masking)
+            for env, sub_env in zip(envs, sub_envs, strict=True)
+        ]
+        self._logs = [self._reset(index) for index in range(len(envs))]
+        self.spec, self._buffers = self._inspect()
+        self.views = [buffer.view for buffer in self._buffers]
+        for index in range(len(envs)):
+            self._observe_reset(index)
+        self._check()
+
+    @abstractmethod
+    def _inspect(self) -> tuple[EnvSpec, list[ObservationBuffer]]:
+        """After the first reset, find the policy groups and make a buffer for each."""
+
+    @abstractmethod
+    def _reset(self, index: int) -> EpisodeLog:
+        """Reset a sub-environment with its next seed, and return the new episode's log."""
+
+    @abstractmethod
+    def _observe_reset(self, index: int) -> None:
+        """Write a sub-environment's first observations into the buffers."""
+
+    @abstractmethod
+    def _replay(self, index: int, log: EpisodeLog) -> bool:
+        """Return whether the log could be replayed to its end."""
+
+    def set_options(self, options: Options) -> None:
+        self._options = options
+
+    def restart(self) -> None:
+        for index in range(len(self._envs)):
+            self._restart(index)
+        self._check()
+
+    def close(self) -> None:
+        for checked in self._envs:
+            self._factory.close(checked.env)
+
+    def state(self) -> list[dict[str, Any]]:
+        return [
+            {"tape": log.state(), "episodes": env.episodes, "outcome": self._outcome(index)}
+            for index, (log, env) in enumerate(zip(self._logs, self._envs, strict=True))
+        ]
+
+    def restore(self, state: list[dict[str, Any]]) -> list[bool]:
+        options, rebuilt = self._options, []
+        for index, (env, saved) in enumerate(zip(self._envs, state, strict=True)):
+            env.episodes = saved["episodes"] - 1
+            log = self._logs[index] = EpisodeLog.from_state(saved["tape"])
+            rebuilt.append(
+                options.env_replay != "off"
+                and log.steps is not None
+                and len(log.steps) <= options.env_replay_limit
+                and self._replay(index, log)
+                and self._outcome(index) == saved["outcome"]
+            )
+            if not rebuilt[-1]:
+                env.episodes = saved["episodes"]
+                self._restart(index)
+        self._check()
+        return rebuilt
+
+    def _restart(self, index: int) -> None:
+        self._logs[index] = self._reset(index)
+        self._observe_reset(index)
+
+    def _outcome(self, index: int) -> list[Any]:
+        """The return so far and a hash of the observations, which a replay has to reproduce."""
+        hashes = [b.digest(self._rows(group, index)) for group, b in enumerate(self._buffers)]
+        return [self._envs[index].stats.total_reward, *hashes]
+
+    def _rows(self, group: int, index: int) -> slice:
+        slots = self.spec.groups[group].slots
+        return slice(index * slots, (index + 1) * slots)
+
+    def _check(self) -> None:
+        for buffer in self._buffers:
+            buffer.check()
+
+
+class SyncVectorEnv(ReplayableVecEnv):
+    """Gymnasium environments: one policy group, with a row for each sub-environment."""
+
+    checked_type = CheckedEnv
+
+    def _inspect(self) -> tuple[EnvSpec, list[ObservationBuffer]]:
+        first, count = self._envs[0], len(self._envs)
+        env, masked = first.env, first.mask() is not None
         if first.use_masking:
-            warn_of_doubtful_masks(first.env, first.observation, first.info, found=kind.masked)
-        self.spec = EnvSpec(
-            name, len(envs), (kind,), has_hidden_generator=_has_hidden_generator(first.env)
-        )
-        inside = [each for each in layers(first.env) if type(each) not in ADDED_BY_MAKE]
-        # Gymnasium's own check a Python int faster. Others may count on a NumPy one's methods.
-        self._takes_ints = (
-            first.actions.is_one_choice
-            and not kind.masked
-            and all(type(each).__module__.startswith("gymnasium.envs.") for each in inside)
-        )
-        self._table = ObservationBuffer(kind, self._envs, options.frame_stack)
-        self._tables, self.views = [self._table], [self._table.view]
-        for row in range(len(envs)):
-            self._table.observe(row, first=True)
-        self._table.check()
+            masks.warn_of_doubtful_masks(env, first.observation, first.info, found=masked)
+        inner = [type(layer) for layer in masks.layers(env) if type(layer) not in ADDED_BY_MAKE]
+        # Gymnasium's own environments check a Python int faster. Others may need NumPy's methods.
+        is_builtin = all(layer.__module__.startswith("gymnasium.envs.") for layer in inner)
+        self._takes_ints = first.actions.is_one_choice and is_builtin and not masked
+        group = PolicyGroup(env.observation_space, env.action_space, masked)
+        spec = EnvSpec(self._name, count, (group,), has_hidden_generator=_has_hidden_generator(env))
+        buffer = ObservationBuffer(group, count, self._envs.__getitem__, self._options.frame_stack)
+        return spec, [buffer]
 
     def step(self, actions: Sequence[Arrays], rewards: Sequence[np.ndarray]) -> list[EpisodeEnd]:
-        table, (chosen,), (earned,), endings = self._table, actions, rewards, []
+        (buffer,), (chosen,), (reward,), ends = self._buffers, actions, rewards, []
         limit = self._options.env_replay_limit
-        decoded = chosen[CHOICES].ravel().tolist() if self._takes_ints else table.decode(chosen)
+        decoded = chosen[CHOICES].ravel().tolist() if self._takes_ints else buffer.decode(chosen)
         for row, action in enumerate(decoded):
             env = self._envs[row]
-            earned[row], terminated, truncated = env.step(action)
+            reward[row], terminated, truncated = env.step(action)
             if terminated or truncated:
-                last = table.observe_last(row, terminated=terminated)
-                endings.append(EpisodeEnd(0, row, last, env.tally.episode()))
-                self._tapes[row] = self._reset(row, reseed=False)
-                table.observe(row, first=True)
+                final = buffer.observe_final(row, env, terminated=terminated)
+                ends.append(EpisodeEnd(0, row, final, env.stats.episode()))
+                self._logs[row] = self._reset(row, reseed=self._options.env_replay == "seed")
+                buffer.observe(row, env, first=True)
             else:
-                self._tapes[row].record(chosen, row, limit)
-                table.observe(row)
-        table.check()
-        return endings
+                self._logs[row].record(chosen, row, limit)
+                buffer.observe(row, env)
+        buffer.check()
+        return ends
 
-    def _reset(self, row: int, *, reseed: bool) -> EpisodeLog:
-        env = self._envs[row]
-        reseed = reseed or self._options.env_replay == "seed"
-        tape = EpisodeLog.begin(env.env, self._copies[row].seed(env.episodes) if reseed else None)
-        env.reset(tape.seed)
-        return tape
+    def _reset(self, index: int, *, reseed: bool = True) -> EpisodeLog:
+        env = self._envs[index]
+        log = EpisodeLog(self._sub_envs[index].seed(env.episodes) if reseed else None)
+        if not reseed and (generator := _bit_generator(env.env)):
+            log.generator = dict(generator.state)
+        env.reset(log.seed)
+        return log
 
-    def _restart(self, copy: int) -> None:
-        self._tapes[copy] = self._reset(copy, reseed=True)
-        self._table.observe(copy, first=True)
+    def _observe_reset(self, index: int) -> None:
+        self._buffers[0].observe(index, self._envs[index], first=True)
 
-    def _replay(self, copy: int, tape: EpisodeLog) -> bool:
-        env, table = self._envs[copy], self._table
-        tape.rewind(env.env)
-        env.reset(tape.seed)
-        table.observe(copy, first=True)
-        for actions in tape.actions():
-            legal = table.decode_if_legal(actions, slice(copy, copy + 1))
+    def _replay(self, index: int, log: EpisodeLog) -> bool:
+        env, buffer = self._envs[index], self._buffers[0]
+        if log.generator is not None and (generator := _bit_generator(env.env)):
+            generator.state = log.generator
+        env.reset(log.seed)
+        self._observe_reset(index)
+        for actions in log.actions():
+            legal = buffer.decode_if_legal(actions, self._rows(0, index))
             if legal is None or any(env.step(legal[0])[1:]):
                 return False
-            table.observe(copy)
+            buffer.observe(index, env)
         return True
 
 
+def _bit_generator(env: gym.Env) -> np.random.BitGenerator | None:
+    # Some environments put a legacy RandomState there.
+    return getattr(env.unwrapped.np_random, "bit_generator", None)
+
+
 def _has_hidden_generator(env: gym.Env) -> bool:
-    core = env.unwrapped
-    groups = random.Random, np.random.RandomState, np.random.Generator
-    return any(isinstance(v, groups) and v is not core.np_random for v in vars(core).values())
+    core, types = env.unwrapped, (random.Random, np.random.RandomState, np.random.Generator)
+    return any(isinstance(v, types) and v is not core.np_random for v in vars(core).values())

@@ -1,4 +1,4 @@
-"""PettingZoo's parallel environments, with a row for each agent that can ever be present."""
+"""PettingZoo's parallel environments, with an agent slot for each of `possible_agents`."""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
@@ -6,52 +6,48 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from samedevice.config import Options
-from samedevice.envs.base import EnvSpec, EpisodeEnd, PolicyGroup, SubEnv
-from samedevice.envs.checked import AgentSlot
-from samedevice.envs.episodes import Tally, team_info
-from samedevice.envs.factory import EnvFactory
+from samedevice.envs.actions import ActionCodec
+from samedevice.envs.base import EnvSpec, EpisodeEnd, PolicyGroup
+from samedevice.envs.episodes import info_numbers, mean_info
 from samedevice.envs.masks import declares_mask
+from samedevice.envs.observations import ObservationBuffer
 from samedevice.envs.spaces import Arrays
-from samedevice.envs.table import ObservationBuffer
-from samedevice.envs.tape import EpisodeLog, TapedGroup
+from samedevice.envs.sync import AgentSlot, EpisodeLog, EpisodeStats, ReplayableVecEnv
 from samedevice.errors import EnvError
 
 
-class Turn(NamedTuple):
-    """What became of an agent that acted."""
-
+class AgentStep(NamedTuple):
     reward: float
     terminated: bool
     truncated: bool
 
 
 class CheckedTeam:
-    """Steps one environment. The tally is the team's: each step's mean reward of those present."""
+    """Holds an environment to PettingZoo's contract. A step's reward is the mean over agents."""
 
     def __init__(self, env: Any, name: str, *, use_masking: bool) -> None:
         self.env, self.name = env, name
-        self.slots = {
-            agent: AgentSlot(env.action_space(agent), f"{agent} in {name}", use_masking=use_masking)
-            for agent in env.possible_agents
-        }
+        self.slots: dict[Any, AgentSlot] = {}
+        for agent in env.possible_agents:
+            actions = ActionCodec(env.action_space(agent))
+            self.slots[agent] = AgentSlot(actions, f"{agent} in {name}", use_masking=use_masking)
         self.present: list[Any] = []
-        self.tally, self.episodes = Tally(), 0
+        self.stats, self.episodes = EpisodeStats(), 0
         self._observations: Mapping[Any, Any] = {}
         self._infos: Mapping[Any, Any] = {}
 
     def reset(self, seed: int) -> None:
-        self.tally, self.episodes = Tally(), self.episodes + 1
-        for seat in self.slots.values():
-            seat.tally, seat.episodes = self.tally, self.episodes
+        self.stats, self.episodes = EpisodeStats(), self.episodes + 1
+        for slot in self.slots.values():
+            slot.stats, slot.episodes = self.stats, self.episodes
         result = self.env.reset(seed=seed)
         self._observations, self._infos = self._dicts(result, "reset()", "observations, infos")
         self.present = list(self.env.agents)
         if not self.present:
             raise EnvError(f"{self.name} has no agents after reset(). Fill `agents` there.")
-        self._show(self.present)
+        self._fill_slots(self.present)
 
-    def step(self, actions: Mapping[Any, Any]) -> dict[Any, Turn]:
+    def step(self, actions: Mapping[Any, Any]) -> dict[Any, AgentStep]:
         """Take an action for each agent in `present`, which is empty once the episode is over."""
         acted, expected = self.present, "observations, rewards, terminations, truncations, infos"
         result = self._dicts(self.env.step(actions), "step()", expected)
@@ -62,27 +58,27 @@ class CheckedTeam:
 
         is_over = all(map(is_done, self.env.agents))
         self.present = [] if is_over else list(self.env.agents)
-        staying, turns = set(self.present), {}
-        self.tally.length += 1  # so that a fault names this step
+        staying, steps = set(self.present), {}
+        self.stats.length += 1
         for agent in acted:
             reward = self.slots[agent].checked_reward(rewards.get(agent, 0.0))
-            is_cut = bool(truncations.get(agent)) and not terminations.get(agent)
+            truncated = bool(truncations.get(agent)) and not terminations.get(agent)
             has_left = is_done(agent) or agent not in staying
-            turns[agent] = Turn(reward, has_left and not is_cut, is_cut)
-        self._show([*self.present, *(agent for agent, turn in turns.items() if turn.truncated)])
-        self.tally.length -= 1
-        info = team_info([self._infos.get(agent) for agent in acted])
-        self.tally.add(fmean(turn.reward for turn in turns.values()), info)
-        return turns
+            steps[agent] = AgentStep(reward, has_left and not truncated, truncated)
+        self._fill_slots([*self.present, *(agent for agent in acted if steps[agent].truncated)])
+        self.stats.total_reward += fmean(step.reward for step in steps.values())
+        infos = [info for info in map(self._infos.get, acted) if isinstance(info, Mapping)]
+        self.stats.add_info(mean_info([dict(info_numbers(info)) for info in infos]))
+        return steps
 
-    def _show(self, agents: Sequence[Any]) -> None:
+    def _fill_slots(self, agents: Sequence[Any]) -> None:
         for agent in agents:
             if agent not in self.slots:
                 raise EnvError(f"{self.name} has the agent {agent!r}, but not in possible_agents.")
-            seat = self.slots[agent]
+            slot = self.slots[agent]
             if agent not in self._observations:
-                raise seat.fault("the agent is present, but was given no observation.")
-            seat.observation, seat.info = self._observations[agent], self._infos.get(agent)
+                raise slot.error("the agent is present, but was given no observation.")
+            slot.observation, slot.info = self._observations[agent], self._infos.get(agent)
 
     def _dicts(self, result: Any, call: str, expected: str) -> tuple[Mapping[Any, Any], ...]:
         fits = isinstance(result, tuple) and len(result) == len(expected.split())
@@ -94,141 +90,112 @@ class CheckedTeam:
         return result
 
 
-def kinds_of_agents(env: Any) -> list[list[Any]]:
-    """Sort the possible agents into those with equal spaces."""
-    groups: list[tuple[tuple[Any, Any], list[Any]]] = []
-    for agent in env.possible_agents:
-        own = env.observation_space(agent), env.action_space(agent)
-        if not any(own == spaces for spaces, _ in groups):
-            groups.append((own, []))
-        next(agents for spaces, agents in groups if spaces == own).append(agent)
-    return [agents for _, agents in groups]
-
-
-class TeamGroup(TapedGroup):
+class TeamVecEnv(ReplayableVecEnv):
     """Every reset gets a seed, because PettingZoo has no generator in a standard place."""
 
-    def __init__(
-        self, factory: EnvFactory, envs: Sequence[Any], copies: Sequence[SubEnv], options: Options
-    ) -> None:
-        name = factory.name_for(envs[0])
-        self._players = self._teams = [
-            CheckedTeam(env, copy.name(name), use_masking=options.use_masking)
-            for env, copy in zip(envs, copies, strict=True)
-        ]
-        super().__init__(factory, copies, options)
-        for team, copy in zip(self._teams, copies, strict=True):
-            team.reset(copy.first_seed)
-        self._tapes = [EpisodeLog(copy.first_seed, None) for copy in copies]
+    checked_type = CheckedTeam
 
-        by_kind = kinds_of_agents(envs[0])
-        self.spec = EnvSpec(name, len(envs), tuple(map(self._describe, by_kind)))
-        self._places = {
-            agent: (kind, seat, len(agents))
-            for kind, agents in enumerate(by_kind)
-            for seat, agent in enumerate(agents)
-        }
-        self._tables = [
-            ObservationBuffer(
-                kind,
-                [team.slots[agent] for team in self._teams for agent in agents],
-                options.frame_stack,
-                has_gaps=True,
+    def _inspect(self) -> tuple[EnvSpec, list[ObservationBuffer]]:
+        env = self._envs[0].env
+        spaces = {a: (env.observation_space(a), env.action_space(a)) for a in env.possible_agents}
+        # Agents with equal spaces form a policy group. Spaces cannot be hashed.
+        by_first: dict[int, list[Any]] = {}
+        for agent, own in spaces.items():
+            by_first.setdefault([*spaces.values()].index(own), []).append(agent)
+        self._positions: dict[Any, tuple[int, int]] = {}  # each agent's policy group and slot
+        groups, buffers, depth = [], [], self._options.frame_stack
+        for number, agents in enumerate(by_first.values()):
+            self._positions |= {agent: (number, slot) for slot, agent in enumerate(agents)}
+            group = PolicyGroup(*spaces[agents[0]], self._is_masked(agents), (*map(str, agents),))
+            slots = [team.slots[agent] for team in self._envs for agent in agents]
+            groups.append(group)
+            buffers.append(
+                ObservationBuffer(group, len(slots), slots.__getitem__, depth, padded=True)
             )
-            for kind, agents in zip(self.spec.groups, by_kind, strict=True)
-        ]
-        self.views = [table.view for table in self._tables]
-        for number in range(len(envs)):
-            self._seat_afresh(number)
-        self._check()
+        return EnvSpec(self._name, len(self._envs), tuple(groups)), buffers
 
-    def _describe(self, agents: list[Any]) -> PolicyGroup:
-        team = self._teams[0]
-        space, seat = team.env.observation_space(agents[0]), team.slots[agents[0]]
-        # A kind that joins later is taken to be masked as the others are.
-        judged = [agent for agent in agents if agent in team.present] or team.present
-        is_masked = declares_mask(space) or any(team.slots[a].mask() is not None for a in judged)
-        names = tuple(map(str, agents))
-        return PolicyGroup(space, seat.actions.space, seat.use_masking and is_masked, names)
+    def _is_masked(self, agents: list[Any]) -> bool:
+        team = self._envs[0]
+        # A policy group that joins later is taken to be masked if the others are.
+        present = [agent for agent in agents if agent in team.present] or team.present
+        declared = declares_mask(team.env.observation_space(agents[0]))
+        is_masked = declared or any(team.slots[agent].mask() is not None for agent in present)
+        return team.slots[agents[0]].use_masking and is_masked
 
-    def _place(self, copy: int, agent: Any) -> tuple[int, int]:
-        kind, seat, slots = self._places[agent]
-        return kind, copy * slots + seat
+    def _locate(self, index: int, agent: Any) -> tuple[int, int]:
+        """Return the policy group and row of an agent of sub-environment `index`."""
+        group, slot = self._positions[agent]
+        return group, index * self.spec.groups[group].slots + slot
 
     def step(self, actions: Sequence[Arrays], rewards: Sequence[np.ndarray]) -> list[EpisodeEnd]:
-        decoded = [table.decode(each) for table, each in zip(self._tables, actions, strict=True)]
-        by_copy = {
-            f"{kind}/{name}": array.reshape(len(self._teams), -1, array.shape[1])
-            for kind, arrays in enumerate(actions)
+        decoded = [buffer.decode(own) for buffer, own in zip(self._buffers, actions, strict=True)]
+        logged = {  # [sub-environments, slots, width]
+            f"{group}/{name}": array.reshape(len(self._envs), -1, array.shape[1])
+            for group, arrays in enumerate(actions)
             for name, array in arrays.items()
         }
         for array in rewards:
             array[:] = 0
-        endings = []
-        for copy, team in enumerate(self._teams):
-            places = {agent: self._place(copy, agent) for agent in team.present}
-            turns = team.step({agent: decoded[kind][row] for agent, (kind, row) in places.items()})
-            for agent, (kind, row) in places.items():
-                rewards[kind][row] = turns[agent].reward
-            endings += self._follow(copy, turns)
+        ends = []
+        for index, team in enumerate(self._envs):
+            rows = {agent: self._locate(index, agent) for agent in team.present}
+            steps = team.step({agent: decoded[group][row] for agent, (group, row) in rows.items()})
+            for agent, (group, row) in rows.items():
+                rewards[group][row] = steps[agent].reward
+            ends += self._observe(index, steps)
             if team.present:
-                self._tapes[copy].record(by_copy, copy, self._options.env_replay_limit)
+                self._logs[index].record(logged, index, self._options.env_replay_limit)
             else:
-                endings[-1] = endings[-1]._replace(episode=team.tally.episode())
-                self._restart(copy)
+                ends[-1] = ends[-1]._replace(episode=team.stats.episode())
+                self._restart(index)
         self._check()
-        return endings
+        return ends
 
-    def _follow(self, copy: int, turns: Mapping[Any, Turn]) -> list[EpisodeEnd]:
-        """Bring the tables up to date with a step, and return who has left."""
-        endings, stayed = [], set()
-        # In the order of the rows, which is how a batch lists its last observations.
-        for agent in sorted(turns, key=self._places.__getitem__):
-            turn, (kind, row) = turns[agent], self._place(copy, agent)
-            table = self._tables[kind]
-            if turn.terminated or turn.truncated:
-                last = table.observe_last(row, terminated=False) if turn.truncated else None
-                endings.append(EpisodeEnd(kind, row, last, None))
-                table.vacate(row)
+    def _observe(self, index: int, steps: Mapping[Any, AgentStep]) -> list[EpisodeEnd]:
+        """Write a step's observations into the buffers, and return the agents that have left."""
+        team, ends, stayed = self._envs[index], [], set()
+        # In the order of the rows, which is how a rollout lists its final observations.
+        for agent in sorted(steps, key=self._positions.__getitem__):
+            step, (group, row) = steps[agent], self._locate(index, agent)
+            if step.terminated or step.truncated:
+                buffer, slot = self._buffers[group], team.slots[agent]
+                final = (
+                    buffer.observe_final(row, slot, terminated=False) if step.truncated else None
+                )
+                ends.append(EpisodeEnd(group, row, final, None))
+                buffer.pad(row)
             else:
                 stayed.add(agent)
-        for agent in self._teams[copy].present:
-            kind, row = self._place(copy, agent)
-            self._tables[kind].observe(row, first=agent not in stayed)
-        return endings
+        for agent in team.present:
+            group, row = self._locate(index, agent)
+            self._buffers[group].observe(row, team.slots[agent], first=agent not in stayed)
+        return ends
 
-    def _seat_afresh(self, copy: int) -> None:
-        for agent in self._places:
-            kind, row = self._place(copy, agent)
-            self._tables[kind].vacate(row)
-        self._follow(copy, {})
+    def _reset(self, index: int) -> EpisodeLog:
+        seed = self._sub_envs[index].seed(self._envs[index].episodes)
+        self._envs[index].reset(seed)
+        return EpisodeLog(seed)
 
-    def _restart(self, copy: int) -> None:
-        team = self._teams[copy]
-        seed = self._copies[copy].seed(team.episodes)
-        self._tapes[copy] = EpisodeLog(seed, None)
-        team.reset(seed)
-        self._seat_afresh(copy)
+    def _observe_reset(self, index: int) -> None:
+        for group, buffer in enumerate(self._buffers):
+            buffer.pad(self._rows(group, index))
+        self._observe(index, {})
 
-    def _replay(self, copy: int, tape: EpisodeLog) -> bool:
-        team = self._teams[copy]
-        team.reset(tape.seed or 0)
-        self._seat_afresh(copy)
-        for recorded in tape.actions():
+    def _replay(self, index: int, log: EpisodeLog) -> bool:
+        team = self._envs[index]
+        team.reset(log.seed or 0)
+        self._observe_reset(index)
+        for logged in log.actions():
             decoded = []
-            for kind, table in enumerate(self._tables):
-                prefix = f"{kind}/"
-                own = {
-                    k.removeprefix(prefix): a[0]
-                    for k, a in recorded.items()
-                    if k.startswith(prefix)
-                }
-                if (legal := table.decode_if_legal(own, self._rows(kind, copy))) is None:
+            for group, buffer in enumerate(self._buffers):
+                key = f"{group}/"
+                own = {k.removeprefix(key): a[0] for k, a in logged.items() if k.startswith(key)}
+                if (legal := buffer.decode_if_legal(own, self._rows(group, index))) is None:
                     return False
                 decoded.append(legal)
-            places = {agent: self._places[agent] for agent in team.present}
-            turns = team.step({a: decoded[kind][seat] for a, (kind, seat, _) in places.items()})
+            slots = {agent: self._positions[agent] for agent in team.present}
+            steps = team.step({a: decoded[group][slot] for a, (group, slot) in slots.items()})
             if not team.present:
                 return False
-            self._follow(copy, turns)
+            self._observe(index, steps)
         return True

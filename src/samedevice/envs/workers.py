@@ -1,4 +1,4 @@
-"""Environments that step in spawned processes, with the same results as in this one."""
+"""Opening sub-environments: in this process, or in worker processes."""
 
 import multiprocessing
 import os
@@ -14,15 +14,18 @@ from multiprocessing.util import Finalize
 from types import ModuleType
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 from samedevice.config import Options
 from samedevice.envs.base import EnvSpec, EpisodeEnd, SubEnv, VecEnv, View, spans
 from samedevice.envs.factory import EnvFactory
-from samedevice.envs.opening import open_here
 from samedevice.envs.pickling import CloudpickleWrapper, Replier
 from samedevice.envs.spaces import Arrays
-from samedevice.errors import EnvError, Restarts
+from samedevice.envs.sync import SyncVectorEnv
+from samedevice.envs.team import TeamVecEnv
+from samedevice.envs.vector import VectorEnvAdapter
+from samedevice.errors import EnvError, OptionError, Restarts
 
 # Imports can take long on a busy machine, whatever a step may take.
 LEAST_SECONDS_TO_START = 120.0
@@ -33,70 +36,102 @@ class WorkerReplaced(Exception):
     """The step has no result. Episodes have to be restarted."""
 
 
-def open_envs(factory: EnvFactory, copies: Sequence[SubEnv], options: Options) -> VecEnv:
-    return (AsyncVectorEnv if options.workers else open_here)(factory, copies, options)
+def open_envs(factory: EnvFactory, sub_envs: Sequence[SubEnv], options: Options) -> VecEnv:
+    return (AsyncVectorEnv if options.workers else open_in_process)(factory, sub_envs, options)
+
+
+def open_in_process(factory: EnvFactory, sub_envs: Sequence[SubEnv], options: Options) -> VecEnv:
+    """Make the sub-environments in this process. A vector environment brings its own."""
+    first = factory.make()
+    if isinstance(first, gym.vector.VectorEnv):
+        name = factory.name_for(first)
+        if options.workers or options.runners:
+            factory.close(first)
+            raise EnvError(
+                f"{name} is a vector environment, which steps its own copies. For workers or "
+                "runners, pass what makes one copy."
+            )
+        if options.n_envs not in (None, first.num_envs):
+            factory.close(first)
+            raise OptionError(
+                f"n_envs is {options.n_envs}, but {name} has {first.num_envs} copies. Leave it out."
+            )
+        return VectorEnvAdapter(factory, first, sub_envs[0], options)
+    if factory.is_instance and len(sub_envs) > 1:
+        raise OptionError(
+            f"n_envs is {len(sub_envs)}, but an instance is one environment. Pass its id, its "
+            "class or a function that makes one."
+        )
+    envs = [first, *(factory.make() for _ in sub_envs[1:])]
+    if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):
+        raise EnvError(
+            "the factory returns the same environment every time. Make a new one on each call, or "
+            "set n_envs=1."
+        )
+    vec_env_type = SyncVectorEnv if isinstance(first, gym.Env) else TeamVecEnv
+    return vec_env_type(factory, envs, sub_envs, options)
 
 
 class AsyncVectorEnv:
-    def __init__(self, factory: EnvFactory, copies: Sequence[SubEnv], options: Options) -> None:
-        self._parcel = CloudpickleWrapper.of(f"the environment {factory.name}", factory.portable())
-        self._copies, self._options = copies, options
-        self._spans = spans(len(copies), options.workers)
+    """Splits the sub-environments among spawned workers, with the results of one process."""
+
+    def __init__(self, factory: EnvFactory, sub_envs: Sequence[SubEnv], options: Options) -> None:
+        self._factory = CloudpickleWrapper.of(f"the environment {factory.name}", factory.portable())
+        self._sub_envs, self._options = sub_envs, options
+        self._spans = spans(len(sub_envs), options.workers)
         self._restarts, self._has_replaced = Restarts(), False
         self._workers: list[_Worker] = []
-        # Runs also when the group is dropped, and at exit before multiprocessing waits for them.
+        # Also runs on garbage collection, and at exit before multiprocessing waits for them.
         self.close = Finalize(self, _close, (self._workers,), exitpriority=1)
         try:
-            self._workers += (self._start(span, life=0) for span in self._spans)
-            layouts, views = zip(
-                *(worker.started(options) for worker in self._workers), strict=True
-            )
-            self.spec = EnvSpec.joined(layouts)
+            self._workers += (self._start(span, restarts=0) for span in self._spans)
+            specs, views = zip(*(worker.started(options) for worker in self._workers), strict=True)
+            self.spec = EnvSpec.joined(specs)
         except BaseException:
             self.close()
             raise
         self.views = [_joined(parts) for parts in zip(*views, strict=True)]
-        slots = [kind.slots for kind in self.spec.groups]
+        slots = [group.slots for group in self.spec.groups]
         self._rows = [[slice(s.start * n, s.stop * n) for n in slots] for s in self._spans]
 
-    def _start(self, span: slice, life: int) -> "_Worker":
-        copies = [copy.reborn(life) for copy in self._copies[span]]
-        return _Worker(self._parcel, copies, self._options)
+    def _start(self, span: slice, restarts: int) -> "_Worker":
+        sub_envs = [sub_env.reborn(restarts) for sub_env in self._sub_envs[span]]
+        return _Worker(self._factory, sub_envs, self._options)
 
     def step(self, actions: Sequence[Arrays], rewards: Sequence[np.ndarray]) -> list[EpisodeEnd]:
-        shares = (  # made one by one, so that the first worker need not wait for the last's
+        parts = (  # made one by one, so that the first worker need not wait for the last's
             [_packed(own, at) for own, at in zip(actions, rows, strict=True)] for rows in self._rows
         )
-        endings = []
-        for rows, (earned, ended) in zip(self._rows, self._ask("step", shares), strict=True):
-            for whole, part, at in zip(rewards, earned, rows, strict=True):
+        ends = []
+        for rows, (own_rewards, ended) in zip(self._rows, self._call("step", parts), strict=True):
+            for whole, part, at in zip(rewards, own_rewards, rows, strict=True):
                 whole[at] = part
-            endings += [each._replace(row=each.row + rows[each.group].start) for each in ended]
-        return endings
+            ends += [each._replace(row=each.row + rows[each.group].start) for each in ended]
+        return ends
 
     def restart(self) -> None:
-        self._insist("restart", [None] * len(self._workers))
+        self._call_retrying("restart", [None] * len(self._workers))
 
     def set_options(self, options: Options) -> None:
         self._options = options
-        self._insist("set_options", [options.without_code()] * len(self._workers))
+        self._call_retrying("set_options", [options.without_code()] * len(self._workers))
 
     def state(self) -> list[dict[str, Any]]:
-        parts = self._insist("state", [None] * len(self._workers))
-        return [copy for part in parts for copy in part]
+        parts = self._call_retrying("state", [None] * len(self._workers))
+        return [entry for part in parts for entry in part]
 
     def restore(self, state: list[dict[str, Any]]) -> list[bool]:
-        parts = self._insist("restore", [state[span] for span in self._spans])
+        parts = self._call_retrying("restore", [state[span] for span in self._spans])
         return [is_rebuilt for part in parts for is_rebuilt in part]
 
-    def _insist(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+    def _call_retrying(self, method: str, arguments: Sequence[Any]) -> list[Any]:
         while True:
             with suppress(WorkerReplaced):
-                answers = self._ask(method, arguments)
+                answers = self._call(method, arguments)
                 self._has_replaced &= method != "restart"
                 return answers
 
-    def _ask(self, method: str, arguments: Iterable[Any]) -> list[Any]:
+    def _call(self, method: str, arguments: Iterable[Any]) -> list[Any]:
         """Call all workers at once, and take in the observations that come with each answer."""
         if self._has_replaced and method == "step":
             raise WorkerReplaced
@@ -126,9 +161,10 @@ class AsyncVectorEnv:
             raise EnvError("the environments have been closed.")
         dead = self._workers[index]
         _close([dead])
-        life = self._restarts.count(f"{dead.name} died ({dead.fate})", self._options.max_restarts)
+        death = f"{dead.name} died ({dead.exit_reason})"
+        restarts = self._restarts.count(death, self._options.max_restarts)
         self._has_replaced = True
-        self._workers[index] = self._start(self._spans[index], life)
+        self._workers[index] = self._start(self._spans[index], restarts)
         self._workers[index].started(self._options)
 
 
@@ -138,7 +174,7 @@ def _packed(arrays: Arrays, rows: slice = slice(None)) -> dict[str, tuple[Any, .
 
 
 def _unpacked(packed: dict[str, tuple[Any, ...]]) -> Arrays:
-    return {k: np.frombuffer(b, kind).reshape(-1, *row) for k, (b, kind, row) in packed.items()}
+    return {k: np.frombuffer(b, dtype).reshape(-1, *row) for k, (b, dtype, row) in packed.items()}
 
 
 def _joined(parts: Sequence[View]) -> View:
@@ -154,27 +190,27 @@ class _Worker:
     """This process's end of one worker."""
 
     def __init__(
-        self, parcel: CloudpickleWrapper[EnvFactory], copies: list[SubEnv], options: Options
+        self, factory: CloudpickleWrapper[EnvFactory], sub_envs: list[SubEnv], options: Options
     ) -> None:
-        first, last = copies[0].number, copies[-1].number
+        first, last = sub_envs[0].number, sub_envs[-1].number
         which = f"copy {first}" if first == last else f"copies {first} to {last}"
         self.name = f"the worker of environment {which}"
         context = multiprocessing.get_context("spawn")
-        self.pipe, far_end = context.Pipe()
-        self.process = context.Process(target=_serve, args=(far_end, self.name))
+        self.pipe, child_end = context.Pipe()
+        self.process = context.Process(target=_serve, args=(child_end, self.name))
         with _without_main_script():
             self.process.start()
-        far_end.close()
+        child_end.close()
         self._unanswered = 0
         self._poll: Callable[[float], Any] = self.pipe.poll
         if hasattr(selectors, "PollSelector"):  # the pipe's own would make one on every call
             selector = selectors.PollSelector()
             selector.register(self.pipe, selectors.EVENT_READ)
             self._poll = selector.select
-        self.send("open", (parcel, copies, options.without_code()))
+        self.send("open", (factory, sub_envs, options.without_code()))
 
     @property
-    def fate(self) -> str:
+    def exit_reason(self) -> str:
         code = self.process.exitcode or 0
         return f"signal {-code}" if code < 0 else f"exit status {code}"
 
@@ -183,11 +219,11 @@ class _Worker:
         if reply is None:
             self.process.join(SECONDS_TO_CLOSE)
             raise EnvError(
-                f"{self.name} died ({self.fate}) while it made the environment. Try it with "
+                f"{self.name} died ({self.exit_reason}) while it made the environment. Try it with "
                 "workers=0, which shows the cause."
             )
-        layout, views = reply.result()
-        return layout, [View(_unpacked(observations), present) for observations, present in views]
+        spec, views = reply.result()
+        return spec, [View(_unpacked(observations), present) for observations, present in views]
 
     def send(self, method: str, argument: Any) -> None:
         self._unanswered += 1
@@ -242,13 +278,30 @@ def _without_main_script() -> Iterator[None]:
 def _serve(pipe: Any, name: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the trainer decides what Ctrl-C means
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    server, reply = _Server(), Replier(name)
+    envs: Any = None
+
+    def answer(method: str, argument: Any) -> tuple[Any, list[tuple[Any, ...]]]:
+        nonlocal envs
+        if method == "open":
+            factory, sub_envs, options = argument
+            envs = open_in_process(factory.open(), sub_envs, options)
+            result = envs.spec
+        elif method == "step":
+            actions = [*map(_unpacked, argument)]
+            rewards = [np.empty(len(next(iter(own.values())))) for own in actions]
+            ends = envs.step(actions, rewards)
+            result = [each.tolist() for each in rewards], ends
+        else:
+            result = getattr(envs, method)(*([] if argument is None else [argument]))
+        return result, [(_packed(view.observations), view.present) for view in envs.views]
+
+    replier = Replier(name)
     with suppress(EOFError, OSError):
         while True:
-            answer = reply(server.answer, *pickle.loads(pipe.recv_bytes()))
-            pipe.send_bytes(pickle.dumps(answer, pickle.HIGHEST_PROTOCOL))
-    if hasattr(server, "envs"):
-        server.envs.close()
+            reply = replier(answer, *pickle.loads(pipe.recv_bytes()))
+            pipe.send_bytes(pickle.dumps(reply, pickle.HIGHEST_PROTOCOL))
+    if envs is not None:
+        envs.close()
 
 
 def _end_with_parent() -> None:
@@ -258,22 +311,3 @@ def _end_with_parent() -> None:
     parent.join()
     time.sleep(1.0)  # in which an idle worker closes its environments properly
     os._exit(1)
-
-
-class _Server:
-    envs: VecEnv
-
-    def answer(self, method: str, argument: Any) -> tuple[Any, list[tuple[Any, ...]]]:
-        answer: Any
-        if method == "open":
-            parcel, copies, options = argument
-            self.envs = open_here(parcel.open(), copies, options)
-            answer = self.envs.spec
-        elif method == "step":
-            actions = [*map(_unpacked, argument)]
-            rewards = [np.empty(len(next(iter(own.values())))) for own in actions]
-            endings = self.envs.step(actions, rewards)
-            answer = [each.tolist() for each in rewards], endings
-        else:
-            answer = getattr(self.envs, method)(*([] if argument is None else [argument]))
-        return answer, [(_packed(view.observations), view.present) for view in self.envs.views]

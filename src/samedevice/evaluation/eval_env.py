@@ -7,10 +7,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from samedevice.envs.checked import AgentSlot, CheckedEnv
 from samedevice.envs.episodes import Episode
-from samedevice.envs.factory import EnvFactory
-from samedevice.envs.interfaces import is_team
+from samedevice.envs.factory import EnvFactory, is_team
+from samedevice.envs.sync import AgentSlot, CheckedEnv
 from samedevice.envs.team import CheckedTeam
 from samedevice.errors import EnvError
 from samedevice.nn.agent import Agent, TeamAgent
@@ -18,7 +17,7 @@ from samedevice.nn.network import AnyPolicy, Policy, TeamPolicy
 from samedevice.runs.demonstrations import Demonstration
 
 Choose = Callable[[Any, AgentSlot], Any]
-"""Takes an agent's name, or None where there is only one, and its seat. Returns its action."""
+"""Takes an agent's name, or None where there is only one, and its slot. Returns its action."""
 
 
 class EvalEnv:
@@ -38,49 +37,51 @@ class EvalEnv:
 
     @classmethod
     def for_policy(cls, policy: AnyPolicy, factory: EnvFactory, role: str) -> "EvalEnv":
-        stage = cls(factory, role, use_masking=policy.spec.members[0].use_masking)
-        env = stage.env
+        eval_env = cls(factory, role, use_masking=policy.spec.members[0].use_masking)
+        env = eval_env.env
         if is_team(env) != isinstance(policy, TeamPolicy):
             trained = "alone" if is_team(env) else "as a team, in a PettingZoo environment"
-            raise EnvError(f"{stage.name} does not suit this agent, which was trained {trained}.")
+            raise EnvError(
+                f"{eval_env.name} does not suit this agent, which was trained {trained}."
+            )
         if isinstance(policy, Policy):
-            policy.spec.check_spaces(stage.name, env.observation_space, env.action_space)
-            return stage
+            policy.spec.check_spaces(eval_env.name, env.observation_space, env.action_space)
+            return eval_env
         for name in env.possible_agents:
             member = policy.spec.members[policy.spec.member_for(name)]
             spaces = env.observation_space(name), env.action_space(name)
-            member.check_spaces(f"{name} in {stage.name}", *spaces)
-        return stage
+            member.check_spaces(f"{name} in {eval_env.name}", *spaces)
+        return eval_env
 
     def play(
         self, choose: Choose, seed: int, max_steps: int, watch: Callable[[], object] | None = None
     ) -> Episode:
         """`watch` is called after the reset and after each step."""
-        env, goes_on, watch = self.checked, True, watch or (lambda: None)
+        env, running, watch = self.checked, True, watch or (lambda: None)
         env.reset(seed)
         watch()
-        while goes_on and env.tally.length < max_steps:
+        while running and env.stats.length < max_steps:
             if isinstance(env, CheckedTeam):
                 env.step({name: choose(name, env.slots[name]) for name in env.present})
-                goes_on = bool(env.present)
+                running = bool(env.present)
             else:
-                goes_on = not any(env.step(choose(None, env))[1:])
+                running = not any(env.step(choose(None, env))[1:])
             watch()
-        return env.tally.episode()
+        return env.stats.episode()
 
     def demonstrate(self, choose: Choose, seed: int, max_steps: int) -> Demonstration:
-        env, shown, ended = self.checked, Demonstration(seed), False
+        env, demo, ended = self.checked, Demonstration(seed), False
         env.reset(seed)
         while True:
-            shown.observations.append(copy.deepcopy(env.observation))
-            if (mask := env.mask(last=ended)) is not None or shown.masks:
-                shown.masks.append(np.ones_like(shown.masks[0]) if mask is None else mask.copy())
-            if ended or env.tally.length >= max_steps:
-                return shown
-            shown.actions.append(copy.deepcopy(choose(None, env)))
-            reward, shown.terminated, truncated = env.step(copy.deepcopy(shown.actions[-1]))
-            shown.rewards.append(reward)
-            ended = shown.terminated or truncated
+            demo.observations.append(copy.deepcopy(env.observation))
+            if (mask := env.mask(final=ended)) is not None or demo.masks:
+                demo.masks.append(np.ones_like(demo.masks[0]) if mask is None else mask.copy())
+            if ended or env.stats.length >= max_steps:
+                return demo
+            demo.actions.append(copy.deepcopy(choose(None, env)))
+            reward, demo.terminated, truncated = env.step(copy.deepcopy(demo.actions[-1]))
+            demo.rewards.append(reward)
+            ended = demo.terminated or truncated
 
     def close(self) -> None:
         self._factory.close(self.env)
@@ -90,16 +91,16 @@ def choosing_with(agent: Agent | TeamAgent, *, deterministic: bool) -> Choose:
     """Each agent's memory is cleared when its episode begins, or when it comes back to a team."""
     last_acted: dict[Any, tuple[int, int]] = {}
 
-    def choose(name: Any, seat: AgentSlot) -> Any:
+    def choose(name: Any, slot: AgentSlot) -> Any:
         own = agent.member(name) if isinstance(agent, TeamAgent) else agent
-        if last_acted.get(name) != (seat.episodes, seat.tally.length - 1):
+        if last_acted.get(name) != (slot.episodes, slot.stats.length - 1):
             own.reset()
-        last_acted[name] = seat.episodes, seat.tally.length
-        mask = seat.mask()
+        last_acted[name] = slot.episodes, slot.stats.length
+        mask = slot.mask()
         try:
-            return own.act(seat.observation, mask=mask, deterministic=deterministic)
+            return own.act(slot.observation, mask=mask, deterministic=deterministic)
         except EnvError as error:
-            raise seat.fault(error) from None
+            raise slot.error(error) from None
 
     return choose
 
@@ -108,10 +109,10 @@ def choosing_at_random(seed: int) -> Choose:
     """Uniformly among the legal actions."""
     rng = np.random.default_rng(seed)
 
-    def choose(name: Any, seat: AgentSlot) -> Any:
-        mask = seat.mask()
-        return seat.actions.decode(
-            seat.actions.sample(1, None if mask is None else mask[None], rng)
+    def choose(name: Any, slot: AgentSlot) -> Any:
+        mask = slot.mask()
+        return slot.actions.decode(
+            slot.actions.sample(1, None if mask is None else mask[None], rng)
         )[0]
 
     return choose

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from samedevice.envs.episodes import Episode
-from samedevice.envs.factory import EnvFactory
-from samedevice.envs.interfaces import is_team
+from samedevice.envs.factory import EnvFactory, is_team
 from samedevice.errors import EnvError, OptionError
 from samedevice.evaluation.eval_env import Choose, EvalEnv, choosing_at_random, choosing_with
 from samedevice.evaluation.evaluate import Evaluation, check_episodes
@@ -37,14 +36,13 @@ def record(
     choose: Choose
     if isinstance(player, Agent | TeamAgent):
         factory = player.env_factory(env, env_kwargs, wrappers)
-        stage = EvalEnv.for_policy(player.policy, factory, "recording")
+        eval_env = EvalEnv.for_policy(player.policy, factory, "recording")
         own = agent_for(player.policy, player.env_factory, seed)
         choose = choosing_with(own, deterministic=deterministic)
     elif env is not None and (callable(player) or player == "random"):
-        stage = EvalEnv(
-            EnvFactory(env, env_kwargs or {}, wrappers or ()), "recording", use_masking=True
-        )
-        choose = _asking(player) if callable(player) else choosing_at_random(seed)
+        factory = EnvFactory(env, env_kwargs or {}, wrappers or ())
+        eval_env = EvalEnv(factory, "recording", use_masking=True)
+        choose = _choosing_by_calling(player) if callable(player) else choosing_at_random(seed)
     else:
         raise OptionError(
             "record takes an agent; or an env, with 'random' or a function of (observation, info)."
@@ -53,18 +51,18 @@ def record(
 
     def demonstrations() -> Iterator[Demonstration]:
         for each in range(seed, seed + episodes):
-            yield stage.demonstrate(choose, each, max_steps)
-            played.append(stage.checked.tally.episode())
+            yield eval_env.demonstrate(choose, each, max_steps)
+            played.append(eval_env.checked.stats.episode())
 
-    with closing(stage):
-        if is_team(stage.env):
+    with closing(eval_env):
+        if is_team(eval_env.env):
             raise EnvError(
-                f"a Minari dataset holds one agent's steps, and {stage.name} has a team."
+                f"a Minari dataset holds one agent's steps, and {eval_env.name} has a team."
             )
-        spaces = stage.env.observation_space, stage.env.action_space
+        spaces = eval_env.env.observation_space, eval_env.env.action_space
         write_demonstrations(Path(out).expanduser(), demonstrations(), *spaces)
     return Evaluation(played)
 
 
-def _asking(player: Any) -> Choose:
-    return lambda name, seat: player(seat.observation, seat.info)
+def _choosing_by_calling(function: Any) -> Choose:
+    return lambda name, slot: function(slot.observation, slot.info)

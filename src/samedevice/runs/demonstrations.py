@@ -14,12 +14,11 @@ from gymnasium import spaces
 from samedevice.data.rollout import Batch
 from samedevice.envs.actions import CHOICES, CONTROLS
 from samedevice.envs.base import PolicyGroup
-from samedevice.envs.checked import AgentSlot
-from samedevice.envs.masks import MASK
-from samedevice.envs.observations import MASK_KEYS
-from samedevice.envs.spaces import Arrays, children
-from samedevice.envs.table import ObservationBuffer
-from samedevice.errors import EnvError, OptionError, RunError, SamedeviceError, require_extra
+from samedevice.envs.masks import MASK, MASK_KEYS
+from samedevice.envs.observations import ObservationBuffer
+from samedevice.envs.spaces import Arrays, children, take_row
+from samedevice.envs.sync import AgentSlot
+from samedevice.errors import OptionError, RunError, SamedeviceError, require_extra
 from samedevice.nn.spec import PolicySpec
 from samedevice.runs.files import retrying
 
@@ -39,7 +38,10 @@ class Demonstration:
 
 
 def write_demonstrations(
-    folder: Path, episodes: Iterable[Demonstration], observed: spaces.Space, acted: spaces.Space
+    folder: Path,
+    episodes: Iterable[Demonstration],
+    observation_space: spaces.Space,
+    action_space: spaces.Space,
 ) -> None:
     """The dataset appears whole or not at all. Nothing is played before `folder` proves usable."""
     require_extra("imitation", "recording demonstrations", "minari", "h5py")
@@ -52,13 +54,15 @@ def write_demonstrations(
     unfinished = folder.absolute() / ".unfinished"  # Minari mishandles a relative path
     try:
         unfinished.mkdir(parents=True)
-        storage = MinariStorage.new(unfinished, observed, acted, jpeg_encoding=False)
+        storage = MinariStorage.new(
+            unfinished, observation_space, action_space, jpeg_encoding=False
+        )
         for episode in episodes:
             is_last = np.arange(len(episode.actions)) == len(episode.actions) - 1
             buffer = EpisodeBuffer(
                 seed=episode.seed,
-                observations=_stacked(episode.observations, observed),
-                actions=_stacked(episode.actions, acted),
+                observations=_stacked(episode.observations, observation_space),
+                actions=_stacked(episode.actions, action_space),
                 rewards=episode.rewards,
                 terminations=(is_last & episode.terminated).tolist(),
                 truncations=(is_last & (not episode.terminated)).tolist(),
@@ -83,22 +87,24 @@ def _stacked(values: list[Any], space: spaces.Space) -> Any:
 
 
 def read_demonstrations(source: str, spec: PolicySpec) -> Batch:
-    """Return all episodes end to end, as one agent's batch, checked against the policy's spaces."""
+    """Return all episodes end to end, as a rollout, [T, 1, ...], checked against the spaces."""
     require_extra("imitation", "learning from demonstrations", "minari", "h5py", "PIL")
     from minari.dataset.minari_storage import MinariStorage
 
     data = _locate(source)
     try:
-        # Without them, Minari would import and make whatever environment the dataset names.
-        if (
-            not {"observation_space", "action_space"}
-            <= json.loads((data / METADATA).read_bytes()).keys()
-        ):
+        # Without the spaces, Minari would import and make whatever environment the dataset names.
+        metadata = json.loads((data / METADATA).read_bytes())
+        if not {"observation_space", "action_space"} <= metadata.keys():
             raise ValueError(f"{METADATA} does not state the spaces")
         storage = MinariStorage.read(data.absolute())
-        _check_spaces(source, storage.observation_space, storage.action_space, spec)
+        recorded = storage.observation_space, storage.action_space
+        if difference := spec.difference(*recorded, "the environment", ordered=False):
+            raise OptionError(
+                f"the demonstrations in {source} are from another task: {difference}.", "demos"
+            )
         episodes = storage.get_episodes(range(storage.total_episodes))
-        steps = [step for episode in episodes for step in _steps(episode, source, spec)]
+        steps = [step for episode in episodes for step in _transitions(episode, source, spec)]
     except SamedeviceError:
         raise
     except Exception as error:  # Minari and HDF5 raise all sorts
@@ -111,10 +117,10 @@ def read_demonstrations(source: str, spec: PolicySpec) -> Batch:
         return np.array([row[name] for row in rows])[:, None]
 
     actions = {name: column(name, steps) for name in (CHOICES, CONTROLS) if name in steps[0]}
-    seen = [name for name in steps[0] if name not in (*actions, "first", "cut")]
-    # A batch ends with what comes next. Here that is the first episode again.
+    seen = [name for name in steps[0] if name not in (*actions, "first", "truncated")]
+    # A rollout has T + 1 observations. The last one here is the first again.
     observations = {name: column(name, [*steps, steps[0]]) for name in seen}
-    starts, truncated = column("first", [*steps, steps[0]]), column("cut", steps)
+    starts, truncated = column("first", [*steps, steps[0]]), column("truncated", steps)
     return Batch(observations, starts, actions, np.zeros(truncated.shape), truncated)
 
 
@@ -132,46 +138,30 @@ def _locate(source: str) -> Path:
     raise OptionError(f"{source} {problem}. `samedevice record` writes demonstrations.", "demos")
 
 
-def _check_spaces(
-    source: str, observed: spaces.Space, acted: spaces.Space, spec: PolicySpec
-) -> None:
-    if difference := spec.difference(observed, acted, "the environment", ordered=False):
-        raise OptionError(
-            f"the demonstrations in {source} are from another task: {difference}.", "demos"
-        )
-
-
-def _steps(episode: Mapping[str, Any], source: str, spec: PolicySpec) -> Iterator[Arrays]:
+def _transitions(episode: Mapping[str, Any], source: str, spec: PolicySpec) -> Iterator[Arrays]:
     """Read each observation as the environment's would be read, with its mask and frames."""
     if not (length := len(episode["rewards"])):
         return
     codec, infos = spec.actions, episode.get("infos") or {}
-    seat = AgentSlot(codec.space, f"the demonstrations in {source}", use_masking=spec.masked)
-    seat.episodes = episode["id"] + 1
+    slot = AgentSlot(codec, f"the demonstrations in {source}", use_masking=spec.masked)
+    slot.episodes = episode["id"] + 1
     masks = {key: infos[key] for key in MASK_KEYS if key in infos}
     if spec.masked:  # where no mask was recorded, everything counts as legal
-        seat.ask_for_mask = lambda: np.ones(codec.mask_width, bool)
-    table = ObservationBuffer(
-        PolicyGroup(spec.observations.space, codec.space, spec.masked), [seat], spec.frame_stack
-    )
+        slot.mask_method = lambda: np.ones(codec.mask_width, bool)
+    group = PolicyGroup(spec.observations.space, codec.space, spec.masked)
+    buffer = ObservationBuffer(group, 1, lambda row: slot, spec.frame_stack)
     actions = codec.encode(episode["actions"])
     for t in range(length):
-        seat.observation, seat.info = _row(episode["observations"], t), _row(masks, t)
-        seat.tally.length = t
-        table.observe(0, first=t == 0)
-        table.check()
-        seen, taken = table.view.observations, {k: a[t : t + 1] for k, a in actions.items()}
+        slot.observation, slot.info = take_row(episode["observations"], t), take_row(masks, t)
+        slot.stats.length = t
+        buffer.observe(0, slot, first=t == 0)
+        buffer.check()
+        seen, taken = buffer.view.observations, {k: a[t : t + 1] for k, a in actions.items()}
         choices = taken.get(CHOICES, np.zeros(0))
         if ((choices < 0) | (choices >= codec.branches)).any():
-            raise seat.fault(EnvError(f"the action is outside {codec.space}."))
+            raise slot.error(f"the action is outside {codec.space}.")
         if not codec.allows(taken, seen.get(MASK)):
-            raise seat.fault(EnvError("the action is masked, or not finite."))
-        is_cut = t == length - 1 and not episode["terminations"][t]
-        flags = {"first": np.array(t == 0), "cut": np.array(is_cut)}
+            raise slot.error("the action is masked, or not finite.")
+        truncated = t == length - 1 and not episode["terminations"][t]
+        flags = {"first": np.array(t == 0), "truncated": np.array(truncated)}
         yield {name: array[0].copy() for name, array in (seen | taken).items()} | flags
-
-
-def _row(column: Any, t: int) -> Any:
-    if isinstance(column, Mapping):
-        return {key: _row(part, t) for key, part in column.items()}
-    return tuple(_row(part, t) for part in column) if isinstance(column, tuple) else column[t]
