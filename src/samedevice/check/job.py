@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from samedevice.check.output import noting_unused_gpu, print_report
 from samedevice.check.simulator import simulate
-from samedevice.check.simulator.recording.deaths import record_death, without_own_frames
+from samedevice.check.simulator.recording.journal import record_death, without_own_frames
 
 
 def run_simulated(

@@ -1,27 +1,35 @@
-"""Delivering a report: to the terminal, to GitHub Actions and to a JSON file."""
+"""Showing a report: as text for a terminal, as annotations for GitHub Actions and as JSON."""
 
 from __future__ import annotations
 
+import itertools
 import json
+import linecache
 import os
+import re
 import sys
+import textwrap
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from samedevice.check.findings import Finding, Report
-from samedevice.check.findings.causes import Cause
-from samedevice.check.findings.render import github_annotations, render_report
+from samedevice.check.findings import Finding, Location, Report, TensorFacts
+from samedevice.check.findings.causes import Cause, explain
+from samedevice.check.findings.frames import Owner, owner_of
 
 _NOT_SIMULATED = "The CPU computed the values: a GPU's rounding, speed and memory were not checked."
-
-
-def plain_finding(cause: Cause, message: str) -> Finding:
-    return Finding(cause.kind, message, help=cause.remedy, cause=cause.explanation)
+_WIDTH = 100
+_BUSIEST_LINES = 15
+_MESSAGE_LINES = 12
+_COLOURS = {"error": "1;31", "warning": "1;33", "ok": "1;32"}
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def noting_unused_gpu(report: Report) -> Report:
     if report.gpu_operators or report.findings:
         return report
-    return report.with_warning(plain_finding(Cause.GPU_UNUSED, "nothing ran on a GPU"))
+    unused = explain(Cause.GPU_UNUSED, "nothing ran on a GPU")
+    return replace(report, warnings=[*report.warnings, unused])
 
 
 def print_report(report: Report, *, transfers: bool = False, simulated: bool = True) -> None:
@@ -38,3 +46,145 @@ def print_report(report: Report, *, transfers: bool = False, simulated: bool = T
 
 def write_json(report: Report, path: Path) -> None:
     path.write_text(json.dumps(report.to_json(), indent=2) + "\n", encoding="utf-8")
+
+
+def render_report(report: Report, *, transfers: bool = False, colour: bool = False) -> str:
+    parts = [render_finding(warning, "warning", colour) for warning in report.warnings]
+    parts += [render_finding(finding, "error", colour) for finding in report.findings]
+    if transfers:
+        parts.append(_transfer_table(report))
+    return "\n\n".join([*parts, _summary(report, colour)])
+
+
+def render_finding(finding: Finding, level: str = "error", colour: bool = False) -> str:
+    first, *rest = finding.message.splitlines()[:_MESSAGE_LINES] or [""]
+    headline = ": ".join(dict.fromkeys(filter(None, [finding.exception, first])))
+    lines = [f"      > {line}".rstrip() for line in rest]
+    if finding.at:
+        repeats = f" ({finding.count:,} times)" if finding.count > 1 else ""
+        lines += [f"  --> {finding.at}{_function(finding.at)}{repeats}", *_excerpt(finding.at)]
+    lines += _tensor_table(finding.tensors)
+    if finding.tensors:
+        lines += _origin(finding.tensors[0], finding.at)
+    lines += _note("stack", " > ".join(_folded(finding.stack)) if len(finding.stack) > 1 else "")
+    lines += _note("cause", finding.cause) + _note("help", finding.help)
+    body = _CONTROL_CHARACTERS.sub("?", "\n".join([headline, *lines]))
+    return f"{_paint(f'{level}[{finding.kind}]', level, colour)}: {body}"
+
+
+def _paint(text: str, level: str, colour: bool) -> str:
+    return f"\x1b[{_COLOURS[level]}m{text}\x1b[0m" if colour else text
+
+
+def _function(place: Location) -> str:
+    return f", in {place.function}" if place.function not in ("", "<module>") else ""
+
+
+def _source(place: Location) -> str:
+    return linecache.getline(place.file, place.line).strip()
+
+
+def _excerpt(place: Location, mark: str = "^") -> list[str]:
+    source = _source(place)
+    return [f"{place.line:>5} | {source}", f"      | {mark * len(source)}"] if source else []
+
+
+def _tensor_table(tensors: tuple[TensorFacts, ...]) -> list[str]:
+    rows = [
+        (
+            tensor.device,
+            f"{tensor.dtype}{list(tensor.shape)}",
+            tensor.name or "(unnamed)",
+            f"from {tensor.origin}" if tensor.origin else "origin not seen",
+        )
+        for tensor in tensors
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["      * " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _origin(stray: TensorFacts, at: Location | None) -> list[str]:
+    if stray.origin is None:
+        return []
+    name = f"`{stray.name}`" if stray.name else "the first tensor"
+    inside = f" in {stray.made_in}" if stray.made_in else ""
+    heading = (
+        f"  --> {stray.origin}: {name} began here, on {stray.device} ({stray.made_by}{inside})"
+    )
+    return [heading, *(_excerpt(stray.origin, "-") if stray.origin != at else [])]
+
+
+def _folded(stack: tuple[Location, ...]) -> Iterator[str]:
+    """The user's frames one by one, and each run of library frames as one entry."""
+    for is_users, run in itertools.groupby(stack, lambda f: owner_of(f.file) is Owner.USER):
+        frames = list(run)
+        if is_users:
+            yield from (str(place) for place, _ in itertools.groupby(frames))
+        else:
+            packages = ", ".join(dict.fromkeys(_package(frame) for frame in frames))
+            yield f"[{_counted(len(frames), 'frame')} in {packages}]"
+
+
+def _package(place: Location) -> str:
+    path = Path(place.short_file)
+    if "site-packages" in place.file:
+        return path.parts[0].removesuffix(".py")
+    is_python = owner_of(place.file) is Owner.RUNTIME or not path.parent.name
+    return "python" if is_python else path.parent.name
+
+
+def _note(label: str, text: str) -> list[str]:
+    return textwrap.wrap(
+        text,
+        _WIDTH,
+        initial_indent=f"      = {label}: ",
+        subsequent_indent=" " * (len(label) + 10),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _transfer_table(report: Report) -> str:
+    rows = report.busiest_lines()
+    if not rows:
+        return "No line copied between host and GPU, or waited for the GPU."
+    lines = [
+        "Lines that copy between host and GPU or wait for the GPU, busiest first:",
+        f"{'to GPU':>10} {'to host':>10} {'waits':>10}  line",
+    ]
+    for place, counts in rows[:_BUSIEST_LINES]:
+        numbers = f"{counts.to_device:>10,} {counts.to_host:>10,} {counts.syncs:>10,}"
+        lines.append(f"{numbers}  {place}  {_source(place)}".rstrip())
+    if hidden := len(rows[_BUSIEST_LINES:]):
+        lines.append(f"... and {_counted(hidden, 'quieter line')}, which --json lists")
+    return _CONTROL_CHARACTERS.sub("?", "\n".join(lines))
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _summary(report: Report, colour: bool) -> str:
+    verdict = _counted(len(report.findings), "finding") if report.findings else "no findings"
+    if report.warnings:
+        verdict += f", {_counted(len(report.warnings), 'warning')}"
+    calls = ", ".join(f"{count:,} on {device}" for device, count in report.operators.items())
+    verdict = _paint(verdict, "error" if report.findings else "ok", colour)
+    return f"samedevice: {verdict}" + (f" (operators: {calls})" if calls else "")
+
+
+def github_annotations(report: Report) -> Iterator[str]:
+    """Workflow commands that put each finding beside its line in a pull request."""
+    workspace = os.path.join(os.environ.get("GITHUB_WORKSPACE", os.getcwd()), "")
+    for level, findings in (("error", report.findings), ("warning", report.warnings)):
+        for finding in findings:
+            fields = {"title": f"samedevice: {finding.kind}"}
+            if finding.at:
+                file = finding.at.file.removeprefix(workspace).replace(os.sep, "/")
+                fields = {"file": file, "line": str(finding.at.line)} | fields
+            listed = ",".join(f"{key}={_escape(value, ':,')}" for key, value in fields.items())
+            yield f"::{level} {listed}::{_escape(render_finding(finding, level))}"
+
+
+def _escape(text: str, also: str = "") -> str:
+    return "".join(f"%{ord(char):02X}" if char in "%\r\n" + also else char for char in text)

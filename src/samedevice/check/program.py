@@ -1,11 +1,13 @@
 """Checking a program in a process of its own.
 
 The program is started by the same interpreter with the same arguments, so it behaves as it does
-under `python`. This process only watches: whatever happens to the program, the report is written.
+under `python`. This process only watches: whatever happens to the program, the report is written
+and none of its processes is left running.
 """
 
 from __future__ import annotations
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -16,19 +18,26 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
-from samedevice.check.descendants import Descendants
 from samedevice.check.findings import Report
-from samedevice.check.findings.causes import Cause
-from samedevice.check.output import noting_unused_gpu, plain_finding
+from samedevice.check.findings.causes import Cause, explain
+from samedevice.check.output import noting_unused_gpu
 from samedevice.check.simulator.recording.journal import read_report
 from samedevice.check.simulator.recording.settings import Settings
 
+try:
+    import psutil
+except ImportError:  # installed beside torch alone: only the program itself is ended
+    psutil = None  # type: ignore[assignment]
+
 _GRACE_SECONDS = 5.0
 """How long a program that was told to stop may take over it."""
+_DESCENDANT_GRACE_SECONDS = 2.0
 _OWN_SIGNAL_SECONDS = 1.0
 _POLL_SECONDS = 0.25
 _WINDOWS_CRASH = 0xC0000000
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,7 @@ def check_program(
     has_exited = 0 <= run.status < _WINDOWS_CRASH
     timed_out = run.signal is None and run.stopped_at is not None
     if failed and not has_exited:
-        report = report.with_finding(plain_finding(Cause.CRASH, _describe_crash(run.status)))
+        report.findings.append(explain(Cause.CRASH, _describe_crash(run.status)))
     if run.signal is not None and not has_exited:
         status = 128 + run.signal
     else:
@@ -77,7 +86,7 @@ class _Run:
 
     def finish(self) -> None:
         environment = os.environ | self._settings.environment()
-        with self._noting_signals(), Descendants() as descendants:
+        with self._noting_signals(), _Descendants() as descendants:
             program = subprocess.Popen(self._command, env=environment, close_fds=False)
             try:
                 self._wait(program, descendants)
@@ -87,7 +96,7 @@ class _Run:
         if self.status == -signal.SIGINT and self.stopped_at is None:
             self._note_signal(signal.SIGINT)
 
-    def _wait(self, program: subprocess.Popen[bytes], descendants: Descendants) -> None:
+    def _wait(self, program: subprocess.Popen[bytes], descendants: _Descendants) -> None:
         deadline, passed_on = self._settings.deadline, False
         while program.returncode is None:
             descendants.look()
@@ -137,3 +146,36 @@ def _describe_crash(status: int) -> str:
     if status < 0:
         return f"the program was killed by signal {-status} ({signal.strsignal(-status)})"
     return f"the program crashed with status {status:#x}"
+
+
+class _Descendants:
+    """Ends, on leaving, every process that this one started in the meantime, however deep."""
+
+    def __enter__(self) -> Self:
+        self._older = self._current()
+        self._seen: set[Any] = set()
+        _inherit_orphans(True)
+        return self
+
+    def look(self) -> None:
+        """Note who is alive. Except on Linux, an orphan can no longer be traced to us."""
+        self._seen = {p for p in self._seen if p.is_running()} | (self._current() - self._older)
+
+    def __exit__(self, *error: object) -> None:
+        for ending in ("terminate", "kill"):
+            self.look()
+            for process in self._seen:
+                with suppress(psutil.Error):
+                    getattr(process, ending)()
+            if self._seen:
+                psutil.wait_procs(list(self._seen), _DESCENDANT_GRACE_SECONDS)
+        _inherit_orphans(False)
+
+    @staticmethod
+    def _current() -> set[Any]:
+        return set(psutil.Process().children(recursive=True)) if psutil else set()
+
+
+def _inherit_orphans(enabled: bool) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, int(enabled), 0, 0, 0)

@@ -10,7 +10,7 @@ from collections.abc import Generator
 import pytest
 
 from samedevice.check.simulator import Simulation, simulate
-from samedevice.check.simulator.recording.deaths import without_own_frames
+from samedevice.check.simulator.recording.journal import without_own_frames
 
 _SIMULATION = pytest.StashKey[Simulation]()
 

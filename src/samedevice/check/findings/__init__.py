@@ -5,8 +5,7 @@ Importing this package does not load torch, so a process can report on others wi
 
 from typing import TYPE_CHECKING, Any
 
-from samedevice.check.findings.finding import Finding, Location, TensorFacts
-from samedevice.check.findings.report import Report, Transfers
+from samedevice.check.findings.report import Finding, Location, Report, TensorFacts, Transfers
 
 if TYPE_CHECKING:
     from samedevice.check.findings.auditing import audit
@@ -16,7 +15,7 @@ __all__ = ["Finding", "Location", "Report", "TensorFacts", "Transfers", "audit"]
 
 def __getattr__(name: str) -> Any:
     if name == "audit":
-        import torch  # noqa: F401 (under `check`, this import loads modules that auditing needs)
+        import torch
 
         from samedevice.check.findings.auditing import audit
 

@@ -1,7 +1,8 @@
-"""From a failed call to a finding: which tensor strayed, what it is called, and why."""
+"""From PyTorch's error, simulated or real, to a finding: the cause and the misplaced tensor."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -9,13 +10,70 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from samedevice.check.findings.causes import Cause
-from samedevice.check.findings.finding import Finding, Location, TensorFacts
-from samedevice.check.findings.frames import Stack, blamed, locations
-from samedevice.check.findings.naming import Namer, Path
+from samedevice.check.findings.causes import Cause, explain
+from samedevice.check.findings.frames import Stack, locations
+from samedevice.check.findings.naming import Namer, Path, tensors_under
+from samedevice.check.findings.report import Finding, Location, TensorFacts
 
 _MOVE_IT = "move it with `x = x.to(device)` before this line"
 _PLAIN_CONTAINERS = (list, tuple, dict, set)
+_SYMPTOMS = {
+    Cause.NO_CUDA_KERNEL: (r'cuda\w*" not implemented for',),
+    Cause.NOT_SIMULATED: (
+        "samedevice cannot simulate",
+        "Torch not compiled with CUDA enabled",
+        "not linked with support for cuda",
+        "without ATen_cuda library",
+        "Cannot access accelerator device",
+        "Found no NVIDIA driver",
+        "CUDA driver version is insufficient",
+        r"Could not run '(?!aten::).*' with arguments from the 'CPU' backend",
+        r"Could not run 'aten::.*' with arguments from the '\w*CUDA' backend",
+        r"lib(cuda|cudart|nvidia-ml)\.so",
+        "NVML Shared Library Not Found",
+        "0 active drivers",
+        r"must be (a CUDA tensor|on (a )?CUDA)|is_cuda\(\) to be true",
+    ),
+    Cause.NUMPY_ON_GPU: ("device type tensor to numpy", "Unsupported device in DLTensor"),
+    Cause.WRONG_GENERATOR: ("device type for generator but found",),
+    Cause.PINNING_GPU_TENSOR: ("only dense CPU tensors can be pinned",),
+    Cause.MUST_BE_ON_CPU: (
+        "should be a 1D CPU int64 tensor",
+        "to be on (the )?(CPU|cpu)",
+        "RNG state must be a torch.ByteTensor",
+        "only implemented on CPU tensors",
+    ),
+    Cause.GRADIENT_DEVICE: (
+        "invalid gradient at index .* expected device",
+        "assign a gradient with",
+    ),
+    Cause.MOVED_LEAF: ("can't optimize a non-leaf Tensor",),
+    Cause.OPTIMIZER_OPTION: ("as a Tensor is not supported for capturable=False",),
+    Cause.LEGACY_CONSTRUCTOR: ("legacy constructor expects device", r"expected TensorOptions\("),
+    Cause.CUDA_AFTER_FORK: ("CUDA in forked subprocess", "CUDA error: initialization error"),
+    Cause.NO_SUCH_GPU: (
+        "invalid device ordinal",
+        "Invalid device id",
+        "No CUDA GPUs are available",
+        "Attempting to deserialize object on (a )?CUDA device",
+    ),
+    Cause.NONDETERMINISTIC: ("does not have a deterministic implementation",),
+    Cause.UNSAFE_AUTOCAST: ("are unsafe to autocast",),
+    Cause.CUDNN_RNN: ("cudnn RNN backward can only", "derivative for '_cudnn_rnn_backward'"),
+    Cause.WAIT_DURING_CAPTURE: ("when stream is capturing",),
+    Cause.KEPT_AUTOGRAD_GRAPH: ("legacy stream depend on a capturing", "stale reference to the"),
+    Cause.NOT_CAPTURABLE: (
+        "(during|Attempting) (CUDA graph|stream) capture",
+        "must be captured on a non-default stream",
+        "generator not in capture mode",
+    ),
+    Cause.DEVICE_MISMATCH: (
+        "(on|at) the same device",
+        "module must have its parameters and buffers on device",
+        r"Input type \(.*\) and weight type \(.*\) should be the same",
+    ),
+}
+_PATTERNS = {cause: re.compile("|".join(phrases)) for cause, phrases in _SYMPTOMS.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,36 +105,6 @@ def facts_of(tensor: torch.Tensor, device: str, name: str | None = None) -> Tens
     return TensorFacts(device, tuple(sizes), str(tensor.dtype).removeprefix("torch."), name)
 
 
-def explain(
-    cause: Cause,
-    message: str,
-    *,
-    tensors: Sequence[TensorFacts] = (),
-    stack: Sequence[Location] = (),
-    exception: str | None = None,
-    detail: object = "",
-    subject: str = "",
-) -> Finding:
-    """Fill in a cause's texts. They speak of the first tensor, unless given another `subject`."""
-    stray = tensors[0] if tensors else TensorFacts("another device", (), "")
-    words = {
-        "name": f"`{subject or stray.name}`" if subject or stray.name else "the first tensor",
-        "device": stray.device,
-        "other": next((t.device for t in tensors if t.device != stray.device), "the GPU"),
-        "detail": detail,
-    }
-    return Finding(
-        kind=cause.kind,
-        message=message,
-        help=cause.remedy.format_map(words),
-        cause=cause.explanation.format_map(words),
-        at=blamed(stack),
-        tensors=tuple(tensors),
-        exception=exception,
-        stack=tuple(stack),
-    )
-
-
 def diagnose(
     error: BaseException, suspects: Sequence[Suspect], stack: Stack, cause: Cause
 ) -> Finding:
@@ -85,7 +113,7 @@ def diagnose(
     paths = {suspect: _paths_to(suspect, namer) for suspect in suspects}
     verdict = _Verdict(cause, _MOVE_IT)
     if cause is Cause.DEVICE_MISMATCH and suspects:
-        suspects = sorted(suspects, key=lambda suspect: _innocence(suspect, paths[suspect]))
+        suspects = sorted(suspects, key=lambda suspect: _stray_order(suspect, paths[suspect]))
         verdict = _why_it_strayed(suspects[0], paths[suspects[0]])
     return explain(
         verdict.cause,
@@ -112,7 +140,7 @@ def _named(suspect: Suspect, paths: list[Path]) -> TensorFacts:
     return replace(suspect.facts, name=str(paths[0])) if paths else suspect.facts
 
 
-def _innocence(suspect: Suspect, paths: list[Path]) -> tuple[bool, ...]:
+def _stray_order(suspect: Suspect, paths: list[Path]) -> tuple[bool, ...]:
     """Sorts the likeliest stray first: on the CPU, not a scalar, and data rather than a weight."""
     on_gpu = suspect.facts.device != "cpu"
     is_weight = any(path.is_weight for path in paths)
@@ -193,3 +221,34 @@ def _is_in_batch(path: Path) -> bool:
     """Whether the tensor is an entry of something that the program itself calls a batch."""
     holder = path.steps[-2].text if len(path.steps) > 1 else ""
     return bool(path.steps) and "batch" in (path.variable + holder).lower()
+
+
+def cause_of(error: BaseException) -> Cause | None:
+    lines = str(error).strip().splitlines() or [""]
+    message = lines[-1] if "TorchScript interpreter" in lines[0] else lines[0]
+    if "Input type (" in message and "cuda" not in message:
+        return None  # the same words report a mix of dtypes
+    return next((cause for cause, pattern in _PATTERNS.items() if pattern.search(message)), None)
+
+
+def tensors_behind(
+    cause: Cause, stack: Stack, on_gpu: Callable[[torch.Tensor], bool]
+) -> list[torch.Tensor]:
+    """The tensors that a check written in Python objected to, found among its variables."""
+    if not stack:
+        return []
+    variables = [value for value in stack[-1][0].f_locals.values() if torch.is_tensor(value)]
+    if cause is Cause.MOVED_LEAF:
+        return [tensor for tensor in variables if not tensor.is_leaf]
+    if cause is Cause.OPTIMIZER_OPTION:
+        owners = (frame.f_locals.get("self") for frame, _ in stack)
+        options = [
+            value
+            for owner in owners
+            if isinstance(owner, torch.optim.Optimizer)
+            for group in owner.param_groups
+            for key, value in group.items()
+            if key != "params"
+        ]
+        return [tensor for _, tensor in tensors_under((Path(""), options)) if on_gpu(tensor)]
+    return variables if cause is Cause.DEVICE_MISMATCH else []

@@ -7,12 +7,13 @@ import os
 import site
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from pathlib import Path
 from types import CodeType, FrameType
 
-from samedevice.check.findings.finding import Location
+from samedevice.check.findings.report import Location
 
 Site = tuple[CodeType, int]
 """A code object and a bytecode offset: cheap to take, and made a `Location` only for reports."""
@@ -104,11 +105,7 @@ def current_stack() -> Stack:
 
 
 def stack_of(error: BaseException) -> Stack:
-    frames, traceback = [], error.__traceback__
-    while traceback is not None:
-        frames.append((traceback.tb_frame, traceback.tb_lineno))
-        traceback = traceback.tb_next
-    return _without_checker(frames)
+    return _without_checker(list(traceback.walk_tb(error.__traceback__)))
 
 
 def _without_checker(stack: Stack) -> Stack:

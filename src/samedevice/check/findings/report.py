@@ -1,14 +1,99 @@
-"""Everything that one run found."""
+"""Findings and the report of a run, as plain data that can cross processes as JSON."""
 
 from __future__ import annotations
 
+import os
 from collections import Counter
-from dataclasses import asdict, astuple, dataclass, field, replace
+from dataclasses import asdict, astuple, dataclass, field
 from typing import Any
 
-from samedevice.check.findings.finding import Finding, Location
-
 FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Location:
+    file: str
+    line: int
+    function: str = ""
+
+    @property
+    def short_file(self) -> str:
+        """The path from the working directory, or from `site-packages` for a library."""
+        _, in_library, rest = self.file.rpartition("site-packages" + os.sep)
+        return rest if in_library else self.file.removeprefix(os.getcwd() + os.sep)
+
+    def __str__(self) -> str:
+        return f"{self.short_file}:{self.line}"
+
+    @staticmethod
+    def from_json(data: dict[str, Any] | None) -> Location | None:
+        return None if data is None else Location(**data)
+
+
+@dataclass(frozen=True)
+class TensorFacts:
+    """One tensor that took part in a fault."""
+
+    device: str
+    shape: tuple[int, ...]
+    dtype: str
+    name: str | None = None
+    origin: Location | None = None
+    """The user's line where the tensor began, before any operators and views."""
+    made_by: str | None = None
+    """The call that made it there, such as `zeros` or `from_numpy`."""
+    made_in: Location | None = None
+    """The library line that made that call, if the user's line did not make it itself."""
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> TensorFacts:
+        nested: dict[str, Any] = {
+            "shape": tuple(data["shape"]),
+            "origin": Location.from_json(data["origin"]),
+            "made_in": Location.from_json(data["made_in"]),
+        }
+        return TensorFacts(**data | nested)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault: where it showed, which tensors took part, why, and what to change."""
+
+    kind: str
+    message: str
+    help: str = ""
+    cause: str = ""
+    count: int = 1
+    at: Location | None = None
+    tensors: tuple[TensorFacts, ...] = ()
+    """The likeliest stray tensor comes first."""
+    exception: str | None = None
+    stack: tuple[Location, ...] = ()
+    """Outermost call first."""
+
+    @property
+    def identity(self) -> str:
+        """Equal for repeats of one fault, in any process."""
+        if self.tensors:
+            return repr((self.kind, self.at, self.tensors[0].origin))
+        return repr((self.kind, self.at, self.exception))
+
+    def __str__(self) -> str:
+        from samedevice.check.output import render_finding
+
+        return render_finding(self)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> Finding:
+        nested: dict[str, Any] = {
+            "at": Location.from_json(data["at"]),
+            "tensors": tuple(map(TensorFacts.from_json, data["tensors"])),
+            "stack": tuple(Location(**frame) for frame in data["stack"]),
+        }
+        return Finding(**data | nested)
 
 
 @dataclass(frozen=True)
@@ -45,12 +130,6 @@ class Report:
 
     def busiest_lines(self) -> list[tuple[Location, Transfers]]:
         return sorted(self.transfers_by_line.items(), key=lambda row: -row[1].total)
-
-    def with_finding(self, finding: Finding) -> Report:
-        return replace(self, findings=[*self.findings, finding])
-
-    def with_warning(self, warning: Finding) -> Report:
-        return replace(self, warnings=[*self.warnings, warning])
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -7,34 +7,14 @@ import sys
 import torch
 
 from samedevice.check.findings.causes import Cause
-from samedevice.check.simulator.core import generators, interception, real
-from samedevice.check.simulator.core.faults import warn
-from samedevice.check.simulator.cuda import compilers, cudnn, graphs, parallel, runtime, streams
+from samedevice.check.simulator import generators, interception, real
+from samedevice.check.simulator.cuda import compilers, graphs, libraries, runtime
+from samedevice.check.simulator.faults import warn
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import machine
-from samedevice.check.simulator.tensors import (
-    attributes,  # noqa: F401 (it only registers handlers)
-    autograd,
-    legacy,
-    native_factories,
-    parameters,
-    storage,
-)
+from samedevice.check.simulator.tensors import autograd, creation, parameters, storage
 
 TESTED_VERSIONS = ("2.13", "2.14")
-_OBSERVING = (interception, native_factories, parameters)
-_SIMULATING = (
-    runtime,
-    streams,
-    graphs,
-    parallel,
-    cudnn,
-    compilers,
-    generators,
-    storage,
-    legacy,
-    autograd,
-)
 
 
 def attach(patches: Patches) -> None:
@@ -47,10 +27,17 @@ def attach(patches: Patches) -> None:
         patches.callback(_restore_default_device, _own_default_device())
     if machine.active:
         return  # one simulation inside another has its own GPUs and journal, and nothing else
-    patches.callback(_forget_stand_ins)
-    legacy.watch_constructors(patches)
-    for part in (*_OBSERVING, *([real] if machine.real else _SIMULATING)):
+    patches.callback(_clear_dynamo_tables)
+    creation.watch_constructors(patches)
+    for part in (interception, creation, parameters):
         part.install(patches)
+    if machine.real:
+        real.install(patches)
+    else:
+        for part in (runtime, graphs, libraries, compilers, generators, storage):
+            part.install(patches)
+        creation.install_cuda_types(patches)
+        autograd.install(patches)
     patches.set(machine, active=True)
 
 
@@ -65,7 +52,7 @@ def _restore_default_device(before: torch.device | None) -> None:
         torch.set_default_device(before)
 
 
-def _forget_stand_ins() -> None:
+def _clear_dynamo_tables() -> None:
     """Dynamo's tables of PyTorch's functions may have been made during the simulation."""
     if trace_rules := sys.modules.get("torch._dynamo.trace_rules"):
         trace_rules.clear_lru_cache()

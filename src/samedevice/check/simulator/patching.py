@@ -62,6 +62,15 @@ class Patches(ExitStack):
         sys.meta_path.insert(0, watcher)
         self.callback(watcher.stop)
 
+    def wrap_when_imported(self, module: str, path: str, around: Callable[..., Any]) -> None:
+        """`wrap` the `function` or `Class.method` at `path`, as soon as its module is loaded."""
+        *owners, name = path.split(".")
+
+        def wrap(loaded: ModuleType) -> None:
+            self.wrap(functools.reduce(getattr, owners, loaded), name, around)
+
+        self.when_imported(module, wrap)
+
 
 class _ImportWatcher:
     def __init__(self, name: str, patch: Callable[[ModuleType], object]) -> None:

@@ -10,10 +10,9 @@ from pathlib import Path
 from types import TracebackType
 
 from samedevice.check.findings import Finding, Report, Transfers
-from samedevice.check.findings.render import render_finding, render_report
+from samedevice.check.output import render_finding, render_report
 from samedevice.check.simulator.patching import Patches
-from samedevice.check.simulator.recording.deaths import record_death
-from samedevice.check.simulator.recording.journal import read_report
+from samedevice.check.simulator.recording.journal import read_report, record_death
 from samedevice.check.simulator.recording.processes import begin
 from samedevice.check.simulator.recording.settings import Settings, validate_gpus
 from samedevice.check.simulator.state import machine

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from samedevice.check.findings import Finding
-    from samedevice.check.simulator.core.capture import Capture
-    from samedevice.check.simulator.core.tags import Tag
+    from samedevice.check.simulator.capture import Capture
     from samedevice.check.simulator.recording.journal import Journal
+    from samedevice.check.simulator.tags import Tag
     from samedevice.check.simulator.tensors.parameters import Watch
 
 CPU = -1

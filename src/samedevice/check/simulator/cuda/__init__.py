@@ -1,1 +1,1 @@
-"""What stands in for the CUDA runtime and the libraries around it."""
+"""Replacements for the CUDA runtime and the libraries around it."""

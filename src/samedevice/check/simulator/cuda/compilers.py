@@ -12,15 +12,14 @@ from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 from torch.utils._pytree import tree_leaves
 
-from samedevice.check.simulator.core.api import Api, Args, Kwargs, handles
-from samedevice.check.simulator.core.devices import as_device
-from samedevice.check.simulator.core.faults import not_simulated
-from samedevice.check.simulator.core.interception import intercepting, stepping_aside
-from samedevice.check.simulator.core.judging import Judge
-from samedevice.check.simulator.core.mixing import OperatorMode, home_tag
-from samedevice.check.simulator.core.tags import Tag, device_of, operands, stamp
+from samedevice.check.simulator.api import Api, Args, Kwargs, handles
+from samedevice.check.simulator.calls import DeviceCheck, OperatorMode, home_tag
+from samedevice.check.simulator.devices import as_device
+from samedevice.check.simulator.faults import not_simulated
+from samedevice.check.simulator.interception import intercepting, stepping_aside
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import CPU, machine
+from samedevice.check.simulator.tags import Tag, device_of, operands, stamp
 
 _ASKS_ABOUT_DEVICES = re.compile(r"prim::(device|is_cuda)|aten::(to|cuda|cpu|type_as)\b|Device =")
 
@@ -48,25 +47,21 @@ def _export(export: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             "exporting a model that is on the GPU; a copy on the CPU can be exported"
         )
     with stepping_aside(), Patches() as patches:
-        _compile_as_usual(patches)
+        from torch._dynamo import eval_frame
+
+        patches.set(eval_frame, _stance=eval_frame.DynamoStance())  # compile as usual
         return export(*args, **kwargs)
 
 
-def _compile_as_usual(patches: Patches) -> None:
-    from torch._dynamo import eval_frame
-
-    patches.set(eval_frame, _stance=eval_frame.DynamoStance())
-
-
 def _run_script(call: Callable[..., Any], script: Any, *args: Any, **kwargs: Any) -> Any:
-    """TorchScript runs below the simulator, so only its operators can be judged."""
+    """TorchScript runs below the simulator, so only its operators can be checked."""
     tensors = operands(args, kwargs) + _weights_of(getattr(script, "owner", None))
     with DisableTorchFunction(), torch.jit.optimized_execution(False):
         home = home_tag(tensors) if tensors else Tag(CPU)
         machine.journal.counts[home.device + 1] += 1
         # A script that asks for a tensor's device hears "cpu", so it cannot be held to its answer.
         asks = _ASKS_ABOUT_DEVICES.search(str(script.inlined_graph))
-        mode = _ScriptMode(None if asks else Judge(tensors), home)
+        mode = _ScriptMode(None if asks else DeviceCheck(tensors), home)
         try:
             result = mode.run(call, (script, *args), kwargs)
         except RuntimeError as error:
@@ -119,16 +114,10 @@ def _launch_triton(index: Callable[..., Any], kernel: Any, grid: Any) -> Any:
 
 def install(patches: Patches) -> None:
     patches.when_imported("torch._dynamo.eval_frame", lambda module: _run_eagerly(patches, module))
-    patches.when_imported("torch.export", lambda module: patches.wrap(module, "export", _export))
-    patches.when_imported("torch.onnx", lambda module: patches.wrap(module, "export", _export))
+    patches.wrap_when_imported("torch.export", "export", _export)
+    patches.wrap_when_imported("torch.onnx", "export", _export)
     for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod):
         patches.wrap(kind, "__call__", _run_script)
     patches.wrap(torch.jit, "load", _load_script)
-    patches.when_imported(
-        "torch.utils.cpp_extension",
-        lambda module: patches.wrap(module, "_jit_compile", _build_extension),
-    )
-    patches.when_imported(
-        "triton.runtime.jit",
-        lambda module: patches.wrap(module.KernelInterface, "__getitem__", _launch_triton),
-    )
+    patches.wrap_when_imported("torch.utils.cpp_extension", "_jit_compile", _build_extension)
+    patches.wrap_when_imported("triton.runtime.jit", "KernelInterface.__getitem__", _launch_triton)

@@ -1,27 +1,45 @@
-"""CUDA graphs. `torch.cuda.graph` is PyTorch's own code, on this `CUDAGraph`."""
+"""Recording and replaying CUDA graphs. `torch.cuda.graph` is PyTorch's own, on this `CUDAGraph`.
+
+A node holds aliases of its tensors, which keep their memory and layout whatever the program does to
+the originals, as a kernel keeps addresses. An operator is run once during the capture, for the
+layout of its results. It then writes only to the graph's own memory or to copies, so nothing that
+another thread can see changes.
+"""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import warnings
 import weakref
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch._C import DisableTorchFunction
 
 from samedevice.check.findings.causes import Cause
-from samedevice.check.simulator.core.capture import Capture, require_no_capture
-from samedevice.check.simulator.core.devices import current_gpu
-from samedevice.check.simulator.core.faults import not_simulated, recorded, report
-from samedevice.check.simulator.core.tags import TAG, labels
-from samedevice.check.simulator.cuda import streams
-from samedevice.check.simulator.cuda.nodes import Node, Recorder, is_freed, poison
+from samedevice.check.simulator import rules
+from samedevice.check.simulator.api import Args, Kwargs, is_composite, name_of
+from samedevice.check.simulator.calls import LightDispatchMode, running_tag
+from samedevice.check.simulator.capture import Capture, capturing, require_no_capture, use_library
+from samedevice.check.simulator.cuda.runtime import Stream, current_stream
+from samedevice.check.simulator.devices import current_gpu
+from samedevice.check.simulator.faults import not_simulated, recorded, warn
 from samedevice.check.simulator.patching import Patches
-from samedevice.check.simulator.state import machine, thread
+from samedevice.check.simulator.state import CPU, machine, thread
+from samedevice.check.simulator.tags import (
+    PINNED,
+    PLAIN_TYPES,
+    TAG,
+    labels,
+    map_tensors,
+    operands,
+    tensors_in,
+)
 
 _MODES = ("global", "thread_local", "relaxed")
 _DEFAULT_STREAM = (
@@ -30,6 +48,10 @@ _DEFAULT_STREAM = (
 )
 _pool_ids = itertools.count(1)
 _graphs: weakref.WeakKeyDictionary[CUDAGraph, None] = weakref.WeakKeyDictionary()
+_IN_POOL = "_samedevice_in_pool"
+_ALIASES = "_samedevice_aliases"
+_NO_NEW_MEMORY = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "_efficientzerotensor")
+_UNDECLARED_WRITES = ("running_mean", "running_var")
 
 
 class CUDAGraph:
@@ -53,7 +75,7 @@ class CUDAGraph:
         self._generators.append(generator)
 
     def capture_begin(self, pool: Any = None, capture_error_mode: str = "global", **_: Any) -> None:
-        stream = streams.current(current_gpu())
+        stream = current_stream(current_gpu())
         if capture_error_mode not in _MODES:
             raise RuntimeError(f"Unknown capture error mode. Expected one of {_MODES}")
         if self._capture is not None:
@@ -73,13 +95,13 @@ class CUDAGraph:
         if recorder is None:
             raise RuntimeError("capture_end() called before capture_begin().")
         capture = recorder.capture
-        if streams.current(current_gpu()) != capture.stream:
+        if current_stream(current_gpu()) != capture.stream:
             raise RuntimeError("Capture must end on the same stream it began on.")
         _stop_recording()
         self._recorder = None
         with DisableTorchFunction():
             for tensor in recorder.made.values():
-                poison(tensor)
+                _poison(tensor)
             capture.require_valid()
             self._capture, self._borrowed = capture, list(recorder.borrowed.values())
             self._made = list(recorder.made.values())
@@ -93,13 +115,13 @@ class CUDAGraph:
                 stacklevel=2,
             )
 
-    def _share_pool(self, stream: streams.Stream) -> None:
+    def _share_pool(self, stream: Stream) -> None:
         """The allocator hands a freed block out again, but only for the same stream."""
-        kept = [tensor for tensor in self._made if not is_freed(tensor)]
+        kept = [tensor for tensor in self._made if not _is_freed(tensor)]
         for other in [*_graphs]:
             is_shared = other is not self and other._pool == self._pool
             if is_shared and other._captured("pool()").stream == stream:
-                other._overwritten += kept if any(map(is_freed, other._made)) else []
+                other._overwritten += kept if any(map(_is_freed, other._made)) else []
         _graphs[self] = None
 
     def _captured(self, call: str) -> Capture:
@@ -134,13 +156,14 @@ class CUDAGraph:
                     for node in nodes:
                         node.run()
             for tensor in self._overwritten:
-                poison(tensor)
+                _poison(tensor)
 
     def _check_memory(self) -> None:
         for tensor in self._borrowed:
-            if machine.active and TAG in labels(tensor) and is_freed(tensor):
-                poison(tensor)
-                report(Cause.FREED_GRAPH_MEMORY, "a CUDA graph uses memory that was freed", tensor)
+            if machine.active and TAG in labels(tensor) and _is_freed(tensor):
+                _poison(tensor)
+                message = "a CUDA graph uses memory that was freed"
+                warn(Cause.FREED_GRAPH_MEMORY, message, tensor, level="finding")
 
 
 def _drawing(starts: dict[Any, int], generator: Any, offset: int, engine: torch.Generator) -> Any:
@@ -161,6 +184,163 @@ def graph_pool_handle() -> tuple[int, int]:
 def make_graphed_callables(callables: Any, *args: Any, **kwargs: Any) -> Any:
     """They give the same results when they are run eagerly."""
     return callables
+
+
+class Node(NamedTuple):
+    op: Any
+    args: Args
+    kwargs: Kwargs
+    results: list[tuple[int, Tensor]]
+    """Where each new tensor comes among those that the operator returns, and its memory."""
+    grad_mode: bool
+    """Recurrent kernels ask, to decide what to save."""
+    draw: Any
+
+    def run(self) -> None:
+        torch._C._set_grad_enabled(self.grad_mode)
+        result = self.op(*self.args, **self.kwargs)
+        returned = tensors_in([result])
+        for position, memory in self.results:
+            memory.copy_(returned[position])
+
+
+class Recorder(LightDispatchMode):
+    def __init__(self, capture: Capture) -> None:
+        super().__init__()
+        self.capture = capture
+        self.nodes: list[Node] = []
+        self.made: dict[int, Tensor] = {}
+        """A tensor in each storage that the capture allocated, by the storage's key."""
+        self.borrowed: dict[int, Tensor] = {}
+        """Likewise for the memory that it found, and expects to find at each replay."""
+        self._copies: dict[int, UntypedStorage] = {}
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not PLAIN_TYPES.issuperset(types):
+            return NotImplemented  # a subclass goes first, and the operators it calls come back
+        with DisableTorchFunction():
+            if is_composite(op):
+                return self.decompose(op, args, kwargs)
+            if _launches_nothing(op) or not capturing(device := _device_of_work(args, kwargs)):
+                return op(*args, **kwargs)
+            self.capture.require_valid()
+            library = rules.LIBRARIES.get(name_of(op))
+            if library and thread.gradient_tag and torch.autograd.is_multithreading_enabled():
+                use_library(library, device, "autograd")  # on CUDA, a thread of its own
+            return self._record(op, args, kwargs)
+
+    def _record(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        name, inputs = name_of(op), operands(args, kwargs)
+        result = self._dry_run(op, args, kwargs)
+        known = set(map(_key, inputs))
+        returned = enumerate(tensors_in([result]))
+        results = [(i, _alias(tensor)) for i, tensor in returned if _key(tensor) not in known]
+        for _, tensor in results:
+            self.made[_key(tensor)], labels(tensor)[_IN_POOL] = tensor, True
+        if "empty" in name:
+            return result
+        if not (name.endswith("_like") or name.startswith("new_")):  # these read only a shape
+            found = (tensor for tensor in inputs if _IN_POOL not in labels(tensor))
+            self.borrowed |= {_key(t): _alias(t) for t in found if not _is_on_host(t)}
+
+        def frozen(tensor: Tensor) -> Tensor:
+            """A kernel is given a CPU tensor's value. Only a copy is given its address."""
+            is_address = "copy" in name and PINNED in labels(tensor)
+            return tensor.data.clone() if _is_on_host(tensor) and not is_address else _alias(tensor)
+
+        args, kwargs = map_tensors(frozen, (args, kwargs))
+        self.nodes.append(
+            Node(op, args, kwargs, results, torch.is_grad_enabled(), self.capture.draw)
+        )
+        return result
+
+    def _dry_run(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        for tensor in _written_by(op, args, kwargs):
+            if (key := _key(tensor)) not in self.made and key not in self._copies:
+                self._copies[key] = tensor.untyped_storage().clone()
+        try:
+            return _run_on(self._latest, op, args, kwargs)
+        except Exception:
+            for value in (0, 1):  # no kernel runs on CUDA, so none can object to its values
+                with suppress(Exception):
+                    return _run_on(functools.partial(_filled, value), op, args, kwargs)
+            raise
+
+    def _latest(self, tensor: Tensor) -> Tensor:
+        if (copy := self._copies.get(_key(tensor))) is None:
+            return tensor
+        layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+        return tensor.new_empty(0).set_(copy, *layout)
+
+
+def _run_on(substitute: Callable[[Tensor], Tensor], op: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Run an operator on substitutes. Where it returns one of them, return the original."""
+    call = map_tensors(substitute, (args, kwargs))
+    originals = dict(zip(map(id, operands(*call)), operands(args, kwargs), strict=True))
+
+    def original(result: Tensor) -> Tensor:
+        tensor = originals.get(id(result), result)
+        return tensor if tensor is result else tensor.resize_(result.shape)  # as `out=` may
+
+    return map_tensors(original, op(*call[0], **call[1]))
+
+
+def _filled(value: int, tensor: Tensor) -> Tensor:
+    return torch.full_like(tensor, value)
+
+
+@functools.cache
+def _launches_nothing(op: Any) -> bool:
+    is_view = op.is_view or torch.Tag.inplace_view in op.tags
+    return is_view or name_of(op) in _NO_NEW_MEMORY or op.namespace == "profiler"
+
+
+def _device_of_work(args: Args, kwargs: Kwargs) -> int:
+    """What a call or a backward pass has made along the way has no tag yet."""
+    tags = [labels(tensor).get(TAG) for tensor in operands(args, kwargs)]
+    context = running_tag() or (None if tags and all(tags) else thread.gradient_tag)
+    return max((tag.device for tag in (*tags, context) if tag), default=CPU)
+
+
+def _is_on_host(tensor: Tensor) -> bool:
+    found = labels(tensor)
+    return TAG in found and found[TAG].device == CPU and _IN_POOL not in found
+
+
+def _written_by(op: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    return tensors_in(
+        args[position] if position < len(args) else kwargs.get(argument.name)
+        for position, argument in enumerate(op._schema.arguments)
+        if argument.is_write or argument.name in _UNDECLARED_WRITES
+    )
+
+
+def _key(tensor: Tensor) -> int:
+    return id(labels(tensor))
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """Autograd knows nothing of it. Its storage counts it, so as to tell who else holds that."""
+    alias = tensor.data
+    labels(tensor).setdefault(_ALIASES, weakref.WeakValueDictionary())[id(alias)] = alias
+    return alias
+
+
+def _is_freed(alias: Tensor) -> bool:
+    """Whether nothing holds its memory but graphs, and the Python object that bears the labels."""
+    if alias.layout is not torch.strided:
+        return False
+    holders = torch._C._storage_Use_Count(alias.untyped_storage()._cdata)
+    return holders <= len(labels(alias)[_ALIASES]) + 1
+
+
+def _poison(tensor: Tensor) -> None:
+    """Fill its whole storage with NaN. Integers are spared, since kernels index with them."""
+    if tensor.is_floating_point() and tensor.layout is torch.strided:
+        tensor.untyped_storage().fill_(0xFF)  # type: ignore[attr-defined]
 
 
 def install(patches: Patches) -> None:

@@ -1,37 +1,179 @@
-"""`torch.cuda` and `torch.accelerator`.
+"""`torch.cuda` and `torch.accelerator`: devices, streams and events.
 
 Their Python code runs unchanged, on replacements for the native functions beneath it. So argument
-checks, lazy initialisation and error messages are PyTorch's own.
+checks, lazy initialisation and error messages are PyTorch's own. Simulated work is finished when
+its call returns, so a stream never has any pending.
 """
 
 from __future__ import annotations
 
+import itertools
+import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch._utils import _LazySeedTracker
 
-from samedevice.check.simulator.core import generators, traffic
-from samedevice.check.simulator.core.capture import capturing
-from samedevice.check.simulator.core.devices import (
+from samedevice.check.findings.causes import Cause
+from samedevice.check.simulator import generators, traffic
+from samedevice.check.simulator.capture import Capture, capturing, check_wait
+from samedevice.check.simulator.devices import (
     GPUS,
+    as_device,
     checked_gpu,
     current_gpu,
     gpu_count,
+    gpu_index,
     load_driver,
 )
-from samedevice.check.simulator.core.faults import refuse
-from samedevice.check.simulator.core.interception import join_thread
-from samedevice.check.simulator.core.tags import device_of, tensors_in
-from samedevice.check.simulator.cuda import streams
+from samedevice.check.simulator.faults import refuse, warn
+from samedevice.check.simulator.interception import join_thread
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import CPU, machine, thread
+from samedevice.check.simulator.tags import device_of, tensors_in
 
+_CUDA = 1  # c10::DeviceType
+_NativeStream: Any = torch.Stream
+_stream_ids = itertools.count(1)
 MEMORY = 16 << 30
+
+
+class Stream(_NativeStream):
+    """Derived from the native class only because `Tensor.record_stream` insists on it."""
+
+    def __new__(cls, device: Any = None, priority: int = 0, **packed: int) -> Self:
+        packed = packed or {
+            "stream_id": next(_stream_ids),
+            "device_index": gpu_index(device),
+            "device_type": _CUDA,
+        }
+        return super().__new__(cls, **packed)
+
+    def __init__(self, device: Any = None, priority: int = 0, **packed: int) -> None:
+        self.priority, self.cuda_stream = priority, self.stream_id
+        self._outer: list[Stream] = []
+
+    @property
+    def packed(self) -> tuple[int, int, int]:
+        return self.stream_id, self.device_index, self.device_type
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -3
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def wait_event(self, event: Event) -> None:
+        event.wait(self)
+
+    def wait_stream(self, stream: Stream) -> None:
+        self.wait_event(stream.record_event())
+
+    def query(self) -> bool:
+        check_wait()
+        return True
+
+    def is_capturing(self) -> bool:
+        return any(capture.includes(self) for capture in machine.captures)
+
+    def synchronize(self) -> None:
+        traffic.count(syncs=1)
+
+    def __enter__(self) -> Self:
+        self._outer.append(current_stream(thread.current_gpu))
+        set_stream(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        set_stream(self._outer.pop())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stream) and self.packed == other.packed
+
+    def __hash__(self) -> int:
+        return hash(self.packed)
+
+    def __repr__(self) -> str:
+        return f"<torch.cuda.Stream device={self.device} cuda_stream={self.cuda_stream:#x}>"
+
+
+class Event:
+    def __init__(self, enable_timing: bool = False, *args: Any, **kwargs: Any) -> None:
+        self.enable_timing = enable_timing
+        self.device: torch.device | None = None
+        self._recorded_at: float | None = None
+        self._capture: Capture | None = None
+
+    def record(self, stream: Stream | None = None) -> None:
+        stream = stream or current_stream(thread.current_gpu)
+        self.device, self._recorded_at = stream.device, time.perf_counter()
+        self._capture = thread.capture if stream.is_capturing() else None
+
+    def wait(self, stream: Stream | None = None) -> None:
+        """There is never anything to wait for, but a capture spreads to the stream that waits."""
+        if self._capture in machine.captures:
+            self._capture.join(stream or current_stream(thread.current_gpu))
+
+    def query(self) -> bool:
+        if self._recorded_at is not None:
+            check_wait()
+        return True
+
+    def synchronize(self) -> None:
+        if self._recorded_at is not None:
+            traffic.count_wait()
+
+    def elapsed_time(self, end_event: Event) -> float:
+        if not (self.enable_timing and end_event.enable_timing):
+            raise ValueError("Both events must be created with argument 'enable_timing=True'.")
+        if self._recorded_at is None or end_event._recorded_at is None:
+            raise ValueError("Both events must be recorded before calculating elapsed time.")
+        warn(Cause.NOT_SIMULATED, "timing is not simulated: this is the time that the CPU took")
+        return (end_event._recorded_at - self._recorded_at) * 1e3
+
+
+def default_stream(index: int) -> Stream:
+    return Stream(stream_id=0, device_index=checked_gpu(index), device_type=_CUDA)
+
+
+def current_stream(index: int) -> Stream:
+    return thread.streams.get(index) or default_stream(index)
+
+
+def set_stream(stream: Stream) -> None:
+    thread.current_gpu = stream.device_index
+    thread.streams[stream.device_index] = stream
+    if stream.stream_id == 0:
+        del thread.streams[stream.device_index]
+
+
+def _for_any_device(native: type, simulated: type) -> type:
+    """`torch.Stream` and `torch.Event` take a device, and serve the CPU too."""
+
+    class Either(type):
+        def __call__(cls, device: Any = None, **kwargs: Any) -> Any:
+            if device is not None and as_device(device).type != "cuda":
+                return native(device, **kwargs)
+            return simulated(device=device, **kwargs)
+
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, native | simulated)
+
+    return Either(native.__name__, (), {"__module__": "torch"})
+
+
+def _profile_on_cpu(create: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    if kwargs.get("use_device") == "cuda" or kwargs.pop("use_cuda", False):
+        warn(Cause.NOT_SIMULATED, "timing is not simulated: the profile shows only the CPU")
+        kwargs["use_device"] = None
+    create(*args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -102,22 +244,18 @@ def _memory_stats(index: int | None = None) -> dict[str, Any]:
 def _group_by_device(group: Callable[..., Any], lists: Any, with_indices: bool = False) -> Any:
     """What the optimizers use to split their tensors; the native one sees only the CPU."""
     with torch._C.DisableTorchFunction():
-        return _grouped(group, lists, with_indices)
-
-
-def _grouped(group: Callable[..., Any], lists: Any, with_indices: bool) -> Any:
-    devices = [CPU if tensor is None else device_of(tensor) for tensor in lists[0]]
-    for tensors in lists[1:]:
-        for first, device, tensor in zip(lists[0], devices, tensors, strict=False):
-            if tensor is not None and device_of(tensor) != device and not _is_step(tensor):
-                refuse(RuntimeError(_UNGROUPED), tensor, *tensors_in([first]))
-    groups = {}
-    for device in dict.fromkeys(devices):
-        rows = [row for row, found in enumerate(devices) if found == device]
-        chosen = [[tensors[row] for row in rows] if tensors else tensors for tensors in lists]
-        for (actual, dtype), (grouped, indices) in group(chosen, with_indices).items():
-            key = actual if device == CPU else GPUS[device], dtype
-            groups[key] = grouped, [rows[index] for index in indices]
+        devices = [CPU if tensor is None else device_of(tensor) for tensor in lists[0]]
+        for tensors in lists[1:]:
+            for first, device, tensor in zip(lists[0], devices, tensors, strict=False):
+                if tensor is not None and device_of(tensor) != device and not _is_step(tensor):
+                    refuse(RuntimeError(_UNGROUPED), tensor, *tensors_in([first]))
+        groups = {}
+        for device in dict.fromkeys(devices):
+            rows = [row for row, found in enumerate(devices) if found == device]
+            chosen = [[tensors[row] for row in rows] if tensors else tensors for tensors in lists]
+            for (actual, dtype), (grouped, indices) in group(chosen, with_indices).items():
+                key = actual if device == CPU else GPUS[device], dtype
+                groups[key] = grouped, [rows[index] for index in indices]
     return groups
 
 
@@ -167,10 +305,10 @@ _NATIVE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "_cuda_isCurrentStreamCapturing": lambda: bool(capturing()),
     "_cuda_get_sync_debug_mode": lambda: machine.sync_debug_mode,
     "_cuda_set_sync_debug_mode": lambda mode: setattr(machine, "sync_debug_mode", mode),
-    "_cuda_getCurrentRawStream": lambda index: streams.current(index).cuda_stream,
-    "_cuda_getCurrentStream": lambda index: streams.current(index).packed,
-    "_cuda_getDefaultStream": lambda index: streams.default(index).packed,
-    "_cuda_setStream": lambda **fields: streams.select(streams.Stream(**fields)),
+    "_cuda_getCurrentRawStream": lambda index: current_stream(index).cuda_stream,
+    "_cuda_getCurrentStream": lambda index: current_stream(index).packed,
+    "_cuda_getDefaultStream": lambda index: default_stream(index).packed,
+    "_cuda_setStream": lambda **fields: set_stream(Stream(**fields)),
     "_get_accelerator": lambda: torch.device("cuda"),
     "_accelerator_getAccelerator": lambda: torch.device("cuda"),
     "_accelerator_getDeviceIndex": current_gpu,
@@ -178,21 +316,14 @@ _NATIVE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "_accelerator_exchangeDevice": _exchange_device,
     "_accelerator_maybeExchangeDevice": _exchange_device,
     "_accelerator_synchronizeDevice": _synchronize,
-    "_accelerator_getStream": streams.current,
-    "_accelerator_setStream": streams.select,
+    "_accelerator_getStream": current_stream,
+    "_accelerator_setStream": set_stream,
     "_accelerator_getDefaultGenerator": lambda i: torch.cuda.default_generators[checked_gpu(i)],
     "_accelerator_isAllocatorInitialized": lambda: torch.cuda.is_initialized(),
     "_accelerator_getDeviceStats": _memory_stats,
     "_accelerator_getMemoryInfo": _constant((MEMORY, MEMORY)),
 }
-_SENSORS = (
-    "utilization",
-    "memory_usage",
-    "device_memory_used",
-    "temperature",
-    "power_draw",
-    "clock_rate",
-)
+_SENSORS = "utilization memory_usage device_memory_used temperature power_draw clock_rate"
 
 
 def reset(patches: Patches) -> None:
@@ -232,7 +363,7 @@ def install(patches: Patches) -> None:
         _maybe_exchange_device=_distinct(_exchange_device),
         _device_count_nvml=_distinct(gpu_count),
         _get_device_properties=lambda index: DeviceProperties(uuid.UUID(int=index)),
-        **{name: _constant(0) for name in _SENSORS},
+        **{name: _constant(0) for name in _SENSORS.split()},
     )
     patches.set(torch.cuda.graphs, _cuda_isCurrentStreamCapturing=lambda: bool(capturing()))
     ranges = ("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA")
@@ -243,3 +374,12 @@ def install(patches: Patches) -> None:
     patches.wrap(torch.backends.mps, "is_available", _constant(False))
     patches.callback(torch.get_device_module.cache_clear)
     torch.get_device_module.cache_clear()
+
+    for module in (torch.cuda, torch.cuda.streams):
+        patches.set(module, Stream=Stream, Event=Event)
+    patches.wrap(torch.autograd.profiler.profile, "__init__", _profile_on_cpu)
+    patches.set(
+        torch,
+        Stream=_for_any_device(_NativeStream, Stream),
+        Event=_for_any_device(torch.Event, Event),
+    )

@@ -1,8 +1,9 @@
 """What each process saw, kept in files so that it outlives a crash or a kill.
 
-A process appends one JSON line for every new fault or busy line, and counts in a memory-mapped
-file. Counting costs no system call, nothing needs flushing, and a long run takes no more room
-than a short one. A report is read from all the journals of a folder, at any time.
+A process appends one JSON line for every new fault, uncaught exception or line that transfers, and
+counts in a memory-mapped file. Counting costs no system call, nothing needs flushing, and a long
+run takes no more room than a short one. A report is read from all the journals of a folder, at any
+time.
 """
 
 from __future__ import annotations
@@ -11,15 +12,19 @@ import json
 import mmap
 import threading
 import time
+import traceback
 import uuid
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from types import TracebackType
 from typing import Any, Literal
 
 from samedevice.check.findings import Finding, Location, Report, Transfers
-from samedevice.check.findings.frames import Site, locate
+from samedevice.check.findings.causes import Cause, explain
+from samedevice.check.findings.frames import Owner, Site, locate, locations, owner_of, stack_of
+from samedevice.check.simulator.state import machine
 
 MAX_GPUS = 16
 _SLOTS = 1 << 15
@@ -28,6 +33,8 @@ _DEVICES = ("cpu", *(f"cuda:{index}" for index in range(MAX_GPUS)))
 
 Level = Literal["finding", "warning", "raised"]
 """A raised fault is a finding if something dies of it, and otherwise a warning."""
+FAULT_ATTRIBUTE = "_samedevice_fault"
+"""Holds a fault's identity on its exception. As a string, it survives pickling."""
 
 
 class Journal:
@@ -124,7 +131,7 @@ def read_report(folder: Path, until: float | None = None, failed: bool = False) 
                 )
             elif until is None or entry["time"] < until or entry["faults"]:
                 entries.append(entry)
-    findings, warnings = _judge(sorted(entries, key=lambda entry: entry["time"]), failed)
+    findings, warnings = _classify(sorted(entries, key=lambda entry: entry["time"]), failed)
     return Report(findings, warnings, +operators, lines)
 
 
@@ -134,7 +141,7 @@ def _entries(path: Path) -> Iterator[dict[str, Any]]:
             yield json.loads(line)
 
 
-def _judge(entries: list[dict[str, Any]], failed: bool) -> tuple[list[Finding], list[Finding]]:
+def _classify(entries: list[dict[str, Any]], failed: bool) -> tuple[list[Finding], list[Finding]]:
     tallies: dict[str, _Tally] = {}
 
     def count(finding: Finding, level: Level, times: int) -> None:
@@ -181,3 +188,50 @@ def _as_warning(tally: _Tally) -> Finding:
         caught = "the program caught this error and went on"
         return replace(finding, cause="; ".join(filter(None, [finding.cause, caught])))
     return finding
+
+
+def record_death(error: BaseException) -> None:
+    if not hasattr(machine, "journal"):
+        return  # a thread has outlived the simulation
+    faults = [vars(e)[FAULT_ATTRIBUTE] for e in _chain(error) if FAULT_ATTRIBUTE in vars(e)]
+    text = "".join(traceback.format_exception(error))
+    machine.journal.add_death(_describe_death(error), faults[:1], text)
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    """The exception, and those that led to it."""
+    pending, seen = [error], set()
+    while pending:
+        if id(error := pending.pop(0)) not in seen:
+            seen.add(id(error))
+            yield error
+            members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+            pending += filter(None, [error.__cause__ or error.__context__, *members])
+
+
+def _describe_death(error: BaseException) -> Finding:
+    if machine.active and FAULT_ATTRIBUTE not in vars(error):
+        from samedevice.check.simulator.faults import recognise
+
+        if finding := recognise(error):
+            return finding
+    stack = locations(stack_of(error))
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        stack += (Location(error.filename, error.lineno),)
+    name = type(error).__name__
+    message = str(error).strip() or name
+    return explain(Cause.UNCAUGHT_EXCEPTION, message, stack=stack, exception=name)
+
+
+def without_own_frames(error: BaseException) -> BaseException:
+    """Leave in a traceback only the frames that it would have on a real GPU."""
+    kept, entry = [], error.__traceback__
+    while entry is not None:
+        code = entry.tb_frame.f_code
+        is_detour = code.co_name in ("handle_torch_function", "redispatch_function")
+        if not is_detour and owner_of(code.co_filename) is not Owner.CHECKER:
+            kept.append(entry)
+        entry = entry.tb_next
+    for old in reversed(kept):
+        entry = TracebackType(entry, old.tb_frame, old.tb_lasti, old.tb_lineno)
+    return error.with_traceback(entry)

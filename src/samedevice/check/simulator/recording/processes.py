@@ -1,6 +1,6 @@
 """Bringing a process under the simulation: this one, and those it spawns or forks.
 
-Nothing here loads torch. A child that never imports it pays almost nothing.
+Importing this does not load torch. A child that never imports it pays almost nothing.
 """
 
 from __future__ import annotations
@@ -13,13 +13,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
 
 from samedevice.check.simulator.patching import Patches
-from samedevice.check.simulator.recording.deaths import record_death, without_own_frames
-from samedevice.check.simulator.recording.journal import Journal
+from samedevice.check.simulator.recording.journal import Journal, record_death, without_own_frames
 from samedevice.check.simulator.recording.settings import Settings
 from samedevice.check.simulator.state import machine
 
@@ -39,9 +39,8 @@ def begin(patches: Patches, settings: Settings) -> None:
     if is_nested:
         return
     patches.wrap(threading.Thread, "start", _start_thread)
-    patches.when_imported(
-        "multiprocessing.process",
-        lambda module: patches.wrap(module.BaseProcess, "_bootstrap", _bootstrap_process),
+    patches.wrap_when_imported(
+        "multiprocessing.process", "BaseProcess._bootstrap", _bootstrap_process
     )
     if not settings.real:
         patches.when_imported(
@@ -101,29 +100,19 @@ def adopt_this_process() -> None:
     settings = Settings.inherited()
     if settings is None:
         return
-    is_program = _claim_program(settings)
+    if is_program := settings.is_program:  # its children must not take themselves for the program
+        os.environ.update(replace(settings, is_program=False).environment())
     patches = Patches()
     begin(patches, settings)
     patches.set(machine, sees_everything=True, is_program=is_program)
     patches.when_imported("torch", lambda _: _attach(patches))
     _watch_for_uncaught_exception(settings)
     if not is_program:
-        patches.when_imported(
-            "ray.tune.trainable.trainable",
-            lambda module: patches.wrap(module.Trainable, "train", _dying_with),
-        )
+        patches.wrap_when_imported("ray.tune.trainable.trainable", "Trainable.train", _dying_with)
     if is_program and settings.deadline is not None:
         timer = threading.Timer(settings.deadline - time.time(), _interrupt_main_thread)
         timer.daemon = True
         timer.start()
-
-
-def _claim_program(settings: Settings) -> bool:
-    """Whether this is the program itself. Its children inherit settings that say they are not."""
-    if not settings.is_program:
-        return False
-    os.environ.update(settings.for_children().environment())
-    return True
 
 
 def _attach(patches: Patches) -> None:
@@ -131,6 +120,19 @@ def _attach(patches: Patches) -> None:
 
     install.attach(patches)
     atexit.register(machine.watch.review)
+
+
+def rebuild_shared_tensor(device: int, payload: bytes) -> Any:
+    """What the pickle of a shared tensor names.
+
+    It loads torch before the rest of the simulator, because in a new process it is `import torch`
+    that attaches the simulator, and that cannot happen halfway through importing its modules.
+    """
+    import torch  # noqa: F401
+
+    from samedevice.check.simulator.tensors.storage import receive_tensor
+
+    return receive_tensor(device, payload)
 
 
 def _interrupt_main_thread() -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from samedevice.check.simulator.recording.journal import MAX_GPUS
@@ -36,9 +36,6 @@ class Settings:
         inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
         paths = [_BOOT_FOLDER, *(path for path in inherited if path and path != _BOOT_FOLDER)]
         return {VARIABLE: json.dumps(asdict(self)), "PYTHONPATH": os.pathsep.join(paths)}
-
-    def for_children(self) -> Settings:
-        return replace(self, is_program=False)
 
     @staticmethod
     def inherited() -> Settings | None:

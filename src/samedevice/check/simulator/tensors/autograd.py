@@ -17,12 +17,14 @@ from torch._C import DisableTorchFunction
 from torch.autograd.function import BackwardCFunction, Function
 
 from samedevice.check.findings.frames import call_sites
-from samedevice.check.simulator.core import calls
-from samedevice.check.simulator.core.api import Api, Args, Kwargs, handles, is_above_simulator
-from samedevice.check.simulator.core.capture import check_backward, note_accumulators
-from samedevice.check.simulator.core.faults import note_missing_gradient, refuse
-from samedevice.check.simulator.core.interception import intercepting
-from samedevice.check.simulator.core.tags import (
+from samedevice.check.simulator import calls
+from samedevice.check.simulator.api import Api, Args, Kwargs, handles, is_above_simulator
+from samedevice.check.simulator.capture import check_backward, note_accumulators
+from samedevice.check.simulator.faults import note_missing_gradient, refuse
+from samedevice.check.simulator.interception import intercepting
+from samedevice.check.simulator.patching import Patches
+from samedevice.check.simulator.state import CPU, machine, thread
+from samedevice.check.simulator.tags import (
     TAG,
     Tag,
     device_name,
@@ -32,8 +34,6 @@ from samedevice.check.simulator.core.tags import (
     tag_of,
     tensors_in,
 )
-from samedevice.check.simulator.patching import Patches
-from samedevice.check.simulator.state import CPU, machine, thread
 
 _WRONG_DEVICE = "invalid gradient at index {} - expected device {} but got {}"
 

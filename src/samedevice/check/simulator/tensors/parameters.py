@@ -18,21 +18,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samedevice.check.findings import Finding
-from samedevice.check.findings.causes import Cause
-from samedevice.check.findings.diagnosis import explain
-from samedevice.check.findings.frames import callers, current_stack, locations
+from samedevice.check.findings.causes import Cause, explain
+from samedevice.check.findings.frames import callers
 from samedevice.check.findings.naming import parameter_names
-from samedevice.check.simulator.core.faults import suspect
-from samedevice.check.simulator.core.tags import (
-    UNSEEN,
-    amend,
-    begin_at,
-    device_of,
-    tag_of,
-    tensors_in,
-)
+from samedevice.check.simulator.faults import suspect, warn
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import machine
+from samedevice.check.simulator.tags import UNSEEN, amend, begin_at, device_of, tag_of, tensors_in
 
 _MODULE_CALL = nn.Module._call_impl.__code__
 _call_numbers = itertools.count()
@@ -126,9 +118,7 @@ def note_new(parameter: nn.Parameter) -> None:
         amend(parameter, built_in_forward=True)
         if parameter.requires_grad and _was_made_before(parameter, call):
             message = "a parameter is made anew on every call of `forward`"
-            facts, stack = suspect(parameter).facts, locations(current_stack())
-            warning = explain(Cause.PARAMETER_REMADE, message, tensors=[facts], stack=stack)
-            machine.journal.add(warning, "warning")
+            warn(Cause.PARAMETER_REMADE, message, parameter)
             return
     if not nn.parameter.is_lazy(parameter):
         machine.watch.parameters[parameter] = True

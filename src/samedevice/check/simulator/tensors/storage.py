@@ -18,11 +18,14 @@ from torch._C import DisableTorchFunction, StorageBase
 from torch.multiprocessing import reductions
 
 from samedevice.check.findings.frames import call_sites
-from samedevice.check.simulator.core import calls, traffic
-from samedevice.check.simulator.core.api import Api, Args, Kwargs, handles, is_above_simulator
-from samedevice.check.simulator.core.devices import GPUS, checked_gpu, resolve
-from samedevice.check.simulator.core.faults import refuse
-from samedevice.check.simulator.core.tags import (
+from samedevice.check.simulator import calls, traffic
+from samedevice.check.simulator.api import Api, Args, Kwargs, handles, is_above_simulator
+from samedevice.check.simulator.devices import GPUS, checked_gpu, resolve
+from samedevice.check.simulator.faults import refuse
+from samedevice.check.simulator.patching import Patches
+from samedevice.check.simulator.recording.processes import rebuild_shared_tensor
+from samedevice.check.simulator.state import CPU, thread
+from samedevice.check.simulator.tags import (
     TAG,
     UNSEEN,
     Tag,
@@ -32,9 +35,6 @@ from samedevice.check.simulator.core.tags import (
     labels,
     tag_of,
 )
-from samedevice.check.simulator.patching import Patches
-from samedevice.check.simulator.state import CPU, thread
-from samedevice.check.simulator.tensors import unpickling
 
 _DLPACK_CPU = 1
 _exported: dict[int, Tag] = {}
@@ -137,7 +137,7 @@ def _reduce_tensor(tensor: Tensor) -> Any:
     calls.require_working_gpu()
     with _as_cpu_memory():
         payload = ForkingPickler.dumps(reductions.reduce_tensor(tensor))
-    return unpickling.shared_tensor, (device, bytes(payload))
+    return rebuild_shared_tensor, (device, bytes(payload))
 
 
 def receive_tensor(device: int, payload: bytes) -> Tensor:

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from samedevice.check.findings.frames import call_sites
-from samedevice.check.simulator.core.api import Args, Kwargs
-from samedevice.check.simulator.core.capture import capturing, check_wait
-from samedevice.check.simulator.core.faults import recorded
-from samedevice.check.simulator.core.tags import PINNED, device_of, labels, tensors_in
+from samedevice.check.simulator.api import Args, Kwargs
+from samedevice.check.simulator.capture import capturing, check_wait
+from samedevice.check.simulator.faults import recorded
 from samedevice.check.simulator.rules import CAPTURE_READS, NUMBERS, PAGEABLE_READS, READS
 from samedevice.check.simulator.state import CPU, machine
+from samedevice.check.simulator.tags import PINNED, device_of, labels, tensors_in
 
 NUMBER_KEYWORDS = frozenset({"alpha", "beta", "value"})
 """Parameters that take a number, which the host must read if it is given a GPU tensor."""

@@ -14,7 +14,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from samedevice.check.simulator import rules
-from samedevice.check.simulator.core.tags import tensors_in
+from samedevice.check.simulator.tags import tensors_in
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -94,7 +94,7 @@ def describe(func: Callable[..., Any]) -> Api:
     needs_host = rule is not None and rule.needs_host
     is_special = needs_host or name in _WATCHED
     if rule is not None and (rule.operator_only or not all(map(is_composite, overloads))):
-        rule = None  # it has a kernel, and is judged when that is reached
+        rule = None  # it has a kernel, and is checked when that is reached
     traits = is_random, takes_device, needs_host, is_special, name in _TYPED
     return Api(func, name, rule, *traits, rules.LIBRARIES.get(name))
 

@@ -17,10 +17,10 @@ from torch.autograd.graph import get_gradient_edge
 from samedevice.check.findings.causes import Cause
 from samedevice.check.findings.frames import Site
 from samedevice.check.simulator import rules
-from samedevice.check.simulator.core.faults import recorded
-from samedevice.check.simulator.core.tags import PLAIN_TYPES, device_of
-from samedevice.check.simulator.recording.deaths import FAULT_ATTRIBUTE
+from samedevice.check.simulator.faults import recorded
+from samedevice.check.simulator.recording.journal import FAULT_ATTRIBUTE
 from samedevice.check.simulator.state import CPU, machine, thread
+from samedevice.check.simulator.tags import PLAIN_TYPES, device_of
 
 _NOT_PERMITTED = "CUDA error: operation not permitted when stream is capturing"
 _INVALIDATED = "CUDA error: operation failed due to a previous error during capture"

@@ -21,20 +21,12 @@ from torch._C import _pop_torch_function_stack, _push_on_torch_function_stack
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from samedevice.check.findings.frames import Owner, current_stack, owner_of
-from samedevice.check.simulator.core import calls, real
-from samedevice.check.simulator.core.api import (
-    HANDLERS,
-    Api,
-    Args,
-    Handler,
-    Kwargs,
-    Layer,
-    describe,
-)
-from samedevice.check.simulator.core.capture import note_accumulators
-from samedevice.check.simulator.core.tags import PLAIN_TYPES, operands
+from samedevice.check.simulator import calls, real
+from samedevice.check.simulator.api import HANDLERS, Api, Args, Handler, Kwargs, Layer, describe
+from samedevice.check.simulator.capture import note_accumulators
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import machine, thread
+from samedevice.check.simulator.tags import PLAIN_TYPES, operands
 from samedevice.check.simulator.tensors import creation
 
 # These say nothing about devices and make no new memory, and they are called very often.
@@ -173,11 +165,10 @@ def install(patches: Patches) -> None:
     patches.wrap(thread_pool._WorkItem, "run", _intercepted)
     patches.wrap(torch.nn.Module, "__call__", _joining)
     patches.wrap(torch.nn.Module, "_apply", _joining)
-    patches.when_imported(
+    patches.wrap_when_imported(
         "ray._private.function_manager",
-        lambda module: patches.wrap(
-            module.FunctionActorManager, "_make_actor_method_executor", _make_ray_executor
-        ),
+        "FunctionActorManager._make_actor_method_executor",
+        _make_ray_executor,
     )
     patches.wrap(warnings, "_showwarnmsg", _show_warning)
     patches.wrap(torch.overrides, "has_torch_function", _has_torch_function)

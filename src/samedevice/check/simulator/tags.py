@@ -7,7 +7,7 @@ carries the origin through operators.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -137,6 +137,14 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
         elif isinstance(value, Tensor):
             found.append(value)
     return found
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(function, item) for item in value)
+    return function(value) if isinstance(value, Tensor) else value
 
 
 def operands(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:

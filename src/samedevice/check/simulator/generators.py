@@ -18,13 +18,13 @@ from torch import Tensor
 from torch._C import DisableTorchFunction
 from torch._C import Generator as NativeGenerator
 
-from samedevice.check.simulator.core.api import Kwargs
-from samedevice.check.simulator.core.capture import capturing, require_no_capture
-from samedevice.check.simulator.core.devices import GPUS, as_device
-from samedevice.check.simulator.core.faults import recorded, refuse
-from samedevice.check.simulator.core.tags import begin_at, device_of
+from samedevice.check.simulator.api import Kwargs
+from samedevice.check.simulator.capture import capturing, require_no_capture
+from samedevice.check.simulator.devices import GPUS, as_device
+from samedevice.check.simulator.faults import recorded, refuse
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import CPU, machine
+from samedevice.check.simulator.tags import begin_at, device_of
 
 _DEFAULT_SEED = 67280421310721
 _STATE = struct.Struct("<Qq")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._device import DeviceContext, _device_constructors
 
-from samedevice.check.simulator.core.faults import recorded
+from samedevice.check.simulator.faults import recorded
 from samedevice.check.simulator.recording.journal import MAX_GPUS
 from samedevice.check.simulator.state import CPU, machine, thread
 

@@ -13,13 +13,14 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 from torch.autograd.function import BackwardCFunction
 
-from samedevice.check.findings.symptoms import cause_of
-from samedevice.check.simulator import rules
-from samedevice.check.simulator.core import traffic
-from samedevice.check.simulator.core.api import Api, Args, Kwargs
-from samedevice.check.simulator.core.devices import another_thread_defaults_to_gpu, default_device
-from samedevice.check.simulator.core.faults import note_missing_gradient, recorded
-from samedevice.check.simulator.core.tags import (
+from samedevice.check.findings.diagnosis import cause_of
+from samedevice.check.simulator import rules, traffic
+from samedevice.check.simulator.api import Api, Args, Kwargs
+from samedevice.check.simulator.devices import another_thread_defaults_to_gpu, default_device
+from samedevice.check.simulator.faults import note_missing_gradient, recorded
+from samedevice.check.simulator.patching import Patches
+from samedevice.check.simulator.state import CPU, machine
+from samedevice.check.simulator.tags import (
     TAG,
     begin_at,
     device_of,
@@ -28,8 +29,6 @@ from samedevice.check.simulator.core.tags import (
     tag_of,
     tensors_in,
 )
-from samedevice.check.simulator.patching import Patches
-from samedevice.check.simulator.state import CPU, machine
 from samedevice.check.simulator.tensors import moves
 
 

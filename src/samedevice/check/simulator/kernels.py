@@ -1,9 +1,15 @@
-"""Where CUDA's kernels differ from the CPU's, even with every tensor on one GPU."""
+"""Where CUDA's kernels differ from the CPU's, even with every tensor on one GPU.
+
+That covers their types, their determinism, and autocast, which PyTorch applies only to tensors
+that really are on a GPU.
+"""
 
 from __future__ import annotations
 
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,16 +18,29 @@ from torch.utils._pytree import tree_map_only
 
 from samedevice.check.findings.causes import Cause
 from samedevice.check.simulator import rules
-from samedevice.check.simulator.core.api import Api, Args, Kwargs
-from samedevice.check.simulator.core.faults import refuse, warn
-from samedevice.check.simulator.core.tags import device_of, operands, tensors_in, type_name
+from samedevice.check.simulator.api import Api, Args, Kwargs
+from samedevice.check.simulator.faults import refuse, warn
+from samedevice.check.simulator.rules import AUTOCAST
 from samedevice.check.simulator.state import CPU, machine
+from samedevice.check.simulator.tags import (
+    device_of,
+    map_tensors,
+    operands,
+    stamp,
+    tag_of,
+    tensors_in,
+    type_name,
+)
 
 _HALVES = (torch.float16, torch.bfloat16)
 _MISSING_ON_CPU = re.compile(
     "not implemented for '(Half|BFloat16)'|Unsupported dtype (Half|BFloat16)"
 )
 _NODES_SEARCHED = 4  # a function's result may be a view or a reduction of its kernel's
+_UNSAFE_TO_AUTOCAST = (
+    "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast.\n"
+    "Use binary_cross_entropy_with_logits or BCEWithLogitsLoss, which are safe to autocast."
+)
 
 
 def may_lack_kernel(name: str, args: Args, kwargs: Kwargs) -> bool:
@@ -90,18 +109,18 @@ def run_widened(api: Api, args: Args, kwargs: Kwargs, error: Exception) -> Any:
 def require_determinism(name: str, result: Any) -> None:
     """After a call under `torch.use_deterministic_algorithms(True)`."""
     if name in rules.NONDETERMINISTIC:
-        _object_to(rules.NONDETERMINISTIC[name])
+        _alert_nondeterministic(rules.NONDETERMINISTIC[name])
     node: Any = next((tensor.grad_fn for tensor in tensors_in([result]) if tensor.grad_fn), None)
     for _ in range(_NODES_SEARCHED):
         if node is None or "samedevice" in node.metadata:
             return
         node.metadata["samedevice"] = True
         if kernel := rules.NONDETERMINISTIC_BACKWARD.get(node.name()):
-            node.register_prehook(lambda _, kernel=kernel: _object_to(kernel))
+            node.register_prehook(lambda _, kernel=kernel: _alert_nondeterministic(kernel))
         node = node.next_functions[0][0] if node.next_functions else None
 
 
-def _object_to(kernel: str) -> None:
+def _alert_nondeterministic(kernel: str) -> None:
     if machine.active and torch.are_deterministic_algorithms_enabled():
         message = (
             f"{kernel} does not have a deterministic implementation, but you set "
@@ -111,3 +130,33 @@ def _object_to(kernel: str) -> None:
             warnings.warn(message, stacklevel=2)
         else:
             refuse(RuntimeError(message))
+
+
+def autocast_arguments(name: str, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    if name == "binary_cross_entropy":
+        refuse(RuntimeError(_UNSAFE_TO_AUTOCAST))
+    elif name not in AUTOCAST or kwargs.get("out") is not None or kwargs.get("dtype") is not None:
+        return args, kwargs
+    policy, dtype = AUTOCAST.get(name, "float32"), torch.get_autocast_dtype("cuda")
+    if policy == "float32" or (
+        policy == "widest" and any(t.dtype is torch.float32 for t in operands(args, kwargs))
+    ):
+        dtype = torch.float32
+
+    def cast(tensor: Tensor) -> Tensor:
+        is_eligible = tensor.is_floating_point() and tensor.dtype is not torch.float64
+        if is_eligible and (tag := tag_of(tensor)).device != CPU:
+            stamp(tensor := tensor.to(dtype), tag)
+        return tensor
+
+    return map_tensors(cast, (args, kwargs))
+
+
+@contextmanager
+def without_cpu_autocast() -> Iterator[None]:
+    """The CPU's autocast must not touch tensors that are meant to be on a GPU."""
+    torch.set_autocast_enabled("cpu", False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled("cpu", True)

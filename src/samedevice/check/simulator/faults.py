@@ -11,8 +11,14 @@ from torch import Tensor
 from torch._C import DisableTorchFunction
 
 from samedevice.check.findings import Finding
-from samedevice.check.findings.causes import Cause
-from samedevice.check.findings.diagnosis import Suspect, diagnose, explain, facts_of
+from samedevice.check.findings.causes import Cause, explain
+from samedevice.check.findings.diagnosis import (
+    Suspect,
+    cause_of,
+    diagnose,
+    facts_of,
+    tensors_behind,
+)
 from samedevice.check.findings.frames import (
     Site,
     call_sites,
@@ -21,10 +27,9 @@ from samedevice.check.findings.frames import (
     locations,
     stack_of,
 )
-from samedevice.check.findings.symptoms import cause_of, tensors_behind
-from samedevice.check.simulator.core.tags import TAG, device_name, device_of, labels, tag_of
-from samedevice.check.simulator.recording.deaths import FAULT_ATTRIBUTE
+from samedevice.check.simulator.recording.journal import FAULT_ATTRIBUTE, Level
 from samedevice.check.simulator.state import CPU, machine, thread
+from samedevice.check.simulator.tags import TAG, device_name, device_of, labels, tag_of
 
 _MOST_TENSORS = 4
 
@@ -60,14 +65,10 @@ def not_simulated(what: str) -> Exception:
     return recorded(NotSimulatedError(f"samedevice cannot simulate {what}"))
 
 
-def warn(cause: Cause, message: str) -> None:
-    machine.journal.add(explain(cause, message, stack=locations(current_stack())), "warning")
-
-
-def report(cause: Cause, message: str, tensor: Tensor) -> None:
-    """Record a fault of which CUDA says nothing."""
-    facts, stack = suspect(tensor).facts, locations(current_stack())
-    machine.journal.add(explain(cause, message, tensors=[facts], stack=stack), "finding")
+def warn(cause: Cause, message: str, *tensors: Tensor, level: Level = "warning") -> None:
+    """Record something for which CUDA raises no error."""
+    facts, stack = [suspect(tensor).facts for tensor in tensors], locations(current_stack())
+    machine.journal.add(explain(cause, message, tensors=facts, stack=stack), level)
 
 
 def _diagnosis(
@@ -77,12 +78,12 @@ def _diagnosis(
     key = cause, call_sites(), *(tag_of(tensor).origin for tensor in tensors)
     if key not in machine.diagnoses:  # a repaired fault may recur at every step
         with DisableTorchFunction():
-            suspects = [suspect(t, any(t is part for part in state)) for t in _telling(tensors)]
+            suspects = [suspect(t, any(t is part for part in state)) for t in _sample(tensors)]
             machine.diagnoses[key] = diagnose(error, suspects, current_stack(), cause)
     return machine.diagnoses[key]
 
 
-def _telling(tensors: Sequence[Tensor]) -> list[Tensor]:
+def _sample(tensors: Sequence[Tensor]) -> list[Tensor]:
     """A few tensors from each device: a `cat` may have thousands."""
     by_device: dict[int, dict[int, Tensor]] = {}
     for tensor in tensors:
@@ -145,7 +146,7 @@ def recognise(error: BaseException) -> Finding | None:
             cause, tensors = Cause.MOVED_LEAF, [copy]
         else:
             return None
-        return diagnose(error, [suspect(tensor) for tensor in _telling(tensors)], stack, cause)
+        return diagnose(error, [suspect(tensor) for tensor in _sample(tensors)], stack, cause)
 
 
 def note_missing_gradient(tensor: Tensor) -> None:

@@ -1,0 +1,396 @@
+"""Running a call on simulated tensors, under CUDA's rules about their devices.
+
+Nearly every call has all its operands on one device. It runs at once, and its result takes their
+tag. If a call mixes devices and the function checks devices itself, its rule decides. Otherwise it
+runs under a dispatch mode, and each operator that it is made of is checked in turn, as on CUDA.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import (
+    DisableTorchFunction,
+    DispatchKey,
+    _get_deterministic_algorithms,
+    _is_any_autocast_enabled,
+)
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from samedevice.check.findings.causes import Cause
+from samedevice.check.findings.frames import callers
+from samedevice.check.simulator import generators, kernels, rules, traffic
+from samedevice.check.simulator.api import (
+    Api,
+    Args,
+    Kwargs,
+    handles,
+    is_composite,
+    name_of,
+    overloads_of,
+)
+from samedevice.check.simulator.capture import use_library
+from samedevice.check.simulator.devices import HOST, gpu_index
+from samedevice.check.simulator.faults import recorded, refuse, warn
+from samedevice.check.simulator.rules import Role, Rule
+from samedevice.check.simulator.state import CPU, machine
+from samedevice.check.simulator.tags import (
+    UNSEEN,
+    Tag,
+    amend,
+    device_name,
+    device_of,
+    labels,
+    operands,
+    shared_tag,
+    stamp,
+    tag_of,
+    tag_on,
+    tensors_in,
+    type_name,
+)
+
+_STRICT_LIBRARIES = ("aten", "torch_nn", "torchvision")
+
+
+def compute(api: Api, args: Args, kwargs: Kwargs) -> Any:
+    tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
+    if not tensors:
+        return api.func(*args, **kwargs)
+    tag = shared_tag(tensors)
+    if tag is None:
+        return run(api, args, kwargs, home_tag(tensors), mixed=True)
+    return run(api, args, kwargs, tag)
+
+
+def run(api: Api, args: Args, kwargs: Kwargs, tag: Tag, mixed: bool = False) -> Any:
+    """Run a call whose results belong to `tag`."""
+    machine.journal.counts[tag.device + 1] += 1
+    if api.library and tag.device != CPU:
+        use_library(api.library, tag.device)
+    try:
+        if mixed or api.is_random or (tag.device != CPU and _needs_slow_path(api, args, kwargs)):
+            result = _run_slow_path(api, args, kwargs, tag, mixed)
+        else:
+            result = api.func(*args, **kwargs)
+    except RuntimeError as error:
+        if tag.device == CPU or not kernels.is_missing_on_cpu(api.name, error):
+            raise
+        result = kernels.run_widened(api, args, kwargs, error)
+    stamp(result, tag)
+    return result
+
+
+def _needs_slow_path(api: Api, args: Args, kwargs: Kwargs) -> bool:
+    """Whether a call with every operand on one GPU could go otherwise than on the CPU."""
+    return (
+        api.is_special
+        or (api.depends_on_types and not _is_float32(args))
+        or (bool(kwargs) and not traffic.NUMBER_KEYWORDS.isdisjoint(kwargs))
+        or _is_any_autocast_enabled()
+        or _get_deterministic_algorithms()
+        or machine.bad_fork
+    )
+
+
+def _is_float32(args: Args) -> bool:
+    return bool(args) and getattr(args[0], "dtype", None) is torch.float32
+
+
+def running_tag() -> Tag | None:
+    """The tag of the innermost call in progress, looked up so that calls need not record it."""
+    frames = (frame for frame in callers(sys._getframe()) if frame.f_code is run.__code__)
+    return next((frame.f_locals["tag"] for frame in frames), None)
+
+
+def _run_slow_path(api: Api, args: Args, kwargs: Kwargs, tag: Tag, checked: bool) -> Any:
+    on_gpu = tag.device != CPU
+    if on_gpu:
+        require_working_gpu()
+        if torch.is_autocast_enabled("cpu"):
+            with kernels.without_cpu_autocast():
+                return _run_slow_path(api, args, kwargs, tag, checked)
+        if torch.is_autocast_enabled("cuda"):
+            args, kwargs = kernels.autocast_arguments(api.name, args, kwargs)
+        traffic.count_hidden(api.name, args, kwargs)
+        checked = checked or kernels.may_lack_kernel(api.name, args, kwargs)
+        if api.needs_host:  # a foreach call is given only lists, as a rule
+            checked = checked or any(isinstance(arg, Tensor) for arg in (*args, *kwargs.values()))
+    with generators.drawing(tag.device, kwargs) if api.is_random else nullcontext(kwargs) as kwargs:
+        result = _run_checked(api, args, kwargs, tag) if checked else api.func(*args, **kwargs)
+    if on_gpu and _get_deterministic_algorithms():
+        kernels.require_determinism(api.name, result)
+    return result
+
+
+def require_working_gpu() -> None:
+    if machine.bad_fork:
+        raise recorded(torch.AcceleratorError("CUDA error: initialization error"))
+
+
+@handles("__getitem__", "__setitem__")
+def _index(api: Api, args: Args, kwargs: Kwargs) -> Any:
+    tensor: Tensor = args[0]
+    if type(args[1]) is not int or len(args) > 2:
+        traffic.count_indexing(*args)
+    tensors = operands(args, kwargs)
+    tag = shared_tag(tensors)
+    return run(api, args, kwargs, tag or home_tag([tensor]), mixed=tag is None)
+
+
+def home_tag(tensors: list[Tensor]) -> Tag:
+    """The tag for the scratch tensors of a call that mixes devices."""
+    sized = [tensor for tensor in tensors if tensor.dim()] or tensors
+    tags = [tag_of(tensor) for tensor in sized]
+    return next((tag for tag in tags if tag.device != CPU), tags[0])
+
+
+def _run_checked(api: Api, args: Args, kwargs: Kwargs, home: Tag) -> Any:
+    check = DeviceCheck(operands(args, kwargs), api.recurrent_state(args))
+    if api.rule is not None and api.rule.concerns_only_out:
+        check.device_for(api.name, api.rule, (check.arguments[0],), {"out": kwargs.get("out")})
+    if api.rule is None or api.rule.concerns_only_out:
+        return OperatorMode(check, home).run(api.func, args, kwargs)
+    device = check.device_for(api.name, api.rule, args, kwargs)
+    return _tag_result(api.func(*args, **kwargs), api.rule, device, list(check.arguments))
+
+
+def _tag_result(result: Any, rule: Rule, device: int, tensors: list[Tensor]) -> Any:
+    for position in rule.host_results:
+        stamp(result[position], tag_on(CPU, tensors))
+    stamp(result, tag_on(device, tensors))
+    return result
+
+
+class LightDispatchMode(TorchDispatchMode):
+    """A dispatch mode that neither loads dynamo, which takes over a second, nor tells it."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def run(self, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        torch._C._push_on_torch_dispatch_stack(self)
+        try:
+            return func(*args, **kwargs)
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+
+    def decompose(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Run a composite operator, which inference mode hands over whole, as its parts."""
+        return self.run(op._op_dk, (DispatchKey.CompositeImplicitAutograd, *args), kwargs)
+
+
+class OperatorMode(LightDispatchMode):
+    def __init__(self, check: DeviceCheck | None, home: Tag) -> None:
+        """Without a `check`, results are tagged but nothing is refused."""
+        super().__init__()
+        self._check, self._home = check, home
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with DisableTorchFunction():
+            name, rule, parameters, outputs = _operator(op)
+            if rule is None and types:  # a subclass has its own version of it
+                rule = rules.FREE
+            elif rule is None:
+                return self.decompose(op, args, kwargs)
+            if name == "lift_fresh":  # a Python number or list, which stays on the host
+                return _tag_result(op(*args), rule, CPU, [])
+            tensors = operands(args, kwargs)
+            if kwargs.get("device") is not None and kwargs["device"].type == "cuda":
+                result = op(*args, **kwargs | {"device": HOST})
+                return _tag_result(result, rules.FREE, gpu_index(kwargs["device"]), tensors)
+            devices = set(map(device_of, tensors))
+            device = max(devices, default=self._home.device)
+            if self._check is not None and (len(devices) > 1 or rule.needs_host):
+                if name.startswith("_foreach_"):
+                    return _by_row(self._check, name, rule, op, args, kwargs)
+                if name == "convolution" and kernels.is_library_convolution(args):
+                    rule = rules.LIBRARY_CONVOLUTION
+                named = {key: value for key, value in kwargs.items() if key not in outputs}
+                named["out"] = [kwargs[key] for key in outputs]
+                device = self._check.device_for(name, rule, args, named, parameters)
+                traffic.count_operator(name, args, kwargs)
+            if device != CPU:
+                kernels.require_kernel(name, tensors)
+            result = op(*args, **kwargs)
+            if not tensors and device == self._home.device:
+                stamp(result, self._home)
+            return _tag_result(result, rule, device, tensors)
+
+
+def _by_row(check: DeviceCheck, name: str, rule: Rule, op: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A foreach operator that mixes devices falls back to one call for each row of its lists."""
+    lists = [value for value in args if isinstance(value, list) and tensors_in(value)]
+    shared = [value for value in args if isinstance(value, Tensor)]
+    if rule.needs_host:
+        check.device_for(name, rule, (*(None for _ in lists), *shared), {})
+        shared = []
+    single = name.removeprefix("_foreach_")
+    is_own = rules.rule_for(single) and not single.startswith("clamp")
+    row_rule = (rules.rule_for(single) if is_own else None) or rules.POINTWISE
+    rows = [(*row, *shared) for row in zip(*lists, strict=False)]
+    devices = [check.device_for(single, row_rule, row, {}) for row in rows]
+    for row in rows:
+        traffic.count_operator(single, row, {})
+    results = op(*args, **kwargs)
+    for result, device, row in zip(results or (), devices, rows, strict=False):
+        stamp(result, tag_on(device, row))
+    return results
+
+
+class _Operator(NamedTuple):
+    name: str
+    rule: Rule | None
+    """None if the operator is checked by those that it is made of."""
+    parameters: list[str]
+    outputs: list[str]
+
+
+@functools.cache
+def _operator(op: OpOverload) -> _Operator:
+    name, arguments = name_of(op), op._schema.arguments
+    outputs = [argument.name for argument in arguments if argument.is_out]
+    rule = (rules.rule_for(f"{name}.out") if outputs else None) or rules.rule_for(name)
+    if op.namespace not in _STRICT_LIBRARIES:
+        rule = rules.FREE  # what an extension's kernel accepts is unknown
+    elif is_composite(op) and (rule is None or rule.operator_only or rule.concerns_only_out):
+        rule = None
+    elif rule is None:
+        # In-place and `out` overloads do not always carry their operator's tag.
+        is_pointwise = any(torch.Tag.pointwise in o.tags for o in overloads_of(name.rstrip("_")))
+        inputs = [a for a in arguments if "Tensor" in str(a.type) and not a.is_out]
+        pointwise = rules.POINTWISE if len(inputs) > 1 else rules.UNARY
+        rule = pointwise if is_pointwise else rules.STRICT
+    return _Operator(name, rule, [a.name for a in arguments], outputs)
+
+
+class Operand(NamedTuple):
+    name: str
+    role: Role
+    tensor: Tensor
+    device: int
+
+    @property
+    def is_host_scalar(self) -> bool:
+        return self.device == CPU and self.tensor.dim() == 0
+
+
+@dataclass(frozen=True)
+class DeviceCheck:
+    """Checks the devices of one call by the program, and of the operators that it is made of."""
+
+    arguments: Sequence[Tensor]
+    state: Sequence[Tensor] = ()
+    """Those of the arguments that are a recurrent layer's memory."""
+
+    def device_for(
+        self, name: str, rule: Rule, args: Args, kwargs: Kwargs, parameters: Sequence[str] = ()
+    ) -> int:
+        """Refuse the call if CUDA would, and say which device it runs on."""
+        bound = list(_bind(name, rule, args, kwargs, parameters))
+        for operand in bound:
+            if operand.role is Role.HOST and operand.device != CPU:
+                message = _format_message(rule.message, name, operand, operand)
+                refuse(RuntimeError(message), operand.tensor)
+        placed = list(_must_match(bound))
+        if not placed:
+            return bound[0].device if bound else CPU
+        home = placed[0]
+        if strays := [operand for operand in placed if operand.device != home.device]:
+            template, stray = _choose_message(rule, bound, strays)
+            self._refuse(RuntimeError(_format_message(template, name, home, stray)), placed)
+        return max(operand.device for operand in placed)
+
+    def _refuse(self, error: Exception, placed: list[Operand]) -> None:
+        on_host = [operand.tensor for operand in placed if operand.device == CPU]
+        if machine.sees_everything and on_host and all(tag_of(t) is UNSEEN for t in on_host):
+            warn(Cause.NOT_SIMULATED, "native code made a tensor; it is taken to be on the GPU")
+            for tensor in on_host:
+                amend(tensor, device=max(operand.device for operand in placed))
+            return
+        # Report the program's own tensors in its own order, not the views that an operator got.
+        involved = {id(labels(operand.tensor)): operand.tensor for operand in placed}
+        own = {id(labels(t)): t for t in self.arguments if id(labels(t)) in involved}
+        strays_are_state = [t for t in self.state if device_of(t) == CPU]
+        others = [tensor for key, tensor in involved.items() if key not in own]
+        refuse(error, *own.values(), *others, state=strays_are_state)
+
+
+def _bind(
+    name: str, rule: Rule, args: Args, kwargs: Kwargs, parameters: Sequence[str]
+) -> Iterator[Operand]:
+    names = [*rule.positional, *parameters[len(rule.positional) :]]
+    positional = [(names[i] if i < len(names) else "other", value) for i, value in enumerate(args)]
+    for position, (key, value) in enumerate([*positional, *kwargs.items()]):
+        role = rule.roles.get(key, Role.SAME if key == "out" else rule.others)
+        if position == 0 and name.endswith("_") and role is Role.SCALAR:
+            role = Role.SAME  # it is written to
+        for tensor in tensors_in([value]):
+            if not tensor.is_meta:
+                yield Operand(key, role, tensor, device_of(tensor))
+
+
+def _must_match(bound: list[Operand]) -> Iterator[Operand]:
+    """The operands that must all be on one device."""
+    has_scalar = has_gpu = False
+    inputs_on_gpu = any(operand.device != CPU and operand.name != "out" for operand in bound)
+    for operand in bound:
+        role, is_sized = operand.role, operand.tensor.dim() > 0
+        if role is Role.SCALAR and operand.is_host_scalar and not has_scalar:
+            has_scalar = True
+        elif role is Role.CARRIED and not is_sized:
+            if not (has_gpu or (operand.device == CPU and inputs_on_gpu)):
+                yield operand
+        elif role is Role.NUMBER:
+            if is_sized:
+                yield operand
+        elif role is Role.INDEX:
+            if operand.device != CPU:
+                yield operand
+        elif role not in (Role.ANY, Role.HOST):
+            yield operand
+        has_gpu = has_gpu or operand.device != CPU
+
+
+def _choose_message(rule: Rule, bound: list[Operand], strays: list[Operand]) -> tuple[str, Operand]:
+    """What CUDA says, and of which operand."""
+    on_host = [operand for operand in bound if operand.device == CPU]
+    if on_host and all(operand.is_host_scalar and operand.name != "out" for operand in on_host):
+        if len(on_host) > 1 and Role.SCALAR in (rule.others, *rule.roles.values()):
+            return "too_many_scalars", on_host[0]
+        if rule.scalar_message:
+            return rule.scalar_message, on_host[0]
+    # `out` is compared with the first input before the inputs are compared with each other.
+    stray = next((o for o in strays if o.name == "out" and "out" in rule.messages), strays[0])
+    return rule.messages.get(stray.name, rule.message), stray
+
+
+def _format_message(template: str, name: str, home: Operand, stray: Operand) -> str:
+    template = rules.MESSAGES.get(template, template)
+    gpu, other = (stray, home) if home.device == CPU else (home, stray)
+    types = {"type": stray, "home_type": home} if "{type}" in template else {}
+    return template.format(
+        op=name,
+        dotted=name.replace("linalg_", "linalg."),
+        short=name.removeprefix("linalg_"),
+        name=stray.name,
+        device=device_name(stray.device),
+        kind=device_name(stray.device).partition(":")[0],
+        home=device_name(home.device),
+        home_kind=device_name(home.device).partition(":")[0],
+        gpu=device_name(gpu.device),
+        other=device_name(other.device),
+        **{key: type_name(operand.tensor) for key, operand in types.items()},
+    )
