@@ -9,10 +9,10 @@ import tempfile
 from pathlib import Path
 
 import samedevice as sd
-from samedevice.runs.manifest import VERSION
+from samedevice.runs.checkpoint import VERSION
 from tests.support.envs import Strict
 from tests.support.teams import Crew
-from tests.support.training import ROOT, small
+from tests.support.training import ROOT, algorithm_of, gradient_steps, small
 
 RICH = {"observation": "nested", "action": "mixed", "mask": "info"}
 REPLAY = {"buffer_size": 120}
@@ -46,7 +46,7 @@ if __name__ == "__main__":
         Path(folder, ".lock").unlink(missing_ok=True)
         expected = {
             "steps": trainer.steps,
-            "gradient_steps": int(trainer._learner.algorithms[0].optimizer.count),
+            "gradient_steps": int(gradient_steps(algorithm_of(trainer))),
             "returns": sd.evaluate(trainer.agent, episodes=5).returns,
         }
         Path(folder, "expected.json").write_text(json.dumps(expected, indent=1) + "\n")

@@ -12,8 +12,7 @@ if TYPE_CHECKING:
     from samedevice.check.findings import audit
     from samedevice.check.simulator import simulate
     from samedevice.errors import SamedeviceError, SamedeviceWarning
-    from samedevice.evaluation.evaluate import evaluate
-    from samedevice.evaluation.record import record
+    from samedevice.evaluation.evaluate import evaluate, record
     from samedevice.loading import load, resume
     from samedevice.nn.agent import Agent, TeamAgent
     from samedevice.placement import to_device
@@ -46,34 +45,25 @@ __all__ = [
     "tune",
 ]
 
-_HOMES = {
-    "DQN": "trainer",
-    "POCA": "trainer",
-    "PPO": "trainer",
-    "SAC": "trainer",
-    "Agent": "nn.agent",
-    "Callback": "runs.callbacks",
-    "SamedeviceError": "errors",
-    "SamedeviceWarning": "errors",
-    "TeamAgent": "nn.agent",
-    "Trainer": "trainer",
-    "audit": "check.findings",
-    "evaluate": "evaluation.evaluate",
-    "load": "loading",
-    "record": "evaluation.record",
-    "resume": "loading",
-    "resume_tuning": "tuning",
-    "simulate": "check.simulator",
-    "to_device": "placement",
-    "trainable": "tuning",
-    "tune": "tuning",
+_MODULES = {
+    "check.findings": ["audit"],
+    "check.simulator": ["simulate"],
+    "errors": ["SamedeviceError", "SamedeviceWarning"],
+    "evaluation.evaluate": ["evaluate", "record"],
+    "loading": ["load", "resume"],
+    "nn.agent": ["Agent", "TeamAgent"],
+    "placement": ["to_device"],
+    "runs.callbacks": ["Callback"],
+    "trainer": ["DQN", "POCA", "PPO", "SAC", "Trainer"],
+    "tuning": ["resume_tuning", "trainable", "tune"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'samedevice' has no attribute {name!r}")
-    return getattr(import_module(f"samedevice.{_HOMES[name]}"), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"samedevice.{module}"), name)
+    raise AttributeError(f"module 'samedevice' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -1,10 +1,11 @@
-"""Putting together what learns: a collector and a learner, here or on Ray."""
+"""Building a run's collector and learner, here or on Ray, and saying what was built."""
 
 from contextlib import ExitStack
 from itertools import pairwise
 
 from samedevice.algorithms.base import Algorithm
-from samedevice.algorithms.learnable import Clock
+from samedevice.algorithms.trainable import Clock
+from samedevice.collector import Collector
 from samedevice.config import Options
 from samedevice.config.common import MAX_ENVS, Task
 from samedevice.data.rollout import Batch
@@ -14,13 +15,11 @@ from samedevice.envs.factory import EnvFactory
 from samedevice.envs.observations import ObservationCodec
 from samedevice.envs.spaces import describe
 from samedevice.envs.workers import open_envs
-from samedevice.errors import EnvError, OptionError, require_extra
+from samedevice.errors import EnvError, OptionError, require_extra, warn
+from samedevice.learner import Learner, LearnerSpec, Streams
 from samedevice.nn.spec import AnySpec, PolicySpec, TeamSpec
 from samedevice.placement import HOST, require_room, resolve
 from samedevice.runs.demonstrations import read_demonstrations
-from samedevice.training.collector import Collector, LocalCollector
-from samedevice.training.engine import Engine
-from samedevice.training.learner import Blueprint, Learner, Streams
 
 # The weight, its gradient and Adam's two moments.
 BYTES_PER_PARAMETER = 16
@@ -31,32 +30,33 @@ def assemble(
     factory: EnvFactory,
     options: Options,
     stored: tuple[AnySpec, Batch | None] | None = None,
-) -> Engine:
+) -> tuple[Collector, Learner]:
     """A resumed run passes its `stored` spec and demonstrations."""
     _check_before_starting(options)
     with ExitStack() as undo:
         collector = _collector(factory, options, algorithm.default_n_envs)
         undo.callback(collector.close)
-        layout = collector.spec
-        options = _suited(algorithm, options, layout)
-        spec = _specify(algorithm, options, layout)
+        env_spec = collector.spec
+        options = _suited(algorithm, options, env_spec)
+        spec = _specify(algorithm, options, env_spec)
         if stored:
-            _check_still_fits(stored[0], spec, layout)
+            _check_still_fits(stored[0], spec, env_spec)
         spec, demonstrations = stored or (spec, _demonstrations(options, spec))
         _require_room_for_networks(spec, options)
 
-        blueprint = Blueprint(algorithm, spec, [k.slots for k in layout.groups], demonstrations)
+        slots = [group.slots for group in env_spec.groups]
+        learner_spec = LearnerSpec(algorithm, spec, slots, demonstrations)
         if options.learners > 1:
-            from samedevice.distributed.learners import SharedLearner
+            from samedevice.distributed.learners import DataParallelLearner
 
-            learner: Learner = SharedLearner(blueprint, options)
+            learner: Learner = DataParallelLearner(learner_spec, options)
         else:
-            learner = Learner(blueprint, options)
+            learner = Learner(learner_spec, options)
         undo.callback(learner.close)
-        _require_room_for_a_batch(learner, layout)
-        collector.act_for(learner.policy, options)
+        _require_room_for_a_rollout(learner, env_spec)
+        collector.attach(learner.policy, options)
         undo.pop_all()
-    return Engine(collector, learner)
+    return collector, learner
 
 
 def _check_before_starting(options: Options) -> None:
@@ -85,34 +85,34 @@ def _collector(factory: EnvFactory, options: Options, default_count: int) -> Col
             f"{options.n_envs or f'at most {MAX_ENVS:,}'}. Use fewer of them, or more environments."
         )
     rng = Streams.of(options.seed).acting
-    copies = draw_sub_envs(count, rng)
+    sub_envs = draw_sub_envs(count, rng)
     if options.runners:
         from samedevice.distributed.runners import RemoteCollector
 
-        return RemoteCollector(factory, copies, options, rng)
-    return LocalCollector(open_envs(factory, copies, options), rng)
+        return RemoteCollector(factory, sub_envs, options, rng)
+    return Collector(open_envs(factory, sub_envs, options), rng)
 
 
-def _suited(algorithm: type[Algorithm], options: Options, layout: EnvSpec) -> Options:
-    actions = [ActionCodec(kind.action_space) for kind in layout.groups]
+def _suited(algorithm: type[Algorithm], options: Options, env_spec: EnvSpec) -> Options:
+    actions = [ActionCodec(group.action_space) for group in env_spec.groups]
     for codec in actions:
         algorithm.check_actions(codec)
     task = Task(
-        only_images=all(ObservationCodec(k.observation_space).only_images for k in layout.groups),
+        only_images=all(ObservationCodec(k.observation_space).only_images for k in env_spec.groups),
         continuous=any(codec.real_width for codec in actions),
         branches=max(len(codec.branches) for codec in actions),
     )
-    return options.model_copy(update={"n_envs": layout.num_envs}).suited_to(task)
+    return options.model_copy(update={"n_envs": env_spec.num_envs}).suited_to(task)
 
 
-def _specify(algorithm: type[Algorithm], options: Options, layout: EnvSpec) -> AnySpec:
-    def specify(kind: PolicyGroup) -> PolicySpec:
+def _specify(algorithm: type[Algorithm], options: Options, env_spec: EnvSpec) -> AnySpec:
+    def specify(group: PolicyGroup) -> PolicySpec:
         assert options.net_arch is not None
         return PolicySpec(
-            observation_space=describe(kind.observation_space),
-            action_space=describe(kind.action_space),
+            observation_space=describe(group.observation_space),
+            action_space=describe(group.action_space),
             use_masking=options.use_masking,
-            masked=kind.masked,
+            masked=group.masked,
             frame_stack=options.frame_stack,
             norm_obs=options.norm_obs,
             custom_encoder=options.encoder is not None,
@@ -125,22 +125,22 @@ def _specify(algorithm: type[Algorithm], options: Options, layout: EnvSpec) -> A
             head=algorithm.head,
         )
 
-    if not layout.is_team:
-        return specify(layout.groups[0])
-    agents = {agent: index for index, kind in enumerate(layout.groups) for agent in kind.agents}
-    return TeamSpec(members=[*map(specify, layout.groups)], agents=agents)
+    if not env_spec.is_team:
+        return specify(env_spec.groups[0])
+    agents = {agent: index for index, group in enumerate(env_spec.groups) for agent in group.agents}
+    return TeamSpec(members=[*map(specify, env_spec.groups)], agents=agents)
 
 
-def _check_still_fits(stored: AnySpec, now: AnySpec, layout: EnvSpec) -> None:
+def _check_still_fits(stored: AnySpec, now: AnySpec, env_spec: EnvSpec) -> None:
     if getattr(stored, "agents", None) != getattr(now, "agents", None):
-        raise EnvError(f"{layout.name} does not suit this run: its agents have changed.")
-    for before, kind in zip(stored.members, layout.groups, strict=True):
-        before.check_spaces(layout.name, kind.observation_space, kind.action_space)
-        codecs = before.actions, ActionCodec(kind.action_space)
+        raise EnvError(f"{env_spec.name} does not suit this run: its agents have changed.")
+    for before, group in zip(stored.members, env_spec.groups, strict=True):
+        before.check_spaces(env_spec.name, group.observation_space, group.action_space)
+        codecs = before.actions, ActionCodec(group.action_space)
         paths = [[field.path for field in codec.fields] for codec in codecs]
-        if before.masked != kind.masked or paths[0] != paths[1]:
+        if before.masked != group.masked or paths[0] != paths[1]:
             raise EnvError(
-                f"{layout.name} does not suit this run: its masks or its actions' order have "
+                f"{env_spec.name} does not suit this run: its masks or its actions' order have "
                 "changed."
             )
 
@@ -161,12 +161,49 @@ def _require_room_for_networks(spec: AnySpec, options: Options) -> None:
     )
 
 
-def _require_room_for_a_batch(learner: Learner, layout: EnvSpec) -> None:
-    steps = learner.sampling(Clock(0, None)).steps
+def _require_room_for_a_rollout(learner: Learner, env_spec: EnvSpec) -> None:
+    steps = learner.algorithms[0].sampling(Clock(0, None)).steps
     size = sum(
-        array.nbytes * member.frame_stack * kind.slots
-        for member, kind in zip(learner.policy.spec.members, layout.groups, strict=True)
+        array.nbytes * member.frame_stack * group.slots
+        for member, group in zip(learner.policy.spec.members, env_spec.groups, strict=True)
         for array in member.observations.allocate(1).values()
     )
-    what = f"a batch of {steps:,} steps of each environment"
-    require_room(what, steps * layout.num_envs * size, HOST, "n_steps")
+    what = f"a rollout of {steps:,} steps of each environment"
+    require_room(what, steps * env_spec.num_envs * size, HOST, "n_steps")
+
+
+def describe_run(name: str, collector: Collector, learner: Learner) -> str:
+    """The run's first line."""
+    spec, options = collector.spec, learner.options
+    details = [
+        f"{name} on {spec.name}" + " with action masks" * any(g.masked for g in spec.groups),
+        f"{sum(group.slots for group in spec.groups)} agents" * spec.is_team,
+        f"seed {options.seed}",
+        f"device {learner.placement}",
+        learner.accelerator.describe(options),
+        f"{options.learners} learners" * (options.learners > 1),
+        f"acting on {collector.place}" * (collector.place != str(learner.placement.device)),
+        f"{options.workers} workers" * bool(options.workers),
+        "threaded" * options.threaded,
+    ]
+    return ", ".join(filter(None, details))
+
+
+def warn_if_inexact(spec: EnvSpec, options: Options, restarted: int) -> None:
+    """At a resume, at which `restarted` sub-environments had to begin a new episode."""
+    if spec.is_vector:
+        warn(
+            "a vector environment cannot replay its episodes and begins new ones, so the run "
+            "goes on whole but not bit for bit."
+        )
+    elif restarted:
+        warn(
+            f"{restarted} of {spec.num_envs} environments could not replay the episode "
+            "in progress and begin a new one, so the run goes on whole but not bit for bit. An "
+            "environment with a generator of its own needs env_replay='seed' from the start."
+        )
+    elif spec.has_hidden_generator and options.env_replay == "rng":
+        warn(
+            "the environment has a random generator of its own, so later episodes may differ "
+            "from those of an unbroken run. env_replay='seed' from the start avoids that."
+        )

@@ -2,8 +2,10 @@
 
 import difflib
 import importlib.util
+import sys
 import warnings
 from collections.abc import Iterable
+from typing import Any
 
 
 class SamedeviceError(ValueError):
@@ -48,7 +50,11 @@ class RunError(SamedeviceError):
 
 
 class ClusterError(SamedeviceError):
-    """Processes or machines that a run needs, and cannot have or keep."""
+    """Processes or machines that a run needs are unavailable, or were lost."""
+
+
+class LearnerLost(ClusterError):
+    """A learner was lost on CUDA, so the training state in memory may be corrupt."""
 
 
 class SamedeviceWarning(UserWarning):
@@ -68,21 +74,34 @@ def warn(message: str) -> None:
     warnings.warn(message, SamedeviceWarning, stacklevel=2)
 
 
+def show_warnings_plainly() -> None:
+    """Print samedevice's warnings as one line each, for the command line."""
+    show_others = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *place: Any) -> None:
+        if issubclass(category, SamedeviceWarning):
+            print(f"warning: {message}", file=sys.stderr)
+        else:
+            show_others(message, category, *place)
+
+    warnings.showwarning = show  # type: ignore[assignment]
+
+
 class Restarts:
     """Counts the processes that a run has replaced."""
 
     def __init__(self) -> None:
         self._count = 0
 
-    def count(self, loss: str, limit: int) -> int:
-        """Warn of one more and return its number, or raise if that is past the limit."""
+    def count(self, loss: str, limit: int, outcome: str = "is being replaced") -> int:
+        """Warn of a restart and return its number, or raise if it would exceed `limit`."""
         self._count += 1
         if self._count > limit:
             raise ClusterError(
-                f"{loss}, and max_restarts ({limit}) allows no further replacement. The last "
+                f"{loss}, and max_restarts ({limit}) allows no further restart. The last "
                 "checkpoint is untouched."
             )
-        warn(f"{loss}, and is being replaced ({self._count} of max_restarts={limit}).")
+        warn(f"{loss}, and {outcome} ({self._count} of max_restarts={limit}).")
         return self._count
 
 

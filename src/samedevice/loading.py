@@ -11,11 +11,10 @@ from samedevice.config import references
 from samedevice.config.common import NOT_PLAIN
 from samedevice.errors import DeviceError, RunError
 from samedevice.nn.agent import agent_for
-from samedevice.nn.network import build_policy
+from samedevice.nn.policy import build_policy
 from samedevice.placement import HOST, building_on_host, choose, load_weights, move, resolve
-from samedevice.runs.checkpoint import AGENT, Checkpoint
+from samedevice.runs.checkpoint import AGENT, Checkpoint, Manifest, class_name
 from samedevice.runs.folder import RunFolder
-from samedevice.runs.manifest import Manifest
 from samedevice.trainer import Trainer
 
 
@@ -33,10 +32,10 @@ def load(
     """
     checkpoint = RunFolder(path).newest()
     manifest = checkpoint.manifest
-    factory = references.resolved(_encoder(manifest, encoder, trust_code))
+    encoder = references.resolved(_encoder(manifest, encoder, trust_code))
     _check_sizes(checkpoint)
     with building_on_host(seed=0):
-        policy = build_policy(manifest.policy, factory)
+        policy = build_policy(manifest.policy, encoder)
     with checkpoint.blamed():
         load_weights(policy, checkpoint.weights(), HOST)
     move(policy, choose(device, policy).device)
@@ -44,19 +43,25 @@ def load(
 
 
 def resume(
-    path: str | os.PathLike[str], env: Any = None, *, trust_code: bool = False, **options: Any
+    path: str | os.PathLike[str],
+    env: Any = None,
+    *,
+    trust_code: bool = False,
+    trainer_type: type[Trainer] | None = None,
+    **options: Any,
 ) -> Trainer:
     """Return a run's trainer as it was at its newest checkpoint, with `options` changed.
 
     It goes on writing in `path`, or in `out` if that is given. Code that the run names is
     imported only with `trust_code`, or is given again as `env`, `wrappers` or `encoder`.
+    `trainer_type` is needed only where the run's algorithm cannot be told by its name and class.
     """
     folder = RunFolder(path)
     checkpoint = folder.newest(whole=True)
     manifest = checkpoint.manifest
     if not checkpoint.can_resume:
         raise RunError(f"{folder.path} holds only an agent. Resume the run's own folder.")
-    trainer_type = trainer_named(manifest.algorithm)
+    trainer_type = trainer_type or trainer_named(manifest.algorithm, manifest.algorithm_class)
     _check_sizes(checkpoint)
 
     code = {name: options.pop(name, None) for name in NOT_PLAIN}
@@ -89,7 +94,7 @@ def resume(
     return trainer_type._resumed(factory, changed, checkpoint, folder)
 
 
-def trainer_named(name: str) -> type[Trainer]:
+def trainer_named(name: str, algorithm_class: str | None = None) -> type[Trainer]:
     """Look among the trainers that are already imported, since a run may not import any."""
 
     def descendants(parent: type[Trainer]) -> Iterator[type[Trainer]]:
@@ -97,10 +102,29 @@ def trainer_named(name: str) -> type[Trainer]:
             yield child
             yield from descendants(child)
 
+    found: dict[str, type[Trainer]] = {}
     for trainer in descendants(Trainer):
         if hasattr(trainer, "algorithm") and trainer.algorithm.name == name:
-            return trainer
-    raise RunError(f"the run's algorithm {name!r:.40} is unknown. Import its trainer first.")
+            # Of a class that a notebook has defined twice, the later one.
+            known = found.get(key := class_name(trainer.algorithm))
+            found[key] = known if known and known.algorithm is trainer.algorithm else trainer
+    if algorithm_class in found:
+        return found[algorithm_class]
+    if algorithm_class:  # its file may have been run as a script then, and be imported now
+        wanted = ":" + algorithm_class.partition(":")[2]
+        found = {key: trainer for key, trainer in found.items() if key.endswith(wanted)}
+    if len(found) == 1:
+        return found.popitem()[1]
+    remedy = "pass the trainer's class to sd.resume as trainer_type."
+    if found:
+        raise RunError(
+            f"the run's algorithm {name!r:.40} is ambiguous: it could be {' or '.join(found)}. "
+            f"Give each a `name` of its own, or {remedy}"
+        )
+    unknown = f"{name!r:.40}" + f" ({algorithm_class!r:.200})" * bool(algorithm_class)
+    raise RunError(
+        f"the run's algorithm {unknown} is unknown. Import its trainer first, or {remedy}"
+    )
 
 
 def _encoder(manifest: Manifest, given: Any, trust_code: bool) -> Any:

@@ -1,18 +1,25 @@
 """The parts from which to build an algorithm of your own. See docs/your-algorithm.md."""
 
-from samedevice.algorithms.base import Algorithm
-from samedevice.algorithms.learnable import Clock
-from samedevice.algorithms.minibatches import Minibatches
-from samedevice.algorithms.returns import generalised_advantages
-from samedevice.config import Options
-from samedevice.data.rollout import Batch, Sampling
+from samedevice.algorithms.base import Algorithm, OffPolicyAlgorithm, frozen_copy, polyak_update
+from samedevice.algorithms.trainable import Clock
+from samedevice.config import OffPolicyOptions, Options
+from samedevice.data.minibatches import Minibatches
+from samedevice.data.replay import ReplayBuffer
+from samedevice.data.rollout import Batch, Sampling, generalised_advantages
+from samedevice.nn.distributions import weighted_mean
 
 __all__ = [
     "Algorithm",
     "Batch",
     "Clock",
     "Minibatches",
+    "OffPolicyAlgorithm",
+    "OffPolicyOptions",
     "Options",
+    "ReplayBuffer",
     "Sampling",
+    "frozen_copy",
     "generalised_advantages",
+    "polyak_update",
+    "weighted_mean",
 ]

@@ -1,10 +1,12 @@
-"""The one training loop."""
+"""The one training loop: collect, transform, update, log."""
 
+import math
 import os
 import secrets
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -15,27 +17,26 @@ from samedevice.algorithms.dqn import DQNAlgorithm
 from samedevice.algorithms.poca import POCAAlgorithm
 from samedevice.algorithms.ppo import PPOAlgorithm
 from samedevice.algorithms.sac import SACAlgorithm
-from samedevice.assembly import assemble
+from samedevice.algorithms.trainable import Clock
+from samedevice.assembly import assemble, describe_run, warn_if_inexact
 from samedevice.config import Options, references
 from samedevice.config.common import NOT_PLAIN, PLACEMENT_AND_CODE
 from samedevice.config.values import RAMP
-from samedevice.data.rollout import Batch
-from samedevice.envs.episodes import Episode
+from samedevice.data.rollout import Batch, Rollout
+from samedevice.data.statistics import History
+from samedevice.envs.base import Episode
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.stored import StoredEnv
-from samedevice.errors import OptionError, RunError, warn
+from samedevice.errors import DivergedError, LearnerLost, OptionError, RunError, warn
 from samedevice.evaluation.evaluate import PeriodicEvaluation
 from samedevice.nn.agent import agent_for
 from samedevice.nn.spec import AnySpec
-from samedevice.runs.callbacks import Metrics, as_callbacks
-from samedevice.runs.checkpoint import Checkpoint
+from samedevice.runs.callbacks import Metrics, ProgressDisplay, as_callbacks
+from samedevice.runs.checkpoint import Checkpoint, Manifest, class_name
 from samedevice.runs.folder import RunFolder
 from samedevice.runs.interrupts import deferred_interrupts
 from samedevice.runs.logger import RunLogger
-from samedevice.runs.manifest import Manifest
-from samedevice.runs.progress import ProgressDisplay
-from samedevice.training.engine import Engine
-from samedevice.training.history import History
+from samedevice.runs.migration import upgrade_state
 
 
 class Trainer:
@@ -61,15 +62,21 @@ class Trainer:
     ) -> None:
         if options.seed is None:
             options = options.model_copy(update={"seed": secrets.randbelow(2**31)})
-        self._factory = factory
-        self._run_id = secrets.token_hex(8)
-        self._history = History()
-        self._engine = assemble(self.algorithm, factory, options, stored)
-        self._learner, self._layout = self._engine.learner, self._engine.collector.spec
-        with _closed_on_failure(self._engine):
+        self._factory, self._run_id, self._history = factory, secrets.token_hex(8), History()
+        self._collector, self._learner = assemble(self.algorithm, factory, options, stored)
+        self._closing = ExitStack()
+        self._closing.callback(self._learner.close)
+        self._closing.callback(self._collector.close)
+        self._needs_new_episodes = False
+        self._ahead: Rollout | None = None  # what the thread collected during the last update
+        self._thread = ThreadPoolExecutor(1, "samedevice-collector") if options.threaded else None
+        if self._thread:
+            self._closing.callback(self._thread.shutdown, wait=False)
+        with self._closed_on_failure():
             self._evaluation = PeriodicEvaluation(
-                factory, options, is_vector=self._layout.is_vector
+                factory, options, is_vector=self._collector.spec.is_vector
             )
+        self._closing.callback(self._evaluation.close)
         self.agent: Any = agent_for(self._learner.policy, self._lend_environment, options.seed)
         """The `Agent` or `TeamAgent` being trained. It shares the trainer's weights."""
 
@@ -77,7 +84,7 @@ class Trainer:
         """Evaluating in the very instance that trains ends the episode in progress there."""
         factory = self._factory.amended(*given)
         if factory.is_instance and factory.source is self._factory.source:
-            self._engine.needs_new_episodes = True
+            self._needs_new_episodes = True
         return factory
 
     @classmethod
@@ -92,33 +99,39 @@ class Trainer:
         trainer._assemble(factory, options, (manifest.policy, demonstrations))
         trainer._run_id = manifest.run_id
         trainer._logger = RunLogger(folder) if folder else None
-        with _closed_on_failure(trainer._engine):
-            with checkpoint.blamed():
-                trainer._history.restore(state["history"])
-                trainer._learner.restore(checkpoint.weights(), state)
-                trainer._engine.restore_ahead(state)
-                if trainer._logger and trainer._logger.folder.checkpoints():
-                    trainer._logger.continue_from(manifest, state["log_rows"])
-            trainer._warn_if_inexact(trainer._engine.collector.restore(state["collector"]))
+        with trainer._closed_on_failure():
+            trainer._restore(checkpoint, state)
         return trainer
 
-    def _warn_if_inexact(self, restarted: int) -> None:
-        if self._layout.is_vector:
-            warn(
-                "a vector environment cannot replay its episodes and begins new ones, so the run "
-                "goes on whole but not bit for bit."
-            )
-        elif restarted:
-            warn(
-                f"{restarted} of {self._layout.num_envs} environments could not replay the episode "
-                "in progress and begin a new one, so the run goes on whole but not bit for bit. An "
-                "environment with a generator of its own needs env_replay='seed' from the start."
-            )
-        elif self._layout.has_hidden_generator and self.options.env_replay == "rng":
-            warn(
-                "the environment has a random generator of its own, so later episodes may differ "
-                "from those of an unbroken run. env_replay='seed' from the start avoids that."
-            )
+    def _restore(self, checkpoint: Checkpoint, state: dict[str, Any]) -> None:
+        with checkpoint.blamed():
+            upgrade_state(state, checkpoint.manifest.version, self._learner.trainables)
+            self._history.restore(state["history"])
+            self._learner.restore(checkpoint.weights(), state)
+            self._ahead = state["ahead"] and Rollout.from_state(state["ahead"])
+            if self._logger and self._logger.folder.checkpoints():
+                self._logger.continue_from(checkpoint.manifest, state["log_rows"])
+        restarted = self._collector.restore(state["collector"])
+        warn_if_inexact(self._collector.spec, self.options, restarted)
+
+    def _roll_back(self, folder: RunFolder) -> None:
+        """Resume from the last checkpoint in place, with the options now in force."""
+        learner: Any = self._learner  # only a data-parallel one can be lost
+        learner.reset()
+        self._collector.attach(learner.policy, self.options)
+        agent = agent_for(learner.policy, self._lend_environment, self.options.seed)
+        vars(self.agent).update(vars(agent))  # in place, since the caller may have a reference
+        self._history, self._logger, self._needs_new_episodes = History(), RunLogger(folder), False
+        checkpoint = folder.newest(whole=True)
+        self._restore(checkpoint, checkpoint.state())
+
+    @contextmanager
+    def _closed_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._closing.close()
+            raise
 
     @property
     def options(self) -> Options:
@@ -135,21 +148,7 @@ class Trainer:
         return self._learner.placement.device
 
     def __repr__(self) -> str:
-        groups, options, place = self._layout.groups, self.options, self._engine.collector.place
-        obstacle = self._learner.algorithms[0].kernel_obstacle
-        details = [
-            f"{type(self).__name__} on {self._layout.name}"
-            + " with action masks" * any(kind.masked for kind in groups),
-            f"{sum(kind.slots for kind in groups)} agents" * self._layout.is_team,
-            f"seed {options.seed}",
-            f"device {self._learner.placement}",
-            f"autograd ({obstacle})" if obstacle else "fused kernels",
-            f"{options.learners} learners" * (options.learners > 1),
-            f"acting on {place}" * (place != str(self.device)),
-            f"{options.workers} workers" * bool(options.workers),
-            "threaded" * options.threaded,
-        ]
-        return ", ".join(filter(None, details))
+        return describe_run(type(self).__name__, self._collector, self._learner)
 
     def set(self, **options: Any) -> None:
         """Change options. They hold from the next gradient step."""
@@ -159,7 +158,8 @@ class Trainer:
             )
         changed = self.options.changed(options)
         self._evaluation.set_options(changed)
-        self._engine.set_options(changed)
+        self._learner.set_options(changed)
+        self._collector.set_options(changed)
 
     def learn(self, steps: int | str | None = None, callback: Any = None) -> Self:
         """Train until `self.steps`, the run's total, reaches `steps`, in whole iterations.
@@ -180,7 +180,9 @@ class Trainer:
                 endings.callback(each.on_end, self)
             going = True
             while going and not interrupts and self.steps < (self.options.steps or 0):
-                metrics, episodes = self._iterate()
+                metrics, episodes = self._iterate(interrupts)
+                if not metrics:
+                    break
                 for each in callbacks:
                     for episode in episodes:
                         each.on_episode(self, episode)
@@ -200,15 +202,23 @@ class Trainer:
             )
         return self._iterate()[0]
 
-    def _iterate(self) -> tuple[Metrics, list[Episode]]:
-        logger, before = self._logger, self.steps
+    def _iterate(self, interrupts: Sequence[int] = ()) -> tuple[Metrics, list[Episode]]:
+        """There are no metrics if a learner was lost and an interrupt rules out another try."""
+        logger, before, result = self._logger, self.steps, None
         with self._first_checkpoint(logger) if logger else nullcontext():
             began = time.perf_counter()
-            taken, episodes, learned = self._engine.iterate(before, self.options.steps)
+            with suppress(LearnerLost) if logger else nullcontext():
+                result = self._collect_and_learn()
+        if result is None:
+            assert logger
+            self._roll_back(logger.folder)
+            return ({}, []) if interrupts else self._iterate(interrupts)
+        taken, episodes, learned = result
         metrics = self._history.add(taken, time.perf_counter() - began, episodes) | learned
         is_due = logger and logger.is_due(before, self.steps, self.options.checkpoint_every)
         try:
-            if self._evaluation.is_due(before, self.steps):
+            every, total = self._evaluation.interval, self.options.steps or 0
+            if every and (self.steps // every > before // every or before < total <= self.steps):
                 metrics["eval_return"] = self._evaluate()
         except Exception as error:
             error.add_note("This was in a periodic evaluation, which eval_every=0 turns off.")
@@ -220,6 +230,54 @@ class Trainer:
                 if is_due:
                     self._checkpoint(logger)
         return metrics, episodes
+
+    def _collect_and_learn(self) -> tuple[int, list[Episode], Metrics]:
+        """One iteration. Return its steps, its episodes and the learner's metrics."""
+        collector, learner, algorithm = self._collector, self._learner, self._learner.algorithms[0]
+        if self._needs_new_episodes:
+            self._ahead = None
+            collector.restart()
+        self._needs_new_episodes = True  # stays so if an exception breaks the iteration off
+        start = clock = Clock(self.steps, self.options.steps)
+        episodes, lags = [], []
+        with learner.working(start.steps, acts_on_gpu=collector.place.startswith("cuda")):
+            collector.begin_iteration()
+            learner.begin_iteration(clock)
+            while clock.steps - start.steps < algorithm.iteration_steps:
+                lags.append(self._ahead is not None)
+                rollout, self._ahead = self._ahead, None
+                if rollout is None:
+                    collector.prepare(sampling := algorithm.sampling(clock))
+                    rollout = collector.collect(sampling)
+                after = Clock(clock.steps + rollout.batches[0].steps, clock.total)
+                if self._thread:
+                    self._update_while_collecting(self._thread, rollout, clock, after)
+                else:
+                    learner.update(rollout, clock)
+                episodes += rollout.episodes
+                clock = after
+            metrics = learner.end_iteration(clock)
+        self._needs_new_episodes = False
+        if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
+            raise DivergedError(f"{broken[0]} is {metrics[broken[0]]} at step {clock.steps:,}")
+        lag = {"policy_lag": sum(lags) / len(lags)} if self._thread else {}
+        return clock.steps - start.steps, episodes, metrics | lag
+
+    def _update_while_collecting(
+        self, thread: ThreadPoolExecutor, rollout: Rollout, clock: Clock, after: Clock
+    ) -> None:
+        """The thread acts with the weights from before the update, and the two meet after it.
+
+        So the lag is at most one update, no result depends on timing, and nothing runs between
+        iterations.
+        """
+        self._collector.prepare(sampling := self._learner.algorithms[0].sampling(after))
+        collecting = thread.submit(self._collector.collect, sampling)
+        try:
+            self._learner.update(rollout, clock)
+        finally:
+            wait([collecting])
+        self._ahead = collecting.result()
 
     def _evaluate(self) -> float:
         score = self._evaluation.run(self.agent).mean_return
@@ -263,8 +321,7 @@ class Trainer:
 
     def close(self) -> None:
         """Close the environments and processes, and let another process write the run."""
-        self._engine.close()
-        self._evaluation.close()
+        self._closing.close()
         if self._logger:
             self._logger.folder.unlock()
 
@@ -278,7 +335,11 @@ class Trainer:
         return self._logger.folder.locked() if self._logger else nullcontext()
 
     def _checkpoint(self, logger: RunLogger) -> None:
-        state = self._engine.state() | {"history": self._history.state()}
+        state = self._learner.state() | {
+            "collector": self._collector.state(),
+            "ahead": self._ahead and self._ahead.state(),
+            "history": self._history.state(),
+        }
         weights = self._learner.weights()
         logger.checkpoint(self._manifest(), weights, state, self.options.keep_checkpoints)
 
@@ -293,6 +354,7 @@ class Trainer:
         return Manifest(
             run_id=self._run_id,
             algorithm=self.algorithm.name,
+            algorithm_class=class_name(self.algorithm),
             steps=self.steps,
             options=self._plain_options(),
             env=StoredEnv.of(self._factory),
@@ -300,15 +362,6 @@ class Trainer:
             encoder=references.name_of(self.options.encoder),
             eval_return=eval_return,
         )
-
-
-@contextmanager
-def _closed_on_failure(engine: Engine) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        engine.close()
-        raise
 
 
 class PPO(Trainer):
@@ -336,3 +389,6 @@ class POCA(Trainer):
     """MA-POCA, for a cooperative PettingZoo environment whose agents may leave and join."""
 
     algorithm = POCAAlgorithm
+
+
+BUILT_IN = {trainer.algorithm.name: trainer for trainer in (PPO, DQN, SAC, POCA)}

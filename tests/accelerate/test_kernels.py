@@ -2,25 +2,39 @@
 
 import os
 import shutil
+from types import SimpleNamespace
 
 import numba
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import samedevice as sd
-from samedevice.algorithms.learnable import Clock
-from samedevice.algorithms.minibatches import Minibatches
-from samedevice.kernels.arrays import LossSettings
-from samedevice.kernels.compiling import announced
-from samedevice.kernels.layers import tanh
-from samedevice.kernels.products import multiply
-from samedevice.nn.plain import APPRAISED_AT_ONCE, plain_view
-from tests.support.envs import ACTIONS, VECTOR, Strict
-from tests.support.training import ROOT, assert_same_weights, command, next_batch, small
+from samedevice.accelerate import fused as kernels
+from samedevice.accelerate.kernels import compiling
+from samedevice.accelerate.kernels.network import tanh
+from samedevice.accelerate.kernels.products import (
+    COLUMNS,
+    FEW_ROWS,
+    MOST_TILED,
+    multiply,
+    multiply_transposed,
+)
+from samedevice.algorithms.trainable import Clock
+from samedevice.data.minibatches import Minibatches
+from samedevice.nn.agent import act
+from tests.support.envs import ACTIONS, VECTOR, Counter, Faulty, Strict
+from tests.support.training import (
+    ROOT,
+    algorithm_of,
+    assert_same_weights,
+    command,
+    next_batch,
+    small,
+)
 
 FLAT = spaces.Dict(x=VECTOR, k=spaces.MultiDiscrete([2, 3]), b=spaces.MultiBinary(2))
 NETWORKS = st.fixed_dictionaries(
@@ -32,13 +46,14 @@ NETWORKS = st.fixed_dictionaries(
     }
 )
 MASKS = st.sampled_from([None, "info"])
-SETTINGS = st.builds(
-    LossSettings,
-    clip=st.sampled_from([0.05, 0.3]),
-    value_clip=st.sampled_from([np.inf, 0.1]),
-    vf_coef=st.sampled_from([0.0, 0.5]),
-    ent_coef=st.sampled_from([0.0, 0.3]),
-    kl_coef=st.sampled_from([0.0, 2.0]),
+SETTINGS = st.fixed_dictionaries(
+    {
+        "clip_range": st.sampled_from([0.05, 0.3]),
+        "clip_range_vf": st.sampled_from([None, 0.1]),
+        "vf_coef": st.sampled_from([0.0, 0.5]),
+        "ent_coef": st.sampled_from([None, 0.3]),
+        "kl_coef": st.sampled_from([None, 2.0]),
+    }
 )
 
 
@@ -48,28 +63,63 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5 * scale)
 
 
-@given(NETWORKS, st.sampled_from(list(ACTIONS)), MASKS, SETTINGS, st.sampled_from([1.0, 3000.0]))
-def test_ppo_gradients(network, action, mask, settings, logit_scale):
-    trainer = small("PPO", lambda: Strict(FLAT, action, mask), **network)
-    trainer.step()
-    learner, policy = trainer._learner.algorithms[0], trainer.agent.policy
-    policy.actor.layers[-1][0].data[:, : policy.head.scores] *= logit_scale
-    batch = next_batch(trainer)
-    shifts = np.random.default_rng(0).normal(0, 0.2, (2, *batch.rewards.shape))
-    targets = learner.targets(batch)
-    targets["old_log_probs"] = batch.estimates["log_probs"] + shifts[0]
-    targets["old_values"] = batch.estimates["values"] + shifts[1]
-    minibatches = Minibatches(batch, targets, learner, batch_size=32)
+def assert_steps_alike(algorithm, sample, metrics, **settings):
+    """Compare each row's result, the gradients and each metric, with no weight moving."""
+    update, noise = algorithm.accelerator, algorithm.rng.bit_generator.state
+    assert isinstance(update, kernels.FusedUpdate)
+    hyper = algorithm.hyperparameters(Clock(0, None)) | settings
+    hyper |= {"learning_rate": 0.0, "max_grad_norm": None}
+    algorithm.take_metrics()
+    for gradients in update.gradients.values():
+        gradients.fill(np.nan)
 
-    trainer.set(learning_rate=0, max_grad_norm=None)
-    (gradient,), results = learner.optimizer.gradients, []
-    for run_epoch in learner._fused_epoch, learner._epoch:
-        gradient.fill_(torch.nan)
-        log_ratio = run_epoch(minibatches, 0, settings, Clock(0, None))
-        losses = [*map(learner.take_metrics().get, ["policy_loss", "value_loss", "entropy"])]
-        results.append((log_ratio, gradient.clone(), *torch.tensor(losses)))
-    for actual, expected in zip(*results, strict=True):
-        assert_close(actual, expected)
+    results = []
+    for algorithm.accelerator in update, None:
+        algorithm.rng.bit_generator.state = noise
+        (per_row,) = algorithm.gradient_steps([sample], hyper)
+        results.append((per_row, algorithm.take_metrics()))
+    (our_rows, our_metrics), (their_rows, their_metrics) = results
+    assert_close(our_rows, their_rows)
+    assert our_metrics.keys() == their_metrics.keys() == metrics
+    for name in metrics:
+        assert_close(our_metrics[name], torch.tensor(their_metrics[name]))
+
+    ours, theirs = [], []
+    for name, optimizer in algorithm.optimizers.items():
+        gradients = [parameter.grad for parameter in optimizer.parameters.values()]
+        assert {each is None for each in gradients} == {name in update.idle}
+        if name not in update.idle:
+            ours.append(update.gradients[name])
+            theirs += [each.flatten() for each in gradients]
+    assert_close(np.concatenate(ours), torch.cat(theirs))
+
+
+@given(
+    st.sampled_from(["PPO", "POCA"]),
+    NETWORKS,
+    st.sampled_from(list(ACTIONS)),
+    MASKS,
+    SETTINGS,
+    st.sampled_from([1.0, 3000.0]),
+    st.sampled_from([None, "advantages"]),
+)
+def test_ppo_gradients(algorithm, network, action, mask, settings, logit_scale, standardise):
+    trainer = small(algorithm, lambda: Strict(FLAT, action, mask), **network)
+    trainer.step()
+    ppo, policy = algorithm_of(trainer), trainer.agent.policy
+    policy.actor[-1].weight.data[: policy.head.scores] *= logit_scale
+    batch, metrics = next_batch(trainer), {"policy_loss", "entropy"}
+    shifts = np.random.default_rng(0).normal(0, 0.2, (2, *batch.rewards.shape))
+    if algorithm == "PPO":
+        targets = ppo.targets(batch) | {"old_values": batch.estimates["values"] + shifts[1]}
+        metrics.add("value_loss")
+    else:  # whose actors have no critic
+        targets = {"advantages": shifts[1]}
+    targets["old_log_probs"] = batch.estimates["log_probs"] + shifts[0]
+    ((minibatch,),) = Minibatches(
+        batch, targets, ppo, batch_size=32, standardise=standardise
+    ).epochs
+    assert_steps_alike(ppo, minibatch, metrics, **settings)
 
 
 @given(
@@ -84,17 +134,8 @@ def test_dqn_gradients(network, action, mask, options):
     options = options | network | {"max_grad_norm": None, "learning_rate": 0.05}
     trainer = small("DQN", lambda: Strict(FLAT, action, mask), **options)
     trainer.step()
-    learner = trainer._learner.algorithms[0]
-    (draw,) = learner.draws(1, Clock(0, None))
-    results = []
-    for fused in True, False:
-        trainer.set(fused=fused, learning_rate=0)
-        learner.optimizer.gradients[0].fill_(torch.nan)
-        errors = learner.learn(draw, Clock(0, None))
-        loss = torch.tensor(learner.end_iteration([next_batch(trainer)])["value_loss"])
-        results.append((errors, loss, learner.optimizer.gradients[0].clone()))
-    for actual, expected in zip(*results, strict=True):
-        assert_close(actual, expected)
+    dqn = algorithm_of(trainer)
+    assert_steps_alike(dqn, dqn.replay.sample(trainer.options, dqn.rng), {"value_loss"})
 
 
 @given(NETWORKS, st.booleans(), st.sampled_from(["auto_0.5", 0.2]), st.sampled_from([1.0, 30.0]))
@@ -102,29 +143,56 @@ def test_sac_gradients(network, prioritized_replay, ent_coef, output_scale):
     options = network | {"prioritized_replay": prioritized_replay, "ent_coef": ent_coef}
     trainer = small("SAC", lambda: Strict(FLAT, "box"), n_steps=2, **options)
     trainer.step()
-    trainer.set(learning_rate=0)
-    learner, results = trainer._learner.algorithms[0], []
-    trainer.agent.policy.actor.layers[-1][1].data *= output_scale
-    (draw,) = learner.draws(1, Clock(0, None))
-    normal = learner.rng.standard_normal((2, 16, 2), np.float32)
-    for learn in learner._learn_fused, learner._learn:
-        learner.optimizer.gradients[0].fill_(torch.nan)
-        errors = learn(draw, normal, Clock(0, None))
-        metrics = torch.tensor([value for _, value in sorted(learner.take_metrics().items())])
-        results.append((errors, metrics, learner.optimizer.gradients[0].clone()))
-    for actual, expected in zip(*results, strict=True):
-        assert_close(actual, expected)
+    sac, metrics = algorithm_of(trainer), {"value_loss", "policy_loss", "entropy", "ent_coef"}
+    trainer.agent.policy.actor[-1].bias.data *= output_scale
+    assert_steps_alike(sac, sac.replay.sample(trainer.options, sac.rng), metrics)
+
+
+@given(
+    st.sampled_from(
+        [
+            *(("PPO", action) for action in ACTIONS),
+            *(("DQN", action) for action in ("discrete", "multidiscrete", "multibinary")),
+            ("SAC", "box"),
+        ]
+    ),
+    NETWORKS,
+    MASKS,
+    st.sampled_from([1, FEW_ROWS, FEW_ROWS + 1]),
+)
+def test_acting(task, network, mask, rows):
+    algorithm, action = task
+    trainer = small(algorithm, lambda: Strict(FLAT, action, mask), n_envs=rows, **network)
+    trainer.step()
+    policy, rng = trainer.agent.policy, np.random.default_rng(0)
+    observations = next_batch(trainer).observations
+
+    def step(t):
+        seen = {name: array[t].copy() for name, array in observations.items()}
+        return seen | policy.head.draw_noise(rng, rows, epsilon=0.3)
+
+    inputs = step(0)
+    run = kernels.acting(policy, inputs, announce=False)
+    for t in range(1, 4):  # it follows its inputs and the weights
+        for name, array in step(t).items():
+            inputs[name][...] = array
+        policy.actor[0].weight.data *= 1.5
+        ours, theirs = run(), act(policy, inputs, True)
+        assert ours.keys() == theirs.keys()
+        for name, array in theirs.items():
+            assert_close(ours[name], torch.from_numpy(array))
 
 
 @pytest.mark.parametrize(
     ("algorithm", "action"), [("PPO", "mixed"), ("DQN", "multidiscrete"), ("SAC", "box")]
 )
 def test_a_run_acts_and_learns_the_same_on_both_paths(algorithm, action):
-    def agent(fused):
-        return small(algorithm, lambda: Strict(FLAT, action, "info"), fused=fused).learn(400).agent
-
-    assert plain_view(agent(True).policy) is not None
-    assert_same_weights(agent(True), agent(False), tolerance=1e-5)
+    fused, plain = (
+        small(algorithm, lambda: Strict(FLAT, action, "info"), fused=fused).learn(400)
+        for fused in (True, False)
+    )
+    assert "fused kernels" in repr(fused) and "autograd" in repr(plain)
+    assert_same_weights(fused.agent, plain.agent, tolerance=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -141,9 +209,9 @@ def test_kernels_make_room_when_the_batch_size_changes(algorithm, action):
     assert_same_weights(agent(True), agent(False), tolerance=1e-5)
 
 
-def test_a_long_rollout_is_appraised_in_parts():
+def test_a_long_rollout_has_the_same_estimates_on_both_paths():
     fused, plain = (
-        next_batch(small("PPO", Strict, n_steps=APPRAISED_AT_ONCE + 3, fused=fused)).estimates
+        next_batch(small("PPO", Strict, n_steps=259, fused=fused)).estimates
         for fused in (True, False)
     )
     for name in "values", "next_values", "log_probs":
@@ -151,6 +219,9 @@ def test_a_long_rollout_is_appraised_in_parts():
 
 
 compiled_multiply = numba.njit(lambda a, b, product: multiply(a, b, product))
+compiled_multiply_transposed = numba.njit(
+    lambda a, b, c, spare: multiply_transposed(a, b, c, spare)
+)
 SIDES = st.integers(1, 40) | st.sampled_from([64, 130])
 
 
@@ -164,15 +235,71 @@ def test_a_product_is_right_and_writes_nothing_beside_itself(rows, depth, column
     assert np.isnan(padded[:4]).all() and np.isnan(padded[-4:]).all()
 
 
-@given(st.sampled_from([None, 0.01, 1e3]), st.integers(0, 99))
-def test_adam(max_grad_norm, seed):
-    fused, plain = (small("PPO", Strict)._learner.algorithms[0].optimizer for _ in range(2))
-    for gradient in np.random.default_rng(seed).normal(size=(5, len(fused.weights[0]))):
-        for optimizer, step in (fused, fused.step_in_kernel), (plain, plain.step):
-            optimizer.gradients[0].copy_(torch.from_numpy(gradient))
-            step(0.1, max_grad_norm)
-    for name in "weights", "means", "squares":
-        assert_close(getattr(fused, name)[0], getattr(plain, name)[0])
+@given(SIDES, SIDES, SIDES)
+@example(FEW_ROWS, 7, COLUMNS - 1)  # plain loops
+@example(FEW_ROWS, 128, MOST_TILED // 128)
+@example(FEW_ROWS + 1, 7, COLUMNS - 1)  # BLAS, for too few columns
+@example(1, 129, MOST_TILED // 128)  # BLAS, for too large an operand
+@example(FEW_ROWS + 1, 129, MOST_TILED // 128)
+@example(FEW_ROWS + 1, 1, COLUMNS)  # tiles
+@example(FEW_ROWS + 1, 7, COLUMNS + 1)  # tiles that overlap
+@example(FEW_ROWS + 1, 128, MOST_TILED // 128)  # tiles, with all of the spare memory
+def test_a_transposed_product_is_right_and_writes_nothing_beside_itself(rows, depth, columns):
+    rng = np.random.default_rng(0)
+    a, b = (np.float32(rng.integers(-9, 9, shape)) for shape in [(rows, depth), (columns, depth)])
+    padded = np.full((rows + 8, columns), np.nan, np.float32)
+    spare = np.full(MOST_TILED + 8, np.nan, np.float32)
+    compiled_multiply_transposed(a, b, padded[4:-4], spare[4:-4])
+    np.testing.assert_array_equal(padded[4:-4], a @ b.T)
+    assert all(np.isnan(each[:4]).all() and np.isnan(each[-4:]).all() for each in (padded, spare))
+
+
+class GivenGradients(kernels.FusedUpdate):
+    metrics = ()
+
+    def backpropagate(self, sample, hyper):
+        self.gradients["main"][:] = sample.gradients
+        return ()
+
+    def allocate(self, rows):
+        """There is no network to run."""
+
+
+@given(
+    st.sampled_from([None, 0.01, 1e3]),
+    st.integers(0, 99),
+    st.lists(st.integers(0, 3), min_size=8, max_size=8),
+)
+@example(None, 0, [0] * 8)
+@example(0.01, 0, [3, 2, 2, 1, 0, 1, 3, 2])
+def test_adam(max_grad_norm, seed, earlier_steps):
+    """Parameters that were once frozen have taken fewer steps than the others."""
+    algorithms = [algorithm_of(small("PPO", Strict)) for _ in range(2)]
+    fused, plain = (each.optimizers["main"] for each in algorithms)
+    sizes = [parameter.numel() for parameter in plain.parameters.values()]
+
+    def step(optimizer, gradients, wanted):
+        parts = torch.tensor(gradients).split(sizes)
+        for p, part, is_wanted in zip(optimizer.parameters.values(), parts, wanted, strict=True):
+            p.grad = part.view_as(p) if is_wanted else None
+        optimizer.step(0.1, max_grad_norm)
+
+    every = np.random.default_rng(seed).standard_normal((8, sum(sizes)), np.float32)
+    for index, gradients in enumerate(every[:3]):
+        for optimizer in fused, plain:
+            step(optimizer, gradients, [index < count for count in earlier_steps])
+    update, hyper = (
+        GivenGradients(algorithms[0]),
+        {"learning_rate": 0.1, "max_grad_norm": max_grad_norm},
+    )
+    for gradients in every[3:]:
+        list(update([SimpleNamespace(rows=[0], gradients=gradients)], hyper))
+        step(plain, gradients, [True] * len(sizes))
+    for (name, parameter), earlier in zip(plain.parameters.items(), earlier_steps, strict=True):
+        assert_close(fused.parameters[name].detach(), parameter)
+        for actual, expected in zip(fused.moments[name], plain.moments[name], strict=True):
+            assert_close(actual, expected)
+        assert fused.moments[name][2] == earlier + 5
 
 
 def test_tanh_is_right_to_float32s_precision():
@@ -187,7 +314,7 @@ def test_a_weight_that_is_not_a_number_stops_the_run(algorithm, activation):
     action = "box" if algorithm == "SAC" else "discrete"
     trainer = small(algorithm, lambda: Strict("vector", action, "info"), activation=activation)
     trainer.step()
-    trainer.agent.policy.actor.weight0.data[0, 0] = torch.nan
+    trainer.agent.policy.actor[0].weight.data[0, 0] = torch.nan
     with pytest.raises(sd.SamedeviceError, match="diverged"):
         trainer.step()
 
@@ -208,7 +335,7 @@ def test_the_run_says_which_path_it_took(options, path):
 def test_compiling_is_announced_and_cached_where_the_install_cannot_be_written(tmp_path):
     ignored = shutil.ignore_patterns("__pycache__")
     package = shutil.copytree(ROOT / "src/samedevice", tmp_path / "samedevice", ignore=ignored)
-    (package / "kernels/__pycache__").touch()  # which stops even an administrator
+    (package / "accelerate/kernels/__pycache__").touch()  # which stops even an administrator
     homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "LOCALAPPDATA", "PYTHONPATH"], str(tmp_path))
     for is_first in True, False:
         words = "train", "ppo", "CartPole-v1", "--steps", "1k"
@@ -226,13 +353,20 @@ def test_kernels_run_as_python_where_a_user_has_turned_numba_off(algorithm, tmp_
     assert result.returncode == 0 and "fused kernels" in result.stderr, result.stderr
 
 
-def test_a_users_own_compilation_is_not_announced():
+def test_a_users_own_compilation_is_not_announced(monkeypatch, capsys):
     @numba.experimental.jitclass([("x", numba.int64)])
     class Cell:
         def __init__(self):
             self.x = 3
 
-    said = []
-    with announced(said.append):
-        assert Cell().x == 3
-    assert said == []
+    def compiling_step(observation, reward, *rest):
+        return observation, float(Cell().x), *rest
+
+    small("PPO", Counter).step()  # so that no kernel is left to compile
+    monkeypatch.setattr(compiling._Announcer, "has_spoken", False)
+    trainer = small("PPO", lambda: Faulty(Counter(), compiling_step), progress=True)
+    assert trainer.step()["mean_return"] > 3
+    assert "Compiling" not in capsys.readouterr().err
+    for _ in range(2):
+        compiling.compiled(numba.njit(lambda x: x + 1), 1, announce=True)
+    assert capsys.readouterr().err.count("Compiling the CPU kernels") == 1

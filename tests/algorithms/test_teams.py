@@ -7,13 +7,20 @@ import pytest
 import torch
 
 import samedevice as sd
-from samedevice.algorithms.learnable import Clock
 from samedevice.algorithms.poca import clipped_errors
+from samedevice.algorithms.trainable import Clock
 from samedevice.envs.actions import CHOICES
 from samedevice.nn.team_critic import PRESENT
 from tests.support.envs import ACTIONS, Strict
 from tests.support.teams import Crew, Relay, Turns
-from tests.support.training import ROOT, assert_same_weights, assert_stepped_on, small
+from tests.support.training import (
+    ROOT,
+    assert_same_weights,
+    assert_stepped_on,
+    next_rollout,
+    small,
+    transform_of,
+)
 
 SACRIFICE = f"{ROOT}/examples/envs/sacrifice.py:SacrificeEnv"
 
@@ -65,12 +72,10 @@ def test_the_team_return_is_each_steps_mean_over_those_present():
 def test_an_agent_that_has_left_is_credited_with_what_its_team_earns_later(truncates):
     options = {"n_steps": 3, "n_envs": 1, "gamma": 0.5, "gae_lambda": 1, "norm_reward": False}
     trainer = small("POCA", partial(Relay, truncates), learning_rate=0, **options)
-    critic, clock = trainer._learner.coach, Clock(0, None)
-    weight, bias = critic.critic.head.layers[-1]
-    weight.data.zero_()
-    bias.data.fill_(8.0)
-    rollout = trainer._engine.collector.collect(trainer._learner.sampling(clock))
-    (batch,) = critic.revise(rollout, clock)
+    critic = transform_of(trainer)
+    critic.critic.head[-1].weight.data.zero_()
+    critic.critic.head[-1].bias.data.fill_(8.0)
+    (batch,) = critic.revise_rollout(next_rollout(trainer), Clock(0, None)).batches
     whole_return = 3 + 0.5 * 2 + 0.25 * 2 + 0.125 * 8 * truncates
     np.testing.assert_allclose(batch.estimates["advantages"][0], whole_return - 8)
 
@@ -78,7 +83,7 @@ def test_an_agent_that_has_left_is_credited_with_what_its_team_earns_later(trunc
 def appraise(real, choices, present):
     trainer = small("POCA", Crew)
     team = {"real": real, CHOICES: choices, PRESENT: present}
-    return trainer._learner.coach.critic(trainer.agent.policy.members, [team])[0].detach()
+    return transform_of(trainer).critic(trainer.agent.policy.members, [team])[0].detach()
 
 
 REAL = torch.randn(5, 4, 3, generator=torch.Generator().manual_seed(0))

@@ -4,7 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from samedevice.config import PPOOptions, references, scheduled_value
+from samedevice.algorithms.trainable import Clock
+from samedevice.config import PPOOptions, references
 from samedevice.config.files import MAX_BYTES, read_options
 from samedevice.config.plain_yaml import read_yaml, write_yaml
 from samedevice.errors import OptionError
@@ -53,8 +54,14 @@ def test_a_bad_option_is_named(options, message):
 
 
 def test_a_linear_schedule_falls_to_zero():
-    assert [scheduled_value("lin_0.2", p, 0) for p in (0, 0.25, 1)] == pytest.approx([0.2, 0.15, 0])
-    assert scheduled_value(0.2, 0.9, 0) == 0.2
+    total = 10**12
+    values = [Clock(steps, total).read("lin_0.2") for steps in (0, total // 4, total - 1)]
+    assert values == pytest.approx([0.2, 0.15, 0])
+    assert Clock(90, 100).read(0.2) == 0.2
+
+
+def test_a_linear_schedule_still_learns_past_the_end():
+    assert [Clock(steps, 100).read("lin_0.2") for steps in (100, 999)] == pytest.approx([0.002] * 2)
 
 
 YAML = "# café\nlearning-rate: 3e-4\nsteps: 50k\nn_steps: 1_000\nenv_kwargs:\n  mass: 1e-2\n"
@@ -128,5 +135,6 @@ def test_a_missing_import_in_the_users_file_keeps_its_own_exception(tmp_path):
 
 def test_a_ramp_does_not_depend_on_the_runs_length():
     rate = PPOOptions.parse({"learning_rate": " LIN_1_to_0.5_by_1_000"}).learning_rate
-    values = [scheduled_value(rate, 0.3, steps) for steps in (0, 500, 1000, 9999)]
-    assert values == [1, 0.75, 0.5, 0.5]
+    for total in None, 700, 10**6:
+        values = [Clock(steps, total).read(rate) for steps in (0, 500, 1000, 9999)]
+        assert values == [1, 0.75, 0.5, 0.5]

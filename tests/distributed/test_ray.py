@@ -10,20 +10,24 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
 import samedevice as sd
-from samedevice.algorithms.peers import Peers
+from examples.a2c import A2C
+from samedevice.data.parallel import DataParallelGroup
 from samedevice.data.rollout import Batch
 from samedevice.distributed.session import Session, places
 from tests.support.envs import Counter, Faulty, Strict
 from tests.support.teams import Crew
 from tests.support.training import (
     ROOT,
+    algorithm_of,
     assert_same_weights,
     assert_stepped_on,
     command,
     next_batch,
     small,
+    weights,
 )
 
 MASKED = partial(Strict, "nested", "mixed", "info")
@@ -51,14 +55,14 @@ def test_joined_batches_keep_the_last_observations_in_order():
 
 
 @pytest.mark.parametrize(
-    ("firsts", "parts"),
-    [([0, 2, 3, 7], [(0, 3, 0.3), (3, 10, 0.7)]), ([0], [(0, 10, 0.0), (0, 10, 1.0)])],
+    ("cuts", "shards"),
+    [([0, 2, 3, 7], [(0, 3, 0.6), (3, 10, 1.4)]), ([0], [(0, 10, 0.0), (0, 10, 2.0)])],
 )
-def test_learners_cut_a_minibatch_between_sequences(firsts, parts):
-    peers = Peers()
-    for rank, (start, stop, share) in enumerate(parts):
-        peers._group, peers.rank, peers.count = object(), rank, 2
-        assert peers.part(np.array(firsts), 10) == (slice(start, stop), share)
+def test_learners_cut_a_minibatch_between_sequences(cuts, shards):
+    group = DataParallelGroup()
+    for rank, (start, stop, weight) in enumerate(shards):
+        group.rank, group.size = rank, 2
+        assert group.shard(np.array(cuts), 10) == (slice(start, stop), weight)
 
 
 def test_an_address_where_no_ray_answers_is_refused(local_ray):
@@ -124,11 +128,55 @@ def test_two_learners_on_two_gpus_take_the_step_of_one(gpus_on_ray, algorithm, e
     with small(algorithm, env, device="cuda", learners=2, **options) as shared:
         for trainer in alone, shared:
             trainer.step()
-        assert shared._learner.peers.count == 2
+        assert shared._learner.group.size == 2
         (replica,) = shared._learner._replicas
-        assert replica.send("seat").receive(60)[1] == "1"
+        assert replica.send("gpu_identity").receive(60)[1] == "1"
     assert_stepped_on(shared, "cuda:0")
     assert_same_weights(shared.agent, alone.agent, tolerance=1e-5)
+
+
+class Unused(torch.nn.Module):
+    """An encoder with a weight that no loss depends on."""
+
+    def __init__(self, space):
+        super().__init__()
+        self.used, self.unused = torch.nn.Linear(space.shape[0], 8), torch.nn.Linear(2, 2)
+
+    def forward(self, observations):
+        return self.used(observations)
+
+
+@pytest.mark.slow
+def test_two_learners_take_the_step_of_one_for_a_toolkit_algorithm(gpus_on_ray, monkeypatch):
+    seen, shard = [], DataParallelGroup.shard
+
+    def noting_weights(*arguments):
+        rows, weight = shard(*arguments)
+        seen.append(weight)
+        return rows, weight
+
+    monkeypatch.setattr(DataParallelGroup, "shard", noting_weights)
+    options = {"seed": 0, "progress": False, "device": "cuda", "net_arch": [8], "n_envs": 3}
+    options |= {"memory": "gru", "memory_size": 4, "sequence_length": 8}
+    alone = A2C("CartPole-v1", **options)
+    with A2C("CartPole-v1", learners=2, **options) as shared:
+        for trainer in alone, shared:
+            trainer.step()
+            trainer.set(ent_coef=0.5)
+            trainer.learn(96)
+    assert len(seen) == 4 and 0 < seen[0] < 1  # three sequences cannot be shared evenly
+    assert_same_weights(shared.agent, alone.agent, tolerance=1e-5)
+
+
+@pytest.mark.slow
+def test_a_weight_that_is_in_no_learners_loss_does_not_move(gpus_on_ray):
+    with small("PPO", "CartPole-v1", device="cuda", learners=2, encoder=Unused) as trainer:
+        before = {name: tensor.clone() for name, tensor in weights(trainer.agent).items()}
+        after = weights(trainer.learn(64).agent)
+        moments = algorithm_of(trainer).optimizers["main"].moments
+    for layer, moves in (".used.", True), (".unused.", False):
+        assert {not torch.equal(before[k], after[k]) for k in before if layer in k} == {moves}
+        assert any(layer in name for name in moments) == moves
 
 
 @pytest.mark.slow
@@ -139,7 +187,7 @@ def test_a_lost_learner_is_replaced(local_ray):
         with pytest.warns(sd.SamedeviceWarning, match="learner 1 was lost"):
             trainer.step()
         trainer.step()
-        assert trainer._learner.peers.count == 2
+        assert trainer._learner.group.size == 2
 
 
 @pytest.mark.slow

@@ -213,5 +213,4 @@ def test_stepping_cartpole_enters_few_files(algorithm):
     trainer.step()
     calls = calls_into_envs(lambda: [trainer.step() for _ in range(4)])
     assert trainer.step()["episodes"] > 0
-    # episodes.py is entered by the trainer's metrics, not by stepping.
-    assert calls.keys() - {"actions.py", "episodes.py"} == {"sync.py", "observations.py"}
+    assert calls.keys() - {"actions.py"} == {"sync.py", "observations.py"}

@@ -18,6 +18,7 @@ from tests.support.training import (
     ALGORITHMS,
     assert_same_weights,
     assert_stepped_on,
+    collector_of,
     next_batch,
     small,
 )
@@ -130,7 +131,7 @@ def test_a_factory_can_use_an_id_that_only_this_process_registered(monkeypatch):
 
 def test_closed_workers_are_not_taken_for_dead_ones():
     trainer = small("PPO", Counter, workers=1)
-    workers = trainer._engine.collector.envs
+    workers = collector_of(trainer).envs
     trainer.close()
     with pytest.raises(sd.SamedeviceError, match="have been closed"):
         workers.restart()

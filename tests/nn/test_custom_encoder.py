@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 import samedevice as sd
 from tests.support.envs import Strict
-from tests.support.training import ALGORITHMS, assert_same_weights, small, weights
+from tests.support.training import ALGORITHMS, algorithm_of, assert_same_weights, small, weights
 
 
 class Plain(nn.Module):
@@ -57,9 +57,11 @@ def test_ppos_first_ratio_is_one_with_batchnorm_and_dropout(device):
 def test_target_networks_get_the_running_statistics(algorithm, device):
     trainer = small(algorithm, Strict, encoder=Unruly, device=device)
     trainer.step()
-    learner = trainer._learner.algorithms[0]
-    learner._follower.follow(0.01)
-    (target,) = (m for m in learner.networks.modules() if isinstance(m, nn.BatchNorm1d))
+    if algorithm == "DQN":  # whose target follows before the gradient steps, so take no more
+        trainer.set(target_update_interval=1, tau=0.01, learning_starts=10**6)
+        trainer.step()
+    networks = algorithm_of(trainer).networks
+    (target,) = (m for m in networks.modules() if isinstance(m, nn.BatchNorm1d))
     online = trainer.agent.policy.trunk.encoder.module.norm
     assert online.running_mean.any() and torch.equal(target.running_mean, online.running_mean)
     assert not target.training

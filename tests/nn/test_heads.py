@@ -7,7 +7,7 @@ from gymnasium import spaces
 from torch.distributions import Categorical, Normal, TanhTransform, TransformedDistribution
 
 from samedevice.envs.actions import CHOICES, CONTROLS, ActionCodec
-from samedevice.nn.heads import ActionHead
+from samedevice.nn.distributions import ActionHead
 from samedevice.placement import HOST, upload
 
 MIXED = spaces.Tuple((spaces.MultiDiscrete([2, 3]), spaces.Box(-1, 1, (2,))))
@@ -47,7 +47,7 @@ def test_masking_leaves_gradients_finite_and_zero_for_what_is_masked(size):
 def test_samples_follow_the_masked_probabilities():
     head, rows = head_for(spaces.Discrete(3)), 20_000
     outputs = torch.tensor([0.25, 5.0, 0.75]).log().expand(rows, 3)
-    noise = upload(ActionCodec(spaces.Discrete(3)).draw_noise(np.random.default_rng(0), rows), HOST)
+    noise = upload(head.draw_noise(np.random.default_rng(0), rows), HOST)
     chosen = head.choose(outputs, torch.tensor([True, False, True]), noise)[CHOICES]
     assert (chosen.flatten().bincount() / rows).tolist() == pytest.approx([0.25, 0, 0.75], abs=0.01)
 
@@ -55,10 +55,7 @@ def test_samples_follow_the_masked_probabilities():
 def test_exploration_is_uniform_over_legal_actions():
     head, rows = head_for(spaces.Discrete(3), "values"), 20_000
     values = torch.tensor([1e6, 1e7, -1e6]).expand(rows, 3)
-    noise = upload(
-        ActionCodec(spaces.Discrete(3)).draw_epsilon_noise(np.random.default_rng(0), 0.4, rows),
-        HOST,
-    )
+    noise = upload(head.draw_noise(np.random.default_rng(0), rows, epsilon=0.4), HOST)
     chosen = head.choose(values, torch.tensor([True, False, True]), noise)[CHOICES]
     assert (chosen.flatten().bincount() / rows).tolist() == pytest.approx([0.8, 0, 0.2], abs=0.01)
 

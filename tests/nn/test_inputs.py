@@ -1,4 +1,4 @@
-"""Normalisation, images and memory."""
+"""Images and memory."""
 
 import numpy as np
 import pytest
@@ -9,41 +9,10 @@ from hypothesis import strategies as st
 
 from samedevice.envs.observations import ObservationCodec
 from samedevice.nn.memory import Memory, plan_sequences
-from samedevice.nn.normaliser import Normaliser
-from samedevice.nn.statistics import Moments, ObservationStatistics, RewardScale
+from samedevice.nn.policy import Normaliser
 from samedevice.placement import HOST, upload
 from tests.support.envs import Strict
 from tests.support.training import next_batch, small
-
-
-@given(st.lists(st.lists(st.floats(-1e6, 1e6), min_size=1, max_size=5), min_size=1, max_size=4))
-def test_moments_of_batches_equal_those_of_the_whole(batches):
-    moments = Moments()
-    for batch in batches:
-        moments.update(np.array(batch))
-    whole = np.concatenate(batches)
-    assert (moments.mean, moments.variance) == pytest.approx((whole.mean(), whole.var()), abs=1e-3)
-
-
-def test_the_reward_scale_is_the_deviation_of_returns_that_restart_with_episodes():
-    scale = RewardScale(1)
-    scale.scaled(np.array([[4.0], [2.0], [1.0]]), np.array([[False], [True], [False]]), gamma=0.5)
-    assert scale.deviation == pytest.approx(np.std([4, 4, 1]))
-    scale.scaled(np.array([[3.0]]), np.array([[False]]), gamma=0.5)
-    assert scale.deviation == pytest.approx(np.std([4, 4, 1, 3.5]))
-
-
-def test_reals_are_standardised_and_flags_and_categories_are_not():
-    space = spaces.Dict(
-        a=spaces.Box(0, np.inf, (2,)), b=spaces.MultiBinary(1), c=spaces.Discrete(3)
-    )
-    codec = ObservationCodec(space)
-    normaliser = Normaliser(codec, 1, standardise=True)
-    ObservationStatistics(codec).update(
-        {"real": np.float32([[1e6, 5, 0], [3e6, 5, 1]])}, normaliser
-    )
-    rows = {"real": torch.tensor([[4e6, 5, 1], [1e9, 6, 0]]), "discrete": torch.tensor([[2], [0]])}
-    assert normaliser(rows)["vector"].tolist() == [[2, 0, 1, 0, 0, 1], [10, 1, 0, 1, 0, 0]]
 
 
 @pytest.mark.parametrize("channels_last", [True, False])
@@ -66,8 +35,8 @@ def test_images_of_any_size_train_and_stay_bytes_until_the_device(shape, device)
 
 
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
-@given(st.lists(st.booleans(), max_size=8))
-def test_unrolling_sequences_equals_stepping_through_them(kind, later_starts):
+@given(st.lists(st.booleans(), max_size=8), st.booleans())
+def test_unrolling_sequences_equals_stepping_through_them(kind, later_starts, bucketed):
     torch.manual_seed(0)
     memory, starts = Memory(kind, 2, 3), np.array([True, *later_starts])
     features, firsts = torch.randn(len(starts), 2), torch.randn(starts.sum(), memory.parts, 3)
@@ -75,7 +44,8 @@ def test_unrolling_sequences_equals_stepping_through_them(kind, later_starts):
     for row, sequence in enumerate(starts.cumsum() - 1):
         if starts[row]:
             state = firsts[sequence, None]
-        output, state = memory.step(features[row, None], state)
+        output, state = memory(features[row, None], state, {})
         stepped.append(output)
-    unrolled = memory.unroll(features, firsts, upload(plan_sequences(starts), HOST))
+    begins, plan = plan_sequences(starts, bucketed=bucketed)
+    unrolled, _ = memory(features, firsts[starts.cumsum()[begins] - 1], upload(plan, HOST))
     torch.testing.assert_close(unrolled, torch.cat(stepped))

@@ -10,13 +10,13 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from torch import nn
 
 import samedevice as sd
+from samedevice.accelerate import torch_settings
 from samedevice.placement import (
     building_on_host,
     choose,
     download,
     is_small,
     resolve,
-    threads_for,
     upload,
 )
 
@@ -76,12 +76,27 @@ def test_any_batch_crosses_whole_in_one_copy_each_way(simulated):
     ("network", "device", "reason"),
     [
         (nn.Linear(9, 10), "cpu", "100 parameters are too few"),
+        (nn.Linear(498, 500), "cpu", "249,500 parameters are too few"),
         (nn.Linear(499, 500), "cuda:0", "250,000 parameters"),
         (nn.Conv2d(1, 1, 1), "cuda:0", "convolutions"),
     ],
 )
 def test_auto_says_why(simulated, network, device, reason):
     placement = choose("auto", network)
+    assert str(placement.device) == device and reason in str(placement)
+
+
+@pytest.mark.parametrize(
+    ("network", "device", "reason"),
+    [
+        (nn.Linear(49_998, 1), "cpu", "49,999 parameters are too few"),
+        (nn.Linear(49_999, 1), "cuda:0", "50,000 parameters"),
+        (nn.Linear(499, 500).requires_grad_(False), "cpu", " 0 parameters are too few"),
+        (nn.Conv2d(1, 1, 1), "cuda:0", "convolutions"),
+    ],
+)
+def test_auto_trains_on_a_gpu_from_fewer_parameters(simulated, network, device, reason):
+    placement = choose("auto", network, training=True)
     assert str(placement.device) == device and reason in str(placement)
 
 
@@ -105,7 +120,7 @@ def test_torch_gets_the_cores_only_for_a_large_network_that_it_runs(width, in_ke
     before = torch.get_num_threads()
     torch.set_num_threads(2)
     try:
-        with threads_for(small=is_small(torch.nn.Linear(width, width)), in_kernels=in_kernels):
+        with torch_settings(small=is_small(torch.nn.Linear(width, width)), in_kernels=in_kernels):
             assert torch.get_num_threads() == inside
         assert torch.get_num_threads() == 2
     finally:

@@ -11,15 +11,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gymnasium import spaces
+from safetensors.numpy import load_file
+from torch import nn
 
 import samedevice as sd
-from samedevice.algorithms import replay
 from samedevice.config.files import read_options
-from samedevice.runs import checkpoint, manifest
+from samedevice.data import replay
+from samedevice.nn.policy import MLP
+from samedevice.runs import checkpoint
 from tests.support.encoders import Normed
 from tests.support.envs import Counter, Strict
 from tests.support.teams import Crew
-from tests.support.training import assert_same_weights, small
+from tests.support.training import algorithm_of, assert_same_weights, gradient_steps, small
 
 STORED = Path(__file__).parent / "stored"
 FILES = ["manifest.json", "agent.safetensors", "state.json", "state-0.safetensors"]
@@ -44,7 +47,7 @@ def rewrite(folder, change):
     whole = json.loads(path.read_text())
     del whole["sha256"]
     change(whole, whole["content"])
-    path.write_text(json.dumps(whole | {"sha256": manifest._digest(whole)}))
+    path.write_text(json.dumps(whole | {"sha256": checkpoint._digest(whole)}))
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -182,7 +185,7 @@ def test_what_had_no_name_has_to_be_given_again(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda w, c: w.update(version=2), "format version 2.*Upgrade"),
+        (lambda w, c: w.update(version=3), "format version 3.*Upgrade"),
         (lambda w, c: c["files"].update({"../x.json": {"size": 0, "sha256": ""}}), "invalid entry"),
         (lambda w, c: c["policy"].update(actor_widths=[10**6, 10**6]), "parameters, but its"),
         (lambda w, c: c["policy"].update(memory="lstm", memory_size=10**6), "parameters, but its"),
@@ -210,17 +213,111 @@ def test_links_out_of_a_run_are_not_followed(tmp_path, inside):
         sd.resume(folder).learn(64)
 
 
-@pytest.mark.parametrize("run", sorted(STORED.glob("v*/*/")), ids=lambda path: path.name)
+def stored_runs(pattern):
+    runs = sorted(STORED.glob(pattern))
+    return pytest.mark.parametrize("run", runs, ids=lambda path: f"{path.parent.name}-{path.name}")
+
+
+def env_of(run):
+    return Crew if run.name == "poca" else Strict
+
+
+def resumed_copy(run, folder):
+    shutil.copytree(run, folder, dirs_exist_ok=True)
+    return sd.resume(folder, env_of(run))
+
+
+def version_of(folder):
+    return json.loads((newest(folder) / "manifest.json").read_text())["version"]
+
+
+def flat_adams(run):
+    """Each trainable's optimizer in a version 1 run, read without the library."""
+    arrays = load_file(newest(run) / "state-0.safetensors")
+    return [
+        {name: arrays[entry["$array"][1]] for name, entry in trainable["optimizer"].items()}
+        for trainable in json.loads((newest(run) / "state.json").read_text())["learning"]
+    ]
+
+
+def optimizer_states(trainer):
+    return [trainable.state()["optimizers"] for trainable in trainer._learner.trainables]
+
+
+@stored_runs("v*/*/")
 def test_runs_of_every_format_version_open_whole(run, tmp_path):
-    shutil.copytree(run, tmp_path, dirs_exist_ok=True)
-    expected = json.loads((run / "expected.json").read_text())
-    env = Crew if run.name == "poca" else Strict
-    result = sd.evaluate(sd.load(tmp_path, "cpu"), env, episodes=5)
+    assert run.parent.name == f"v{version_of(run)}"
+    trainer, expected = resumed_copy(run, tmp_path), json.loads((run / "expected.json").read_text())
+    result = sd.evaluate(sd.load(tmp_path, "cpu"), env_of(run), episodes=5)
     assert result.returns == pytest.approx(expected["returns"], rel=1e-4)
-    trainer = sd.resume(tmp_path, env)
+    assert gradient_steps(algorithm_of(trainer)) == expected["gradient_steps"]
     trainer.set(learning_rate=0)
     assert trainer.steps == expected["steps"] < trainer.step()["steps"]
-    assert trainer._learner.algorithms[0].optimizer.count > expected["gradient_steps"]
+    assert gradient_steps(algorithm_of(trainer)) > expected["gradient_steps"]
+
+
+@stored_runs("v*/*/")
+def test_a_run_of_any_version_is_saved_in_the_current_one(run, tmp_path):
+    with resumed_copy(run, tmp_path) as trainer:
+        trainer.save()
+        assert version_of(tmp_path) == checkpoint.VERSION == 2
+        again = sd.resume(tmp_path, env_of(run), out=tmp_path.with_name(f"{tmp_path.name}-again"))
+        np.testing.assert_equal(optimizer_states(again), optimizer_states(trainer))
+        with again:
+            assert again.step()["steps"] == trainer.step()["steps"]
+        assert_same_weights(again.agent, trainer.agent)
+
+
+@stored_runs("v1/*/")
+def test_version_1_gives_each_parameter_its_part_of_the_flat_moments(run, tmp_path):
+    """Buffer 0 held the parameters in order; each one of a recurrent layer had its own."""
+    with resumed_copy(run, tmp_path) as trainer:
+        for trainable, old in zip(trainer._learner.trainables, flat_adams(run), strict=True):
+            moments = {
+                parameter: each.moments[name]
+                for each in trainable.optimizers.values()
+                for name, parameter in each.parameters.items()
+                if parameter.requires_grad
+            }
+            network = nn.ModuleList(trainable.trained())
+            in_mlps = {p for m in network.modules() if isinstance(m, MLP) for p in m.parameters()}
+            for index, moment in enumerate(["mean", "square"]):
+                flat, recurrent = [], []
+                for name, parameter in network.named_parameters():
+                    if parameter.requires_grad:
+                        values = moments[parameter][index].numpy()
+                        values = values.T if parameter in in_mlps else values
+                        values = values.transpose(0, 2, 3, 1) if values.ndim == 4 else values
+                        (recurrent if ".rnn." in name else flat).append(values.ravel())
+                stored = [old[name].ravel() for name in sorted(old) if name.startswith(moment)]
+                np.testing.assert_equal([np.concatenate(flat), *recurrent], stored)
+            assert {count.item() for _, _, count in moments.values()} == {old["count"].item()}
+
+
+@pytest.mark.parametrize(("index", "moment"), [(0, "mean"), (1, "square")])
+def test_version_1_moments_by_hand(tmp_path, index, moment):
+    (old,) = flat_adams(STORED / "v1/ppo")
+    flat = old[f"{moment}0"]
+    # Two convolutions of 288 + 32 and 9,216 + 32, a linear layer of 5,184 + 2, and 2 deviations.
+    # Then the actor, of 32 + 8 and 72 + 9, and the critic, of 32 + 8 and 8 + 1.
+    image = "0.trunk.encoder.images.image0"
+    expected = {
+        f"{image}.convolutions.2.weight": flat[320:9536]
+        .reshape(32, 3, 3, 32)
+        .transpose(0, 3, 1, 2),
+        f"{image}.linear.weight": flat[9568:14752].reshape(2, 2592),
+        "0.head.log_std": flat[14754:14756],
+        "0.actor.0.weight": flat[14756:14788].reshape(4, 8).T,
+        "0.actor.2.weight": flat[14796:14868].reshape(8, 9).T,
+        "0.critic.2.bias": flat[14925:],
+        "0.trunk.memories.0.rnn.weight_ih_l0": old[f"{moment}1"],
+        "0.trunk.memories.0.rnn.weight_hh_l0": old[f"{moment}2"],
+    }
+    with resumed_copy(STORED / "v1/ppo", tmp_path) as trainer:
+        moments = algorithm_of(trainer).optimizers["main"].moments
+    for name, values in expected.items():
+        assert values.any(), name
+        np.testing.assert_array_equal(moments[name][index].numpy(), values, name, strict=True)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege there")

@@ -25,7 +25,9 @@ from tests.support.training import (
     ROOT,
     SMALL,
     STRICT,
+    algorithm_of,
     assert_same_weights,
+    gradient_steps,
     small,
     weights,
 )
@@ -83,7 +85,7 @@ def test_a_run_moves_between_devices_in_every_direction(simulated, algorithm, tm
         trainer.close()
         trainer = sd.resume(tmp_path, Strict, device=device)
         trainer.step()
-        assert str(trainer._learner.algorithms[0].optimizer.count.device) == device
+        assert str(gradient_steps(algorithm_of(trainer)).device) == device
     stayed = small(algorithm, Strict, **options)
     for _ in tour[1:]:
         stayed.step()

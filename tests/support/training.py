@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 import samedevice as sd
+from samedevice.toolkit import Clock
 
 ROOT = Path(__file__).parents[2]
 STRICT = f"{ROOT}/tests/support/envs.py:Strict"
@@ -32,18 +33,39 @@ def assert_same_weights(one, other, tolerance=0.0):
     torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=tolerance)
 
 
+def gradient_steps(trainable):
+    """How many its optimizers have taken, as a tensor on their device."""
+    counts = (m[2] for each in trainable.optimizers.values() for m in each.moments.values())
+    return max(counts)
+
+
 def assert_stepped_on(trainer, device):
-    for part in trainer._learner._parts:
-        steps_taken = part.optimizer.count
+    for trainable in trainer._learner.trainables:
+        steps_taken = gradient_steps(trainable)
         assert steps_taken.device == torch.device(device) and steps_taken.item() > 0
 
 
-def next_batch(trainer):
-    """Collect as the trainer would, without learning."""
-    from samedevice.algorithms.learnable import Clock
+def algorithm_of(trainer):
+    return trainer._learner.algorithms[0]
 
-    engine = trainer._engine
-    return engine.collector.collect(engine.learner.sampling(Clock(trainer.steps, None))).batches[0]
+
+def transform_of(trainer):
+    """The central critic, the discriminator or the cloning."""
+    (transform,) = trainer._learner.transforms
+    return transform
+
+
+def collector_of(trainer):
+    return trainer._collector
+
+
+def next_rollout(trainer):
+    """Collect as the trainer would, without learning."""
+    return collector_of(trainer).collect(algorithm_of(trainer).sampling(Clock(trainer.steps, None)))
+
+
+def next_batch(trainer):
+    return next_rollout(trainer).batches[0]
 
 
 def command(*arguments, **options):

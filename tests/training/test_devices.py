@@ -10,7 +10,14 @@ from gymnasium import spaces
 import samedevice as sd
 from samedevice.algorithms import ppo
 from tests.support.envs import ACTIONS, OBSERVATIONS, Counter, Strict
-from tests.support.training import ALGORITHMS, ROOT, assert_same_weights, assert_stepped_on, small
+from tests.support.training import (
+    ALGORITHMS,
+    ROOT,
+    assert_same_weights,
+    assert_stepped_on,
+    collector_of,
+    small,
+)
 
 PLACES = [("cuda:0", None), ("cuda:1", None), ("cuda:1", "cpu")]
 TASKS = [
@@ -35,7 +42,7 @@ def test_two_iterations_give_the_cpus_weights(simulated, env, device, actor_devi
     for trainer in (on_cpu, on_gpu) * 2:
         trainer.step()
     assert_stepped_on(on_gpu, device)
-    assert str(on_gpu._engine.collector.policy.device) == (actor_device or device)
+    assert str(collector_of(on_gpu).policy.device) == (actor_device or device)
     assert_same_weights(on_cpu.agent, on_gpu.agent, tolerance=1e-4)
     assert bool(simulated.operators["cuda:0"]) == (device == "cuda:0")
 
@@ -104,14 +111,24 @@ def crossings(gpu, trainer):
 def test_ppo_crosses_once_each_way_a_step_and_never_inside_an_update(simulated, n_epochs):
     env = partial(Strict, "nested", "mixed", "info")
     options = {"memory": "lstm", "device": "cuda", "n_steps": 10, "n_epochs": n_epochs}
-    # Up: the steps, the unseen observations, the rollout and the normaliser.
+    # Up: the steps, the unseen observations, the rollout, all minibatches' indices and the
+    # normaliser.
     # Down: the steps, the estimates and the metrics.
-    assert crossings(simulated, small("PPO", env, **options)) == (10 + 3, 10 + 2)
-    # Up: the rollout and the normaliser. Down: the weights and the metrics.
-    assert crossings(simulated, small("PPO", env, actor_device="cpu", **options)) == (2, 2)
+    assert crossings(simulated, small("PPO", env, **options)) == (10 + 4, 10 + 2)
+    # Up: the rollout, the indices and the normaliser. Down: the weights and the metrics.
+    assert crossings(simulated, small("PPO", env, actor_device="cpu", **options)) == (3, 2)
 
 
 @pytest.mark.parametrize("algorithm", ["DQN", "SAC"])
 def test_a_replayed_minibatch_crosses_once(simulated, algorithm):
     trainer = small(algorithm, partial(Strict, "nested", mask="info"), device="cuda")
     assert crossings(simulated, trainer) == (100 + 4 + 1, 100 + 1)
+
+
+def test_writes_to_a_buffer_on_the_device_are_batched(simulated):
+    options = {"train_freq": 1, "buffer_size": 5000, "learning_starts": 10**6, "norm_obs": False}
+    options["learning_rate"] = 1e-3
+    env = partial(Counter, truncates=False)
+    trainer = small("DQN", env, device="cuda", buffer_device="device", **options).learn(2200)
+    # An iteration's 100 rollouts are one write: of the observations, and of the actions.
+    assert crossings(simulated, trainer) == (2, 0)

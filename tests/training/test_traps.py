@@ -1,7 +1,7 @@
 """Faults that other RL libraries have had, and that raise no error. One test for each.
 
-The traps of users' networks are in policy/test_custom_encoder.py, those of checkpoints in
-trainers/test_resume.py, and those of replay in algorithms/test_replay.py.
+The traps of users' networks are in nn/test_custom_encoder.py, those of checkpoints in
+runs/test_resume.py, and those of replay in data/test_replay.py.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +15,14 @@ from gymnasium import spaces
 
 import samedevice as sd
 from tests.support.envs import VECTOR, Counter, Strict
-from tests.support.training import ALGORITHMS, assert_same_weights, next_batch, small, weights
+from tests.support.training import (
+    ALGORITHMS,
+    algorithm_of,
+    assert_same_weights,
+    next_batch,
+    small,
+    weights,
+)
 
 
 @pytest.mark.parametrize("memory", [None, "lstm"])
@@ -74,20 +81,20 @@ def test_masks_apply_to_the_loss(device):
     trainer = small("PPO", only(1), ent_coef=1.0, kl_coef=1.0, device=device)
     before, metrics = weights(trainer.agent), trainer.step()
     assert metrics["entropy"] == metrics["approx_kl"] == 0
-    assert torch.equal(weights(trainer.agent)["actor.bias1"], before["actor.bias1"])
+    assert torch.equal(weights(trainer.agent)["actor.2.bias"], before["actor.2.bias"])
 
 
 @pytest.mark.parametrize("double", [True, False])
 def test_masks_apply_to_dqns_target(double, device):
     trainer = small("DQN", only(1), double=double, dueling=False, device=device)
-    for network in trainer.agent.policy, trainer._learner.algorithms[0].target:
-        network.actor.bias1.data[0] = 1e6
+    for network in trainer.agent.policy, algorithm_of(trainer).target:
+        network.actor[2].bias.data[0] = 1e6
     assert trainer.step()["value_loss"] < 10
 
 
 def test_a_mask_is_no_input_to_the_network():
     state = small("PPO", lambda: Strict(mask="observation")).agent.state_dict()
-    assert state["normaliser.shift"].shape == (3,) and state["actor.weight0"].shape == (3, 8)
+    assert state["normaliser.shift"].shape == (3,) and state["actor.0.weight"].shape == (8, 3)
 
 
 def test_the_environment_gets_the_clipped_action_and_the_batch_keeps_the_sample():

@@ -1,1 +1,1 @@
-"""Each algorithm is its options and its update. Losses and returns are pure functions."""
+"""Each algorithm is its options, named optimizers and a loss."""

@@ -1,53 +1,46 @@
-"""What the training loop asks of an algorithm."""
+"""What the training loop asks of an algorithm, and what off-policy algorithms share."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import ClassVar
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
-from samedevice.algorithms.learnable import Clock, Learnable, OptionsT
-from samedevice.config import Options
-from samedevice.data.rollout import Batch, Rollout, Sampling
+from samedevice.algorithms.trainable import Clock, Hyperparameters, OptionsT, Trainable, Transform
+from samedevice.config import OffPolicyOptions, Options
+from samedevice.data.replay import ReplayBuffer, ReplaySample
+from samedevice.data.rollout import Batch, Sampling
+from samedevice.data.statistics import RunningMeanStd
 from samedevice.envs.actions import ActionCodec
-from samedevice.kernels.arrays import Model
-from samedevice.nn.network import Policy
-from samedevice.nn.plain import obstacle, plain_view
+from samedevice.nn.policy import Policy
 from samedevice.nn.spec import HeadKind
+from samedevice.placement import Request, download
+
+OffPolicyOptionsT = TypeVar("OffPolicyOptionsT", bound=OffPolicyOptions)
+Network = TypeVar("Network", bound=nn.Module)
 
 
-class Coach(Learnable[OptionsT], ABC):
-    """Sees each rollout whole, before the algorithms see their batches of it."""
-
-    @abstractmethod
-    def revise(self, rollout: Rollout, clock: Clock) -> list[Batch]:
-        """Learn from a rollout, and return the batches for the algorithms to learn from."""
-
-    def end_iteration(self, clock: Clock) -> dict[str, float]:
-        return self.take_metrics()
-
-
-class Algorithm(Learnable[OptionsT], ABC):
-    """Orders batches and learns from them. A team has one for each kind of agent."""
+class Algorithm(Trainable[OptionsT], ABC):
+    """Asks for rollouts and learns from them. A team has one for each policy group."""
 
     name: ClassVar[str]
     options_type: ClassVar[type[Options]]
     head: ClassVar[HeadKind]
     default_n_envs: ClassVar[int] = 1
     iteration_steps: ClassVar[int] = 1
-    """An iteration goes on, batch after batch, until it has this many steps."""
+    """An iteration goes on, rollout after rollout, until it has this many steps."""
+    repeatable: ClassVar[bool] = True
+    """Whether a user's layers give `loss` the outputs that they gave when acting."""
 
     def __init__(
         self, policy: Policy, options: OptionsT, n_envs: int, rng: np.random.Generator
     ) -> None:
         """Called with the policy on the host. Put any networks of your own in `self.networks`."""
         super().__init__(options, rng)
-        self.policy = policy
-        self.n_envs = n_envs
-        self._kernel_obstacle: str | None = "for this algorithm"
-        self.amend_loss: Callable[[Tensor, Clock], Tensor] | None = None
-        """Set by behavioural cloning, which adds its loss to the algorithm's."""
+        self.policy, self.n_envs = policy, n_envs
 
     @classmethod
     def has_critic(cls, options: OptionsT) -> bool:
@@ -59,44 +52,114 @@ class Algorithm(Learnable[OptionsT], ABC):
         """Raise, with the reason, if the algorithm cannot choose such actions."""
 
     @classmethod
-    def coach(cls, algorithms: list["Algorithm"], slots: list[int]) -> Coach | None:
-        """Build what the kinds share, given how many agents of each an environment has."""
-        return None
-
-    def use_kernels(self) -> Model | None:
-        """Called by `prepare`, in an algorithm that has kernels. Return the policy for them."""
-        self._kernel_obstacle = obstacle(self.policy)
-        return plain_view(self.policy)
+    def shared_transforms(cls, algorithms: list["Algorithm"], slots: list[int]) -> list[Transform]:
+        """Build what the policy groups share, given each one's agents in one environment."""
+        return []
 
     def trained(self) -> list[nn.Module]:
         return [self.policy, self.networks]
 
-    @property
-    def kernel_obstacle(self) -> str | None:
-        """Why updates use autograd, or None if they use the kernels."""
-        if not self.options.fused:
-            return "as asked"
-        return "for cloning" if self.amend_loss else self._kernel_obstacle
-
     @abstractmethod
     def sampling(self, clock: Clock) -> Sampling:
-        """Say how the next batch is to be collected."""
-
-    def interleaved(self, clock: Clock) -> tuple[Sampling, Iterator[bool]] | None:
-        """Optionally, a longer order, and learning to advance once after each of its steps.
-
-        It yields whether it changed the weights. This is asked only where one thread acts and
-        learns, and no step is a gap. `update` then gets the batch.
-        """
-        return None
+        """Say how the next rollout is to be collected."""
 
     @abstractmethod
     def update(self, batch: Batch, clock: Clock) -> None:
-        """Learn from a batch."""
-
-    def descend(self, loss: Tensor, clock: Clock) -> None:
-        super().descend(self.amend_loss(loss, clock) if self.amend_loss else loss, clock)
+        """Learn from a rollout."""
 
     def end_iteration(self, batches: list[Batch]) -> dict[str, float]:
         """Return the iteration's metrics."""
         return self.take_metrics()
+
+    def learning(self) -> AbstractContextManager[None]:
+        return self.policy.learning(repeatable=self.repeatable)
+
+
+def frozen_copy(network: Network) -> Network:
+    """A target network."""
+    return copy.deepcopy(network).requires_grad_(False).eval()
+
+
+@torch.no_grad()
+def polyak_update(source: nn.Module, target: nn.Module, tau: float) -> None:
+    """target ← (1 − τ) target + τ source. Buffers are running averages already, and are copied."""
+    if weights := tuple(target.parameters()):
+        torch._foreach_lerp_(weights, tuple(source.parameters()), tau)
+    if buffers := list(target.buffers()):
+        torch._foreach_copy_(buffers, list(source.buffers()))
+
+
+class OffPolicyAlgorithm(Algorithm[OffPolicyOptionsT]):
+    """A random warm-up, a replay buffer, and gradient steps towards TD targets."""
+
+    iteration_steps = 200
+    repeatable = False
+
+    def prepare(self) -> None:
+        super().prepare()
+        self.replay = ReplayBuffer(self.policy, self.options, self.n_envs)
+        # Not PPO's deviation of the return: a random warm-up inflates that for good, and the
+        # differences between actions then sink below the noise of the gradient steps.
+        self.reward_sizes = RunningMeanStd()
+
+    def set_options(self, options: OffPolicyOptionsT) -> None:
+        self.replay.check(options)
+        self.replay.flush()
+        super().set_options(options)
+
+    def sampling(self, clock: Clock) -> Sampling:
+        return Sampling(self.options.train_freq, random=clock.steps < self.options.learning_starts)
+
+    def update(self, batch: Batch, clock: Clock) -> None:
+        options, replay, sizes = self.options, self.replay, self.reward_sizes
+        replay.add(batch)
+        if clock.steps + batch.steps <= options.learning_starts:
+            return
+        if batch.present is not None and not replay.is_step.any():
+            return
+        scale = float(sizes.mean) if options.norm_reward and sizes.count else 1.0
+        for _ in range(batch.steps if options.gradient_steps < 0 else options.gradient_steps):
+            sample = replay.sample(options, self.rng, clock.progress, scale, self.group)
+            (errors,) = self.gradient_steps([sample], self.hyperparameters(clock))
+            self.after_gradient_step()
+            if options.prioritized_replay:
+                self._update_priorities(sample, errors)
+
+    def request(self, sample: ReplaySample) -> Request:
+        return self.replay.request(sample, self.options)
+
+    @abstractmethod
+    def td_targets(self, batch: dict[str, Any], hyper: Hyperparameters) -> Tensor:
+        """Return the [B] targets, which `loss` finds as "targets". No gradient is taken."""
+
+    @torch.no_grad()
+    def add_targets(self, batch: dict[str, Any], hyper: Hyperparameters) -> None:
+        for transform in self.transforms:
+            batch["rewards"] = transform.revise_rewards(batch, hyper)
+        batch["targets"] = self.td_targets(batch, hyper)
+
+    def after_gradient_step(self) -> None:
+        """The place for a Polyak update. It is never captured."""
+
+    def _update_priorities(self, sample: ReplaySample, errors: Tensor) -> None:
+        assert sample.importance is not None
+        if len(errors) < len(sample.importance) or self.group.size > 1:
+            errors = self.group.all_gather(errors, sample.shard, len(sample.importance))
+        alpha = self.options.prioritized_replay_alpha
+        self.replay.update_priorities(sample, download({"": errors})[""], alpha)
+
+    def end_iteration(self, batches: list[Batch]) -> dict[str, float]:
+        self.replay.flush()
+        rewards = np.concatenate([batch.rewards for batch in batches])
+        if rewards.any():
+            self.reward_sizes.update(np.abs(rewards[rewards != 0]))
+        return self.take_metrics()
+
+    def state(self) -> dict[str, Any]:
+        own = {"replay": self.replay.state(), "reward_sizes": self.reward_sizes.state()}
+        return super().state() | own
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        self.replay.restore(state["replay"])
+        self.reward_sizes.restore(state["reward_sizes"])

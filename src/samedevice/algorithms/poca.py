@@ -1,4 +1,4 @@
-"""MA-POCA (Cohen et al., 2022): PPO's actors, advised by one critic that sees the whole team."""
+"""MA-POCA (Cohen et al., 2022): PPO's actors, with one central critic that sees the whole team."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,59 +7,62 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samedevice.algorithms.base import Algorithm, Coach
-from samedevice.algorithms.learnable import Clock
+from samedevice.algorithms.base import Algorithm
 from samedevice.algorithms.ppo import PPOAlgorithm
-from samedevice.algorithms.returns import generalised_advantages
+from samedevice.algorithms.trainable import Clock, Hyperparameters, Loss, Trainable, Transform
 from samedevice.config import POCAOptions
-from samedevice.data.rollout import Batch, Rollout
+from samedevice.data.minibatches import Minibatch
+from samedevice.data.rollout import Batch, Rollout, generalised_advantages
+from samedevice.data.statistics import RewardScale
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
+from samedevice.nn.distributions import Tensors
 from samedevice.nn.memory import STATE
-from samedevice.nn.network import Policy
-from samedevice.nn.normaliser import Tensors
-from samedevice.nn.statistics import RewardScale
+from samedevice.nn.policy import Policy
 from samedevice.nn.team_critic import PRESENT, TeamCritic
-from samedevice.placement import download, upload
+from samedevice.placement import Storage, download, fetch
 
 BASELINE_WEIGHT = 0.5
 
 
 class POCAAlgorithm(PPOAlgorithm):
-    """The actors of one kind."""
+    """The actors of one policy group."""
 
     name = "poca"
     options_type = POCAOptions
+    capturable = True
 
     @classmethod
     def has_critic(cls, options: Any) -> bool:
         return False
 
     @classmethod
-    def coach(cls, algorithms: list[Algorithm], slots: list[int]) -> "CentralCritic":
+    def shared_transforms(cls, algorithms: list[Algorithm], slots: list[int]) -> list[Transform]:
         first, policies = algorithms[0], [algorithm.policy for algorithm in algorithms]
-        return CentralCritic(policies, slots, first.n_envs // slots[0], first.options, first.rng)
+        return [CentralCritic(policies, slots, first.n_envs // slots[0], first.options, first.rng)]
 
     def targets(self, batch: Batch) -> Arrays:
         return {"advantages": batch.estimates["advantages"]}
 
 
-def clipped_errors(new: Tensor, old: Tensor, targets: Tensor, reach: float | None) -> Tensor:
-    """Squared errors that do not fall once an estimate has moved `reach` from where it was."""
+def clipped_errors(new: Tensor, old: Tensor, targets: Tensor, clip_range: Any) -> Tensor:
+    """Squared errors that do not fall once an estimate has moved `clip_range` from the old one."""
     errors = (new - targets).square()
-    if reach is None:
+    if clip_range is None:
         return errors
-    return torch.maximum(errors, (old + (new - old).clamp(-reach, reach) - targets).square())
+    clipped = old + (new - old).clamp(-clip_range, clip_range)
+    return torch.maximum(errors, (clipped - targets).square())
 
 
-class CentralCritic(Coach[POCAOptions]):
-    """Gives agent j the advantage G − Q_j, where Q_j knows every action but j's own.
+class CentralCritic(Transform, Trainable[POCAOptions]):
+    """Gives agent j the advantage G − Q_j, where the baseline Q_j knows every action but j's own.
 
     G is the λ-return of the team, which goes on when an agent leaves. So an agent is credited with
     what its team earns after it has gone.
     """
 
     adam_eps = PPOAlgorithm.adam_eps
+    capturable = True
 
     def __init__(
         self,
@@ -77,42 +80,63 @@ class CentralCritic(Coach[POCAOptions]):
         )
         self.reward_scale = RewardScale(n_envs)
 
-    def revise(self, rollout: Rollout, clock: Clock) -> list[Batch]:
-        shape, count = rollout.ended.shape, rollout.ended.size
-        is_cut = rollout.ended & self._by_team([b.truncated for b in rollout.batches]).any(2)
-        moments = {
-            (kind, name): array
-            for kind, (batch, slots) in enumerate(zip(rollout.batches, self._slots, strict=True))
-            for name, array in _moments(batch, slots, is_cut).items()
-        }
-        teams = upload(moments, self.device)
-        old = self._estimate(teams, len(moments[0, PRESENT]))
+    def prepare(self) -> None:
+        super().prepare()
+        self._states = Storage(self.device)
 
-        # The estimates of the steps, then of the newest observations, then of the cut episodes.
-        later = np.split(old[:, -1], [count + shape[1]])
-        values = later[0].reshape(-1, shape[1])
+    def hyperparameters(self, clock: Clock) -> Hyperparameters:
+        clip = self.options.clip_range_vf
+        own = {"clip_range_vf": clip and clock.read(clip), "vf_coef": self.options.vf_coef}
+        return super().hyperparameters(clock) | own
+
+    def loss(self, batch: dict[str, Any], hyper: Hyperparameters) -> Loss:
+        """`batch` is joint states, with "old" estimates [B, agents + 1] and "returns" [B, 1]."""
+        estimates, weights = self._evaluate(batch)
+        errors = clipped_errors(estimates, batch["old"], batch["returns"], hyper["clip_range_vf"])
+        value_loss, baseline_loss = errors[:, -1].mean(), (errors[:, :-1] * weights).sum(1).mean()
+        self.log(value_loss=value_loss, baseline_loss=baseline_loss)
+        return hyper["vf_coef"] * (value_loss + BASELINE_WEIGHT * baseline_loss), None
+
+    def _evaluate(self, batch: Tensors) -> tuple[Tensor, Tensor]:
+        """Policy group g's entries are named "g/…", and are [B, slots, ...]."""
+        groups = [
+            {k.removeprefix(f"{g}/"): x for k, x in batch.items() if k.startswith(f"{g}/")}
+            for g in range(len(self._policies))
+        ]
+        return self.critic(self._policies, groups)
+
+    def revise_rollout(self, rollout: Rollout, clock: Clock) -> Rollout:
+        options, shape, count = self.options, rollout.ended.shape, rollout.ended.size
+        truncated = rollout.ended & self._by_team([b.truncated for b in rollout.batches]).any(2)
+        states = {
+            f"{group}/{name}": array
+            for group, (batch, slots) in enumerate(zip(rollout.batches, self._slots, strict=True))
+            for name, array in _joint_states(batch, slots, truncated).items()
+        }
+        self._states.load(states)
+        old = self._estimate(len(states[f"0/{PRESENT}"]))
+
+        values, final_values = np.split(old[:, -1], [count + shape[1]])
+        values = values.reshape(-1, shape[1])
         next_values = np.where(rollout.ended, np.float32(0), values[1:])
-        next_values[is_cut] = later[1]
-        returns = values[:-1] + generalised_advantages(
-            self._team_rewards(rollout),
-            values[:-1],
-            next_values,
-            rollout.ended,
-            self.options.gamma,
-            self.options.gae_lambda,
+        next_values[truncated] = final_values
+        rewards, values = self._team_rewards(rollout), values[:-1]
+        returns = values + generalised_advantages(
+            rewards, values, next_values, rollout.ended, options.gamma, options.gae_lambda
         )
-        self.log(explained_variance=1 - (returns - values[:-1]).var() / max(returns.var(), 1e-12))
-        self._fit(teams, old[:count], returns.astype(np.float32).reshape(-1, 1), clock)
+        self.log(explained_variance=1 - (returns - values).var() / max(returns.var(), 1e-12))
+        self._fit(old[:count], returns.astype(np.float32).reshape(-1, 1), clock)
 
         advantages = returns[..., None] - old[:count, :-1].reshape(*shape, -1)
-        by_kind = np.split(advantages, np.cumsum(self._slots)[:-1], axis=2)
-        return [
+        by_group = np.split(advantages, np.cumsum(self._slots)[:-1], axis=2)
+        batches = [
             replace(batch, estimates=batch.estimates | {"advantages": own.reshape(shape[0], -1)})
-            for batch, own in zip(rollout.batches, by_kind, strict=True)
+            for batch, own in zip(rollout.batches, by_group, strict=True)
         ]
+        return replace(rollout, batches=batches)
 
     def _by_team(self, arrays: list[np.ndarray]) -> np.ndarray:
-        """From each kind's [T, N] to [T, environments, agents]."""
+        """From each policy group's [T, N] to [T, environments, agents]."""
         each = zip(arrays, self._slots, strict=True)
         return np.concatenate([array.reshape(len(array), -1, slots) for array, slots in each], 2)
 
@@ -124,39 +148,30 @@ class CentralCritic(Coach[POCAOptions]):
             return rewards
         return self.reward_scale.scaled(rewards, rollout.ended, self.options.gamma)
 
-    def _appraise(self, teams: dict[Any, Tensor], rows: Tensor | slice) -> tuple[Tensor, Tensor]:
-        groups: list[Tensors] = [{} for _ in self._policies]
-        for (kind, name), tensor in teams.items():
-            groups[kind][name] = tensor[rows]
-        return self.critic(self._policies, groups)
+    def _split(self, rows: np.ndarray) -> list[np.ndarray]:
+        return np.split(rows, range(self.options.batch_size, len(rows), self.options.batch_size))
 
     @torch.no_grad()
-    def _estimate(self, teams: dict[Any, Tensor], count: int) -> np.ndarray:
-        size = self.options.batch_size
-        parts = [self._appraise(teams, slice(at, at + size))[0] for at in range(0, count, size)]
+    def _estimate(self, count: int) -> np.ndarray:
+        requests = [self._states.take(rows) for rows in self._split(np.arange(count))]
+        parts = [self._evaluate(batch)[0] for batch in fetch(requests, self.device)]
         return download({"estimates": torch.cat(parts)})["estimates"]
 
-    def _fit(
-        self, teams: dict[Any, Tensor], old: np.ndarray, returns: np.ndarray, clock: Clock
-    ) -> None:
-        options = self.options
-        orders = np.stack([self.rng.permutation(len(old)) for _ in range(options.n_epochs)])
-        sent = upload({"old": old, "returns": returns, "orders": orders}, self.device)
-        reach = None if options.clip_range_vf is None else clock.read(options.clip_range_vf)
-        for rows in (rows for order in sent["orders"] for rows in order.split(options.batch_size)):
-            own, self.peers.share = self.peers.part(np.arange(len(rows)), len(rows))
-            rows = rows[own]
-            estimates, weights = self._appraise(teams, rows)
-            errors = clipped_errors(estimates, sent["old"][rows], sent["returns"][rows], reach)
-            value_loss, baseline_loss = (
-                errors[:, -1].mean(),
-                (errors[:, :-1] * weights).sum(1).mean(),
-            )
-            self.descend(options.vf_coef * (value_loss + BASELINE_WEIGHT * baseline_loss), clock)
-            self.log(value_loss=value_loss, baseline_loss=baseline_loss)
+    def _fit(self, old: np.ndarray, returns: np.ndarray, clock: Clock) -> None:
+        minibatches = []
+        for _ in range(self.options.n_epochs):
+            for every in self._split(self.rng.permutation(len(old))):
+                shard, weight = self.group.shard(np.arange(len(every)), len(every))
+                rows = every[shard]
+                targets = {"old": old[rows], "returns": returns[rows]}
+                minibatches.append(Minibatch(self._states, rows, targets, len(rows), weight))
+        list(self.gradient_steps(minibatches, self.hyperparameters(clock)))
+
+    def end_iteration(self, clock: Clock) -> dict[str, float]:
+        return self.take_metrics()
 
     def state(self) -> dict[str, Any]:
-        return {**super().state(), "reward_scale": self.reward_scale.state()}
+        return super().state() | {"reward_scale": self.reward_scale.state()}
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
@@ -167,27 +182,27 @@ def _presence(batch: Batch) -> np.ndarray:
     return np.ones(batch.starts.shape, bool) if batch.present is None else batch.present
 
 
-def _moments(batch: Batch, slots: int, is_cut: np.ndarray) -> Arrays:
-    """Return one kind's part in each moment that needs an estimate, as [moments, seats, ...].
+def _joint_states(batch: Batch, slots: int, truncated: np.ndarray) -> Arrays:
+    """Return one policy group's part in each state that needs a value, as [states, slots, ...].
 
-    These are the steps, the newest observations, and the ends of the episodes that were cut.
+    These are the T steps of each environment, its newest observations, and then the final
+    observations of the episodes that `truncated` [T, environments] marks.
     """
-    agents = batch.rewards.shape[1]
     columns = {k: a for k, a in batch.observations.items() if k != MASK}
-    lasts = dict(batch.last_observations)
-    columns[PRESENT], lasts[PRESENT] = _presence(batch), np.ones(batch.truncated.sum(), bool)
+    finals = dict(batch.last_observations)
+    columns[PRESENT], finals[PRESENT] = _presence(batch), np.ones(batch.truncated.sum(), bool)
     if batch.memory is not None and batch.later_memory is not None:
-        newest, lasts[STATE] = np.split(batch.later_memory, [agents])
+        newest, finals[STATE] = np.split(batch.later_memory, [batch.rewards.shape[1]])
         columns[STATE] = np.concatenate([batch.memory, newest[None]])
     for name, array in batch.actions.items():  # a value does not depend on the padding
         columns[name] = np.concatenate([array, np.zeros_like(array[:1])])
 
-    was_cut = batch.truncated.reshape(*is_cut.shape, slots)
-    with_its_team = np.broadcast_to(is_cut[..., None], was_cut.shape)[was_cut]
-    moments = {}
+    own = batch.truncated.reshape(*truncated.shape, slots)
+    with_its_team = np.broadcast_to(truncated[..., None], own.shape)[own]
+    states = {}
     for name, array in columns.items():
-        ends = np.zeros((is_cut.sum(), slots, *array.shape[2:]), array.dtype)
-        if name in lasts:
-            ends[was_cut[is_cut]] = lasts[name][with_its_team]
-        moments[name] = np.concatenate([array.reshape(-1, *ends.shape[1:]), ends])
-    return moments
+        ends = np.zeros((truncated.sum(), slots, *array.shape[2:]), array.dtype)
+        if name in finals:
+            ends[own[truncated]] = finals[name][with_its_team]
+        states[name] = np.concatenate([array.reshape(-1, *ends.shape[1:]), ends])
+    return states

@@ -1,7 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
-import math
-from functools import partial
+from itertools import chain
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,34 +8,36 @@ import torch
 from torch import Tensor
 
 from samedevice.algorithms.base import Algorithm
-from samedevice.algorithms.learnable import Clock
-from samedevice.algorithms.minibatches import ROWS, Minibatches
-from samedevice.algorithms.returns import generalised_advantages
+from samedevice.algorithms.trainable import Clock, Hyperparameters, Loss
 from samedevice.config import ClippedOptions, PPOOptions
-from samedevice.data.rollout import Batch, Sampling
+from samedevice.data.minibatches import WEIGHTS, Minibatches
+from samedevice.data.rollout import Batch, Sampling, generalised_advantages
+from samedevice.data.statistics import RewardScale
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
-from samedevice.kernels.arrays import NO_REALS, LossSettings, Steps
 from samedevice.nn.custom import refreshing, running_norms
-from samedevice.nn.network import Policy
-from samedevice.nn.normaliser import Tensors
-from samedevice.nn.plain import kernels
-from samedevice.nn.statistics import RewardScale
-from samedevice.placement import download
+from samedevice.nn.distributions import weighted_mean
+from samedevice.nn.policy import Policy
+from samedevice.placement import Storage, download, fetch
 
 KL_TOLERANCE = 1.5
-# The operator itself: the checks in `F.mse_loss` take longer than it does.
+# The operator itself, since the checks in `F.mse_loss` take longer than it does.
 mean_squared_error = torch.ops.aten.mse_loss.default
 
 
-def clipped_surrogate(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    """−mean min(rA, clip(r, 1 − ε, 1 + ε)A), which is −mean min(rA, A + ε|A|)."""
-    return -(ratio * advantages).clamp_max(advantages.add(advantages.abs(), alpha=clip)).mean()
+def add_scaled(x: Tensor, scale: float | Tensor, y: Tensor) -> Tensor:
+    """x + scale · y in one operator, for a hyperparameter in either of its forms."""
+    return x.addcmul(scale, y) if isinstance(scale, Tensor) else x.add(y, alpha=scale)
+
+
+def clipped_surrogate(ratio: Tensor, advantages: Tensor, clip_range: Any) -> Tensor:
+    """min(rA, clip(r, 1 − ε, 1 + ε)A) for each row, which is min(rA, A + ε|A|)."""
+    return (ratio * advantages).clamp_max(add_scaled(advantages, clip_range, advantages.abs()))
 
 
 def approximate_kl(log_ratio: Tensor) -> Tensor:
-    """KL(old ‖ new) as mean (r − 1 − log r), which is unbiased and never negative."""
-    return (log_ratio.expm1() - log_ratio).mean()
+    """r − 1 − log r for each row: an unbiased estimate of KL(old ‖ new) that is never negative."""
+    return log_ratio.expm1() - log_ratio
 
 
 def adapted_kl_weight(weight: float, kl: float, target: float) -> float:
@@ -45,36 +46,13 @@ def adapted_kl_weight(weight: float, kl: float, target: float) -> float:
     return weight / 2 if kl < target / KL_TOLERANCE else weight
 
 
-def ppo_loss(policy: Policy, rows: Tensors, settings: LossSettings) -> tuple[Tensor, Tensors]:
-    """Return the loss, and its parts with the log of each row's probability ratio."""
-    features = policy.features(rows)
-    outputs = policy.actor.forward(features.policy)
-    log_probs, choices = policy.head.log_prob(outputs, rows.get(MASK), rows)
-    log_ratio = log_probs - rows["old_log_probs"]
-
-    loss = clipped_surrogate(log_ratio.exp(), rows["advantages"], settings.clip)
-    parts = {"policy_loss": loss}
-    if "returns" in rows:
-        values = policy.critic.forward(features.value).squeeze(1)
-        if (reach := settings.value_clip) < math.inf:
-            values = rows["old_values"] + (values - rows["old_values"]).clamp(-reach, reach)
-        parts["value_loss"] = mean_squared_error(values, rows["returns"])
-        loss = loss.add(parts["value_loss"], alpha=settings.vf_coef)
-    with torch.set_grad_enabled(settings.ent_coef > 0):
-        entropy = policy.head.mean_entropy(choices)
-    if settings.ent_coef:
-        loss = loss.sub(entropy, alpha=settings.ent_coef)
-    if settings.kl_coef:
-        loss = loss.add(approximate_kl(log_ratio), alpha=settings.kl_coef)
-    return loss, parts | {"entropy": entropy, "log_ratio": log_ratio.detach()}
-
-
 class PPOAlgorithm(Algorithm[ClippedOptions]):
     name = "ppo"
     options_type: ClassVar[type[ClippedOptions]] = PPOOptions
     head = "gaussian"
     default_n_envs = 8
     adam_eps = 1e-5
+    capturable = True
 
     def __init__(
         self, policy: Policy, options: ClippedOptions, n_envs: int, rng: np.random.Generator
@@ -87,107 +65,90 @@ class PPOAlgorithm(Algorithm[ClippedOptions]):
 
     def prepare(self) -> None:
         super().prepare()
-        self._model = self.use_kernels()
+        self._storage = Storage(self.device)
 
     def sampling(self, clock: Clock) -> Sampling:
         return Sampling(self.options.n_steps, estimates=True)
 
+    def hyperparameters(self, clock: Clock) -> Hyperparameters:
+        """None leaves a term out of the loss."""
+        options = self.options
+        return super().hyperparameters(clock) | {
+            "clip_range": clock.read(options.clip_range),
+            "clip_range_vf": options.clip_range_vf and clock.read(options.clip_range_vf),
+            "vf_coef": options.vf_coef,
+            "ent_coef": clock.read(options.ent_coef) or None,
+            "kl_coef": options.kl_coef * self.kl_multiple or None,
+        }
+
+    def loss(self, batch: dict[str, Any], hyper: Hyperparameters) -> Loss:
+        """Also return the log of each row's probability ratio."""
+        policy, weights = self.policy, batch.get(WEIGHTS)
+        features = policy.features(batch)
+        outputs = policy.actor(features.policy)
+        log_probs, choices = policy.head.log_prob(outputs, batch.get(MASK), batch)
+        log_ratio = log_probs - batch["old_log_probs"]
+
+        gains = clipped_surrogate(log_ratio.exp(), batch["advantages"], hyper["clip_range"])
+        loss = -weighted_mean(gains, weights)
+        metrics = {"policy_loss": loss}
+        if "returns" in batch:
+            values = policy.critic(features.value).squeeze(1)
+            if (clip := hyper["clip_range_vf"]) is not None:
+                values = batch["old_values"] + (values - batch["old_values"]).clamp(-clip, clip)
+            if weights is None:
+                metrics["value_loss"] = mean_squared_error(values, batch["returns"])
+            else:
+                metrics["value_loss"] = weighted_mean((values - batch["returns"]).square(), weights)
+            loss = add_scaled(loss, hyper["vf_coef"], metrics["value_loss"])
+        with torch.set_grad_enabled(hyper["ent_coef"] is not None):
+            entropy = policy.head.mean_entropy(choices, weights)
+        if hyper["ent_coef"] is not None:
+            loss = add_scaled(loss, -hyper["ent_coef"], entropy)
+        if hyper["kl_coef"] is not None:
+            loss = loss + hyper["kl_coef"] * weighted_mean(approximate_kl(log_ratio), weights)
+        self.log(**metrics, entropy=entropy)
+        return loss, log_ratio.detach()
+
     def update(self, batch: Batch, clock: Clock) -> None:
-        options, policy, settings = self.options, self.policy, self._settings(clock)
+        options, hyper = self.options, self.hyperparameters(clock)
         if batch.present is not None and not batch.present[:-1].any():
             return
-        minibatches = Minibatches(
+        epochs = Minibatches(
             batch,
             self.targets(batch) | {"old_log_probs": batch.estimates["log_probs"]},
             self,
             batch_size=options.batch_size,
             epochs=options.n_epochs,
             standardise="advantages" if options.normalize_advantage else None,
-        )
-        run_epoch = self._epoch if self.kernel_obstacle else self._fused_epoch
-        with policy.learning(repeatable=True):
-            for epoch in range(options.n_epochs):
-                log_ratio = run_epoch(minibatches, epoch, settings, clock)
-                limit = options.target_kl
-                if limit is not None and self._kl_on_host(log_ratio) > KL_TOLERANCE * limit:
-                    break
-        if policy.spec.custom_encoder and (norms := running_norms(policy)):
+            storage=self._storage,
+        ).epochs
+        steps = self.gradient_steps([*chain(*epochs)], hyper)
+        for count, minibatches in enumerate(epochs, 1):
+            if options.target_kl is None and count < len(epochs):
+                for _ in minibatches:
+                    next(steps)
+                continue
+            log_ratio = torch.cat([next(steps)[: each.size].clone() for each in minibatches])
+            kl = approximate_kl(log_ratio).mean()
+            if options.target_kl and self._on_host(kl) > KL_TOLERANCE * options.target_kl:
+                break
+        clipped = (log_ratio.expm1().abs() > hyper["clip_range"]).float().mean()
+        self.log(approx_kl=kl, clip_fraction=clipped, clip_range=hyper["clip_range"], epochs=count)
+
+        if self.policy.spec.custom_encoder and (norms := running_norms(self.policy)):
+            requests = [m.storage.take(m.rows[: m.size]) for m in epochs[0]]
             with refreshing(norms):
-                for minibatch in minibatches.epoch():
-                    policy.features(minibatch)
+                for rows in fetch(requests, self.device):
+                    self.policy.trunk.encoder(self.policy.normaliser(rows))
 
-        clipped = (log_ratio.expm1().abs() > settings.clip).float().mean()
-        self.log(approx_kl=approximate_kl(log_ratio), clip_fraction=clipped)
-        self.log(clip_range=settings.clip, epochs=epoch + 1)
-
-    def _epoch(
-        self, minibatches: Minibatches, epoch: int, settings: LossSettings, clock: Clock
-    ) -> Tensor:
-        """Take a gradient step on each minibatch, and return the log of each row's ratio."""
-        log_ratios = []
-        for rows in minibatches.epoch(epoch):
-            loss, parts = ppo_loss(self.policy, rows, settings)
-            self.descend(loss, clock)
-            log_ratios.append(parts.pop("log_ratio"))
-            self.log(**parts)
-        return torch.cat(log_ratios)
-
-    def _fused_epoch(
-        self, minibatches: Minibatches, epoch: int, settings: LossSettings, clock: Clock
-    ) -> Tensor:
-        arrays, log_ratios = minibatches.arrays, []
-        returns = arrays.get("returns", NO_REALS.ravel())
-        targets = arrays["old_log_probs"], returns, arrays.get("old_values", returns)
-        assert self._model is not None
-        if self._model.actor.rows < minibatches.most_rows:
-            self._model = self._model.with_room(minibatches.most_rows)
-        backpropagate = partial(
-            kernels("ppo").backpropagate, self._model, Steps.of(arrays), targets
-        )
-        for plan in minibatches.plans(epoch):
-            rows = plan[ROWS]
-            advantages = plan["advantages"] if "advantages" in plan else arrays["advantages"][rows]
-            log_ratios.append(np.empty(len(rows), np.float32))
-            policy_loss, value_loss, entropy = backpropagate(
-                rows, advantages, settings, log_ratios[-1]
-            )
-            self.apply_gradients(clock, fused=True)
-            critic = {"value_loss": value_loss} if returns.size else {}
-            self.log_samples(policy_loss=policy_loss, **critic, entropy=entropy)
-        return torch.from_numpy(np.concatenate(log_ratios))
-
-    def _kl_on_host(self, log_ratio: Tensor) -> float:
-        kl = approximate_kl(log_ratio)
-        self.peers.average([kl])  # all learners have to stop after the same epoch
+    def _on_host(self, kl: Tensor) -> float:
+        self.group.average([kl])  # all learners have to stop after the same epoch
         return float(download({"kl": kl})["kl"])
-
-    def _settings(self, clock: Clock) -> LossSettings:
-        options = self.options
-        return LossSettings(
-            clip=clock.read(options.clip_range),
-            value_clip=clock.read(
-                math.inf if options.clip_range_vf is None else options.clip_range_vf
-            ),
-            vf_coef=options.vf_coef,
-            ent_coef=clock.read(options.ent_coef),
-            kl_coef=options.kl_coef * self.kl_multiple,
-        )
-
-    def end_iteration(self, batches: list[Batch]) -> dict[str, float]:
-        metrics = super().end_iteration(batches)
-        # Adapted here, where the divergence has crossed anyway.
-        if self.options.kl_coef and "approx_kl" in metrics:
-            metrics["kl_coef"] = self.options.kl_coef * self.kl_multiple
-            multiple = adapted_kl_weight(
-                self.kl_multiple, metrics["approx_kl"], self.options.kl_target
-            )
-            self.kl_multiple = min(max(multiple, 2.0**-10), 2.0**20)
-        return metrics
 
     def targets(self, batch: Batch) -> Arrays:
         """Return the advantages, and what the critic needs, as [T, N] arrays."""
-        options, values = self.options, batch.estimates["values"]
-        rewards = batch.rewards
+        options, rewards, values = self.options, batch.rewards, batch.estimates["values"]
         if options.norm_reward:
             present = None if batch.present is None else batch.present[:-1]
             rewards = self.reward_scale.scaled(rewards, batch.ended, options.gamma, present)
@@ -196,19 +157,23 @@ class PPOAlgorithm(Algorithm[ClippedOptions]):
             rewards, values, next_values, batch.ended, options.gamma, options.gae_lambda
         )
         returns = advantages + values
-        unexplained, spread = (float(batch.without_gaps(a).var()) for a in (advantages, returns))
+        unexplained, spread = (float(batch.unpadded(a).var()) for a in (advantages, returns))
         self.log(explained_variance=1 - unexplained / max(spread, 1e-12))
         targets = {"advantages": advantages, "returns": returns}
-        if options.clip_range_vf is not None:
-            targets["old_values"] = values
-        return targets
+        return targets if options.clip_range_vf is None else targets | {"old_values": values}
+
+    def end_iteration(self, batches: list[Batch]) -> dict[str, float]:
+        metrics, options = self.take_metrics(), self.options
+        # Adapted here, where the divergence has crossed to the host anyway.
+        if options.kl_coef and "approx_kl" in metrics:
+            metrics["kl_coef"] = options.kl_coef * self.kl_multiple
+            multiple = adapted_kl_weight(self.kl_multiple, metrics["approx_kl"], options.kl_target)
+            self.kl_multiple = min(max(multiple, 2.0**-10), 2.0**20)
+        return metrics
 
     def state(self) -> dict[str, Any]:
-        return {
-            **super().state(),
-            "kl_multiple": self.kl_multiple,
-            "reward_scale": self.reward_scale.state(),
-        }
+        own = {"kl_multiple": self.kl_multiple, "reward_scale": self.reward_scale.state()}
+        return super().state() | own
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)

@@ -1,23 +1,25 @@
 """Soft actor-critic (Haarnoja et al., 2018), for continuous, discrete and mixed actions."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from samedevice.algorithms.draws import Draw
-from samedevice.algorithms.learnable import Clock
-from samedevice.algorithms.off_policy import Follower, OffPolicyAlgorithm, frozen_copy
+from samedevice.algorithms.base import OffPolicyAlgorithm, frozen_copy, polyak_update
+from samedevice.algorithms.trainable import Clock, Hyperparameters, Loss
 from samedevice.config import SACOptions
+from samedevice.data.minibatches import WEIGHTS
+from samedevice.data.replay import ReplaySample
 from samedevice.envs.actions import CHOICES, CONTROLS, NORMAL, ActionCodec
 from samedevice.envs.masks import MASK
 from samedevice.errors import EnvError
-from samedevice.nn.layers import MLP
-from samedevice.nn.network import Features, Policy
-from samedevice.nn.normaliser import Tensors
-from samedevice.nn.plain import gather, kernels, net_of
+from samedevice.nn.distributions import Tensors, weighted_mean
+from samedevice.nn.policy import Features, Policy, mlp
+from samedevice.placement import Request
 
 # The share of the greatest possible entropy that discrete choices aim to keep.
 DISCRETE_ENTROPY_SHARE = 0.3
@@ -30,40 +32,42 @@ class TwinCritics(nn.Module):
         super().__init__()
         head = policy.head
         shape = [policy.trunk.widths[-1] + head.reals, *widths, head.scores or 1]
-        self.twins: Any = nn.ModuleList(MLP(shape, policy.spec.activation) for _ in range(2))
+        self.twins: Any = nn.ModuleList(mlp(shape, policy.spec.activation) for _ in range(2))
 
-    def forward(
-        self, features: Tensor, controls: Tensor | None, frozen: bool = False
-    ) -> list[Tensor]:
+    def forward(self, features: Tensor, controls: Tensor | None) -> list[Tensor]:
         inputs = features if controls is None else torch.cat([features, controls], 1)
-        return [twin(inputs, frozen=frozen) for twin in self.twins]
+        return [twin(inputs) for twin in self.twins]
+
+
+@contextmanager
+def frozen(network: nn.Module) -> Iterator[None]:
+    """Gradients of what is computed in this block reach the network's inputs, not its weights."""
+    trainable = [p.requires_grad_(False) for p in network.parameters() if p.requires_grad]
+    try:
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)
 
 
 class SACAlgorithm(OffPolicyAlgorithm[SACOptions]):
     name = "sac"
     options_type = SACOptions
     head = "squashed"
+    capturable = True
 
     def __init__(
         self, policy: Policy, options: SACOptions, n_envs: int, rng: np.random.Generator
     ) -> None:
         super().__init__(policy, options, n_envs, rng)
         assert options.net_arch is not None
-        self.critics = TwinCritics(policy, options.net_arch.vf)
-        self.target_trunk, self.target_critics = (
-            frozen_copy(policy.trunk),
-            frozen_copy(self.critics),
-        )
+        networks = self.networks
+        self.critics = networks["critics"] = TwinCritics(policy, options.net_arch.vf)
+        self.target_trunk = networks["target_trunk"] = frozen_copy(policy.trunk)
+        self.target_critics = networks["target_critics"] = frozen_copy(self.critics)
         first = options.ent_coef.removeprefix("auto_") if isinstance(options.ent_coef, str) else 1
         self.log_temperature = nn.Parameter(torch.tensor(math.log(float(first))))
-        self.networks.update(
-            {
-                "critics": self.critics,
-                "target_trunk": self.target_trunk,
-                "target_critics": self.target_critics,
-                "temperature": nn.ParameterList([self.log_temperature]),
-            }
-        )
+        networks["temperature"] = nn.ParameterList([self.log_temperature])
         self._gradient_steps = 0
 
     @classmethod
@@ -78,88 +82,60 @@ class SACAlgorithm(OffPolicyAlgorithm[SACOptions]):
                 "Box finite bounds, or use PPO."
             )
 
-    def prepare(self) -> None:
-        super().prepare()
-        self._model = self.use_kernels()
-        if self._model:
-            gather(self.target_critics)
-        self._follower = Follower(
-            nn.ModuleList([self.policy.trunk, self.critics]),
-            nn.ModuleList([self.target_trunk, self.target_critics]),
-        )
+    def optimized(self) -> dict[str, list[nn.Module]]:
+        temperature = self.networks["temperature"]
+        return {"policy": [self.policy], "critics": [self.critics], "temperature": [temperature]}
 
-    def learn(self, draw: Draw, clock: Clock) -> Tensor | np.ndarray:
+    def hyperparameters(self, clock: Clock) -> Hyperparameters:
+        """None stands for "auto"."""
+        given = {"ent_coef": self.options.ent_coef, "target_entropy": self.options.target_entropy}
+        own = {name: None if isinstance(x, str) else float(x) for name, x in given.items()}
+        return super().hyperparameters(clock) | own
+
+    def draw_noise(self, sample: ReplaySample) -> np.ndarray:
+        """[2, B, controls]: for the actions at the next states, and at the current ones."""
         shape = 2, self.options.batch_size, self.policy.head.reals
-        normal = self.rng.standard_normal(shape, np.float32)[:, draw.own]
-        errors = (self._learn if self.kernel_obstacle else self._learn_fused)(draw, normal, clock)
-        self._gradient_steps += 1
-        if self._gradient_steps % self.options.target_update_interval == 0:
-            self._follower.follow(self.options.tau)
-        return errors
+        return self.rng.standard_normal(shape, np.float32)[:, sample.shard][:, : len(sample.rows)]
 
-    def _learn(self, draw: Draw, normal: np.ndarray, clock: Clock) -> Tensor:
+    def request(self, sample: ReplaySample) -> Request:
+        return super().request(sample) | {NORMAL: self.draw_noise(sample)}
+
+    def td_targets(self, batch: dict[str, Any], hyper: Hyperparameters) -> Tensor:
+        after = self.policy.normaliser(batch["next"])
+        features = Features(self.policy.trunk(after).policy, self.target_trunk(after).value)
+        value, entropy = self._evaluate(features, after, batch[NORMAL][0], self.target_critics)
+        soft_value = value + self._temperature(hyper) * entropy
+        return batch["rewards"].addcmul(batch["discounts"], soft_value)
+
+    def loss(self, batch: dict[str, Any], hyper: Hyperparameters) -> Loss:
         """One backward pass serves all three losses, since each reaches only its own weights."""
-        steps = self.transitions(draw, {NORMAL: normal})
-        policy, options, now = self.policy, self.options, steps.now
-        is_learned = isinstance(options.ent_coef, str)
-        temperature: Any = self.log_temperature.detach().exp() if is_learned else options.ent_coef
-        with torch.no_grad():
-            after = policy.normaliser(steps.next)
-            features = Features(policy.trunk(after).policy, self.target_trunk(after).value)
-            value, entropy = self._appraise(features, after, now[NORMAL][0], self.target_critics)
-            targets = steps.rewards.addcmul(steps.discounts, value + temperature * entropy)
+        now, weights, head = batch["now"], batch.get(WEIGHTS), self.policy.head
+        features, temperature = self.policy.features(now), self._temperature(hyper)
+        scores = self.critics(features.value, now.get(CONTROLS))
+        taken = [head.chosen(q, now[CHOICES]) if head.scores else q[:, 0] for q in scores]
+        errors = torch.stack(taken) - batch["targets"]
+        value_loss = weighted_mean(errors.square().mean(0), weights)
 
-        with policy.learning(repeatable=False):
-            features = policy.features(now)
-            scores = self.critics(features.value, now.get(CONTROLS))
-            errors = torch.stack([self._value_of_taken(each, now) for each in scores]) - targets
-            value_loss = steps.mean(errors.square().mean(0))
+        # Features that the two share are shaped by the critics alone (Yarats et al., 2019).
+        fixed = features.value.detach()
+        features = Features(fixed if features.policy is features.value else features.policy, fixed)
+        with frozen(self.critics):
+            value, entropy = self._evaluate(features, now, batch[NORMAL][1], self.critics)
+        policy_loss = -weighted_mean(value + temperature * entropy, weights)
 
-            # Features that the two share are shaped by the critics alone (Yarats et al., 2019).
-            fixed = features.value.detach()
-            features = Features(
-                fixed if features.policy is features.value else features.policy, fixed
-            )
-            value, entropy = self._appraise(features, now, now[NORMAL][1], self.critics)
-            policy_loss = -steps.mean(value + temperature * entropy)
+        loss, entropy = value_loss + policy_loss, entropy.detach()
+        if hyper["ent_coef"] is None:
+            surplus = weighted_mean(entropy - self.target_entropy(now.get(MASK), hyper), weights)
+            loss = loss + self.log_temperature * surplus
+        losses = {"value_loss": value_loss, "policy_loss": policy_loss}
+        self.log(**losses, ent_coef=temperature, entropy=weighted_mean(entropy, weights))
+        return loss, errors.detach().abs().mean(0)
 
-            loss = value_loss + policy_loss
-            if is_learned:
-                surplus = steps.mean(entropy.detach() - self._target_entropy(now.get(MASK)))
-                loss = loss + self.log_temperature * surplus
-            self.descend(loss, clock)
+    def _temperature(self, hyper: Hyperparameters) -> Any:
+        fixed = hyper["ent_coef"]
+        return self.log_temperature.detach().exp() if fixed is None else fixed
 
-        self.log(value_loss=value_loss, policy_loss=policy_loss, ent_coef=temperature)
-        self.log(entropy=steps.mean(entropy.detach()))
-        return errors.detach().abs().mean(0)
-
-    def _learn_fused(self, draw: Draw, normal: np.ndarray, clock: Clock) -> np.ndarray:
-        given, fixed = self.for_kernels(draw), self.options.ent_coef
-        temperature = math.exp(self.log_temperature.item()) if isinstance(fixed, str) else fixed
-        assert self._model is not None
-        if self._model.actor.rows != (rows := len(draw.steps)):
-            self._model = self._model.with_room(rows)
-            self._twins = tuple(
-                tuple(net_of(twin).with_room(rows) for twin in critics.twins)
-                for critics in (self.critics, self.target_critics)
-            )
-        results, normal = np.empty((3, rows), np.float32), np.ascontiguousarray(normal)
-        value_loss, policy_loss, entropy = kernels("sac").backpropagate(
-            *(self._model, self._twins, self.replay.for_kernels, given),
-            *(normal, float(temperature), results),
-        )
-        surplus = entropy - float(self._target_entropy(None)) * given[-1].mean()
-        assert self.log_temperature.grad is not None
-        self.log_temperature.grad.fill_(surplus * isinstance(fixed, str))
-        self.apply_gradients(clock, fused=True)
-        self.log_samples(value_loss=value_loss, policy_loss=policy_loss)
-        self.log_samples(ent_coef=temperature, entropy=entropy)
-        return results[0]
-
-    def _value_of_taken(self, scores: Tensor, now: Tensors) -> Tensor:
-        return self.policy.head.chosen(scores, now[CHOICES]) if CHOICES in now else scores[:, 0]
-
-    def _appraise(
+    def _evaluate(
         self, features: Features, inputs: Tensors, normal: Tensor, critics: TwinCritics
     ) -> tuple[Tensor, Tensor]:
         """Return min_i E_π[Q_i] and the policy's entropy, both [B].
@@ -172,7 +148,7 @@ class SACAlgorithm(OffPolicyAlgorithm[SACOptions]):
         if head.reals:
             controls, log_prob = head.squashed_sample(outputs, normal)
             entropies.append(-log_prob)
-        scores = critics(features.value, controls, frozen=True)
+        scores = critics(features.value, controls)
         if head.scores:
             log_probs = head.by_branch(outputs, inputs.get(MASK)).log_softmax(2)
             probs = log_probs.exp()
@@ -182,9 +158,9 @@ class SACAlgorithm(OffPolicyAlgorithm[SACOptions]):
             values = [each[:, 0] for each in scores]
         return torch.minimum(*values), sum(entropies[1:], entropies[0])
 
-    def _target_entropy(self, mask: Tensor | None) -> Tensor | float:
-        if not isinstance(self.options.target_entropy, str):
-            return self.options.target_entropy
+    def target_entropy(self, mask: Tensor | None, hyper: Hyperparameters) -> Any:
+        if hyper["target_entropy"] is not None:
+            return hyper["target_entropy"]
         head = self.policy.head
         if mask is None:
             most: Tensor | float = sum(map(math.log, self.policy.spec.actions.branches))
@@ -192,8 +168,14 @@ class SACAlgorithm(OffPolicyAlgorithm[SACOptions]):
             most = head.by_branch(mask.float(), None, 0.0).sum(2).clamp(min=1).log().sum(1)
         return DISCRETE_ENTROPY_SHARE * most - head.reals
 
+    def after_gradient_step(self) -> None:
+        self._gradient_steps += 1
+        if self._gradient_steps % self.options.target_update_interval == 0:
+            polyak_update(self.policy.trunk, self.target_trunk, self.options.tau)
+            polyak_update(self.critics, self.target_critics, self.options.tau)
+
     def state(self) -> dict[str, Any]:
-        return {**super().state(), "gradient_steps": self._gradient_steps}
+        return super().state() | {"gradient_steps": self._gradient_steps}
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)

@@ -1,1 +1,1 @@
-"""The command line: one module per command, and the only place where the two wings meet."""
+"""The command line: one module per command. Only here do training and the simulator meet."""

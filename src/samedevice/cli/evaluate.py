@@ -4,8 +4,8 @@ import json
 import sys
 from contextlib import redirect_stdout
 
-from samedevice.cli.playing import PlayParser, load_agent
-from samedevice.cli.running import run
+from samedevice.cli.flags import PlayParser
+from samedevice.cli.running import load_agent, run
 
 DESCRIPTION = "Play episodes with a run's last agent, or with its best as DIR/best."
 

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from samedevice.cli.flags import Parser
-from samedevice.cli.running import run
 from samedevice.config import Options
 from samedevice.errors import OptionError
 
@@ -29,18 +28,16 @@ def main(argv: list[str]) -> int:
         if out.is_symlink():
             raise OptionError(f"{out} is a link. Name the file to write with --out.")
 
-    def job() -> None:
-        from samedevice.loading import load
-        from samedevice.nn.export import export_onnx
+    from samedevice.loading import load
+    from samedevice.nn.export import export_onnx
 
-        trust_code = "trust_code" in flags
-        agent = load(flags["run"], "cpu", encoder=flags.get("encoder"), trust_code=trust_code)
-        if len(agent.policy.members) > 1 and "agent" not in flags:
-            names = ", ".join(agent.policy.spec.agents)
-            raise OptionError(f"the team has several policies. Choose with --agent: {names}.")
-        if hasattr(agent, "member"):
-            agent = agent.member(flags.get("agent"))
-        ports = export_onnx(agent.policy, out)
-        print(f"Wrote {out}: {', '.join(ports['inputs'])} -> {', '.join(ports['outputs'])}")
-
-    return run(job, flags, simulate=False)
+    trust_code = "trust_code" in flags
+    agent = load(flags["run"], "cpu", encoder=flags.get("encoder"), trust_code=trust_code)
+    if len(agent.policy.members) > 1 and "agent" not in flags:
+        names = ", ".join(agent.policy.spec.agents)
+        raise OptionError(f"the team has several policies. Choose with --agent: {names}.")
+    if hasattr(agent, "member"):
+        agent = agent.member(flags.get("agent"))
+    ports = export_onnx(agent.policy, out)
+    print(f"Wrote {out}: {', '.join(ports['inputs'])} -> {', '.join(ports['outputs'])}")
+    return 0

@@ -1,4 +1,4 @@
-"""Flags made from an algorithm's options."""
+"""The commands' argument parsers, with flags made from an algorithm's options."""
 
 import argparse
 import re
@@ -9,11 +9,15 @@ from typing import Any, NoReturn
 
 from pydantic.fields import FieldInfo
 
+from samedevice.config import BY_ALGORITHM, Options
 from samedevice.config.common import ELSEWHERE
 from samedevice.config.files import read_options
 from samedevice.config.plain_yaml import read_value
+from samedevice.config.values import parse_count
 from samedevice.errors import OptionError, did_you_mean
 
+DEFAULT_STEPS = 100_000
+CODE = ("env_kwargs", "wrappers", "encoder")
 # Taken as they are typed: a folder may well be called 2024 or none.
 TEXT = {"out", "encoder", "demos", "ray_address"}
 WIDTHS = ("net_arch", "discriminator_arch")
@@ -56,6 +60,9 @@ class Parser(argparse.ArgumentParser):
             "--simulate", action="store_true", help="Run on a simulated GPU, and report faults."
         )
 
+    def add_config(self) -> None:
+        self.add_argument("--config", metavar="FILE", help="Options in YAML or TOML. Flags win.")
+
     def add_run(self) -> None:
         """The arguments that open a stored run."""
         self.add_argument("run", metavar="DIR", help="The run's folder.")
@@ -82,6 +89,54 @@ class Parser(argparse.ArgumentParser):
                 )
             else:
                 self.add_argument(_flag(name), metavar="X", help=text)
+
+
+class TrainingParser(Parser):
+    """For the commands that begin a run."""
+
+    def __init__(self, *texts: str) -> None:
+        super().__init__(*texts)
+        add = self.add_argument
+        add("algorithm", metavar="ALGO", help=f"One of {', '.join(BY_ALGORITHM)}.")
+        add("env", metavar="ENV", help="A Gymnasium id, file.py:Name or module:Name.")
+        self.add_config()
+        self.add_simulate()
+
+    def read_for_algorithm(self, argv: list[str]) -> tuple[str, dict[str, Any]]:
+        """The algorithm decides which other flags there are."""
+        algorithm = next((word.lower() for word in argv if word.lower() in BY_ALGORITHM), None)
+        if algorithm is not None:
+            self.add_options(BY_ALGORITHM[algorithm].model_fields)
+        elif argv and not argv[0].startswith("-"):
+            raise OptionError(
+                f"unknown algorithm {argv[0]!r}.{did_you_mean(argv[0], BY_ALGORITHM)} Write "
+                f"`{self.prog} ALGO ENV`, where ALGO is one of {', '.join(BY_ALGORITHM)}."
+            )
+        flags = self.read(argv)
+        if algorithm is None or flags.pop("algorithm").lower() != algorithm:
+            self.error("the algorithm comes first, and then the environment")
+        return algorithm, flags
+
+
+def whole_number(text: str) -> int:
+    return parse_count(text)
+
+
+class PlayParser(Parser):
+    """For the commands that play episodes."""
+
+    def __init__(self, *texts: str) -> None:
+        super().__init__(*texts)
+        self.add_run()
+        add, number = self.add_argument, whole_number
+        add("--episodes", type=number, metavar="N", help="How many. [20]")
+        add("--seed", type=number, default=0, metavar="S", help="The first episode's seed. [0]")
+        add("--max-steps", type=number, default=100_000, metavar="N", help="Cut episodes. [100k]")
+        add("--stochastic", action="store_true", help="Draw actions instead of taking the best.")
+        add("--device", default="auto", metavar="D", help="auto, cpu, cuda, cuda:N or mps. [auto]")
+        add("--env", help="The environment. By default, the one that the agent was trained on.")
+        self.add_options({name: Options.model_fields[name] for name in CODE})
+        self.add_simulate()
 
 
 def _flag(name: str) -> str:

@@ -1,10 +1,11 @@
 """`samedevice COMMAND ...`: hands the arguments to the command's module."""
 
 import sys
+import warnings
 from importlib import import_module
 
 from samedevice import __version__
-from samedevice.errors import SamedeviceError, did_you_mean
+from samedevice.errors import SamedeviceError, did_you_mean, show_warnings_plainly
 
 # command: (module, summary). A module is imported only when its command runs.
 COMMANDS = {
@@ -44,7 +45,10 @@ def main(argv: list[str] | None = None) -> int:
                 f"unknown command {command!r}.{did_you_mean(command, COMMANDS)} "
                 f"The commands are {', '.join(COMMANDS)}."
             )
-        return import_module(f"samedevice.cli.{COMMANDS[command][0]}").main(arguments)
+        module = import_module(f"samedevice.cli.{COMMANDS[command][0]}")
+        with warnings.catch_warnings():
+            show_warnings_plainly()
+            return module.main(arguments)
     except SamedeviceError as error:
         print(f"error: {error}", *getattr(error, "__notes__", ()), file=sys.stderr)
         return BAD_INPUT

@@ -1,7 +1,7 @@
 """`samedevice record DIR`."""
 
-from samedevice.cli.playing import PlayParser, load_agent
-from samedevice.cli.running import run
+from samedevice.cli.flags import PlayParser
+from samedevice.cli.running import load_agent, run
 
 DESCRIPTION = "Write episodes of a run's agent as a Minari dataset, for `train --demos`."
 
@@ -16,7 +16,7 @@ def main(argv: list[str]) -> int:
     flags = parser.read(argv)
 
     def job() -> None:
-        from samedevice.evaluation.record import record
+        from samedevice.evaluation.evaluate import record
 
         agent, playing = load_agent(flags)
         print(f"Wrote {flags['out']}: {record(agent, flags['out'], **playing)}")

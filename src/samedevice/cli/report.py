@@ -4,7 +4,6 @@ from functools import partial
 from pathlib import Path
 
 from samedevice.cli.flags import Parser
-from samedevice.cli.running import run
 from samedevice.errors import RunError
 
 DESCRIPTION = """\
@@ -31,20 +30,17 @@ def main(argv: list[str]) -> int:
     elif out.exists() and out.suffix.lower() not in (".html", ".htm"):
         raise RunError(f"{out} exists and is no web page. Choose another --out.")
 
-    def job() -> None:
-        from samedevice.report.baseline import random_return
-        from samedevice.report.page import render
-        from samedevice.report.runs import find
-        from samedevice.runs.files import replace_text
+    from samedevice.report.page import render
+    from samedevice.report.runs import find, random_return
+    from samedevice.runs.files import replace_text
 
-        measure = partial(random_return, trust_code="trust_code" in flags)
-        baseline = (lambda env: "it was turned off.") if "no_baseline" in flags else measure
-        page = render(*find(folders), baseline)
-        try:
-            out.parent.mkdir(parents=True, exist_ok=True)
-            replace_text(out, page)
-        except OSError as error:
-            raise RunError(f"cannot write {out}: {error.strerror}.") from None
-        print(f"Wrote {out}")
-
-    return run(job, flags, simulate=False)
+    measure = partial(random_return, trust_code="trust_code" in flags)
+    baseline = (lambda env: "it was turned off.") if "no_baseline" in flags else measure
+    page = render(*find(folders), baseline)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        replace_text(out, page)
+    except OSError as error:
+        raise RunError(f"cannot write {out}: {error.strerror}.") from None
+    print(f"Wrote {out}")
+    return 0

@@ -1,13 +1,14 @@
 """`samedevice resume DIR`."""
 
+import warnings
 from functools import partial
 
+import samedevice
 from samedevice.cli.flags import Parser, naming_lines, with_config
-from samedevice.cli.running import MAX_SIMULATED_GPUS, run, train_to_the_end
+from samedevice.cli.running import MAX_SIMULATED_GPUS, run
 from samedevice.cli.tune import tune_to_the_end
 from samedevice.config import BY_ALGORITHM
 from samedevice.config.search import SearchOptions
-from samedevice.errors import OptionError
 
 DESCRIPTION = """\
 Continue a run from its last checkpoint, up to its own --steps unless a new total is given.
@@ -23,7 +24,7 @@ def main(argv: list[str]) -> int:
     parser = Parser("resume", DESCRIPTION, EXAMPLES, "DIR [options]")
     parser.add_run()
     parser.add_argument("--env", help="The environment, if it has moved or is not to be trusted.")
-    parser.add_argument("--config", metavar="FILE", help="Options in YAML or TOML. Flags win.")
+    parser.add_config()
     parser.add_simulate()
     # The run says which algorithm it is, and refuses the options of the others.
     fields = {k: v for kind in BY_ALGORITHM.values() for k, v in kind.model_fields.items()}
@@ -35,23 +36,21 @@ def main(argv: list[str]) -> int:
     options, where = with_config(flags)
 
     def job() -> None:
-        from samedevice.loading import resume
+        from samedevice.cli.training import Opener, train_to_the_end
         from samedevice.runs.folder import RunFolder
-        from samedevice.tuning import resume_tuning
 
         if RunFolder(folder).is_tuning:
             given = {k: v for k, v in options.items() if k != "device" or not simulate}
-            go_on = partial(resume_tuning, folder, env, trust_code=trust_code, **given)
+            go_on = partial(samedevice.resume_tuning, folder, env, trust_code=trust_code, **given)
             tune_to_the_end(go_on, folder)
             return
+        out = options.get("out") or folder
+        with warnings.catch_warnings(action="ignore"):  # the resume itself gives them
+            merged = RunFolder(folder).newest().manifest.options | options
+        start = Opener("resume", folder, env, trust_code=trust_code, **options)
+        resume = Opener("resume", out, env, trust_code=trust_code, **options)
         with naming_lines(where):
-            trainer = resume(folder, env, trust_code=trust_code, **options)
-        if trainer.options.steps is None:
-            raise OptionError("the run has no total number of steps. Give one with --steps.")
-        if trainer.steps >= trainer.options.steps and "out" not in options:
-            print(f"{folder} is complete at {trainer.steps:,} steps. A larger --steps trains on.")
-        else:
-            train_to_the_end(trainer, options.get("out") or folder)
+            train_to_the_end(start, resume, out, merged)
 
-    # The run itself may ask for several, and they cost nothing.
+    # The stored options may need several GPUs, and simulated ones cost nothing.
     return run(job, options, simulate=simulate, gpus_wanted=MAX_SIMULATED_GPUS)

@@ -1,20 +1,16 @@
-"""Running a command's job, on a simulated GPU if asked, and talking to the person who ran it."""
+"""What commands share: simulation, opening an agent, and naming a new run's folder."""
 
-import math
 import os
 import re
 import shlex
 import subprocess
-import sys
-import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from itertools import count
+from pathlib import Path
+from typing import Any
 
-from samedevice.config import Options
-from samedevice.errors import OptionError, SamedeviceError, SamedeviceWarning
-
-if TYPE_CHECKING:
-    from samedevice.trainer import Trainer
+from samedevice.cli.flags import CODE, option_values
+from samedevice.errors import OptionError, SamedeviceError
 
 MAX_SIMULATED_GPUS = 16
 
@@ -23,54 +19,37 @@ def run(
     job: Callable[[], object], options: dict[str, Any], *, simulate: bool, gpus_wanted: int = 1
 ) -> int:
     """Return the exit status. For a simulation, this sets the device in `options` first."""
-    with warnings.catch_warnings():
-        warnings.showwarning = _plainly(warnings.showwarning)
-        if not simulate:
-            job()
-            return 0
-        if str(options.get("device", "auto")).strip().lower() == "auto":
-            options["device"] = "cuda:0"
-        named = f"{options['device']} {options.get('actor_device')}"
-        gpus = 1 + max(map(int, re.findall(r"\d+", named)), default=0)
-        gpus = max(gpus, gpus_wanted)
-        if gpus > MAX_SIMULATED_GPUS:
-            raise OptionError(f"--simulate offers cuda:0 to cuda:{MAX_SIMULATED_GPUS - 1}.")
+    if not simulate:
+        job()
+        return 0
+    if str(options.get("device", "auto")).strip().lower() == "auto":
+        options["device"] = "cuda:0"
+    named = f"{options['device']} {options.get('actor_device')}"
+    gpus = max(gpus_wanted, 1 + max(map(int, re.findall(r"\d+", named)), default=0))
+    if gpus > MAX_SIMULATED_GPUS:
+        raise OptionError(f"--simulate offers cuda:0 to cuda:{MAX_SIMULATED_GPUS - 1}.")
 
-        from samedevice.check.job import run_simulated
+    from samedevice.check.job import run_simulated
 
-        return run_simulated(job, gpus=gpus, expected=(SamedeviceError,))
+    return run_simulated(job, gpus=gpus, expected=(SamedeviceError,))
 
 
-def gpus_for(options: Options) -> int:
-    """How many GPUs a simulation of this run needs, for its learners and for its runners."""
-    return options.learners + math.ceil(options.runners * options.gpus_per_runner)
+def load_agent(flags: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Return the run's agent, and the arguments that say how it is to play."""
+    from samedevice.loading import load
+
+    given = option_values({name: flags[name] for name in CODE if name in flags})
+    encoder, trust_code = given.pop("encoder", None), "trust_code" in flags
+    agent = load(flags["run"], flags["device"], encoder=encoder, trust_code=trust_code)
+    playing = {name: flags.get(name) for name in ("env", "seed", "max_steps")}
+    playing["episodes"] = flags.get("episodes", 20)
+    return agent, playing | given | {"deterministic": "stochastic" not in flags}
 
 
-def _plainly(show_others: Callable[..., None]) -> Callable[..., None]:
-    def show(message: Warning | str, category: type[Warning], *place: Any) -> None:
-        if issubclass(category, SamedeviceWarning):
-            print(f"warning: {message}", file=sys.stderr)
-        else:
-            show_others(message, category, *place)
-
-    return show
-
-
-def train_to_the_end(trainer: "Trainer", folder: str) -> None:
-    """Train, and then say what to type next."""
-    with trainer:
-        trust = ["--trust-code"] if trainer._names_code() else []
-        try:
-            trainer.learn()
-        except KeyboardInterrupt:
-            print(
-                f"Interrupted. Continue with: {command_line('resume', folder, *trust)}",
-                file=sys.stderr,
-            )
-            raise
-    print(
-        f"Saved in {folder} at {trainer.steps:,} steps. Try: {command_line('eval', folder, *trust)}"
-    )
+def new_folder(prefix: str, env: str) -> str:
+    name = re.sub(r"[^\w.-]", "-", env.rpartition(":")[2])
+    folders = (Path("runs", f"{prefix}-{name}-{number}") for number in count(1))
+    return str(next(folder for folder in folders if not folder.exists()))
 
 
 def command_line(*words: str) -> str:

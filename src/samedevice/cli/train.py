@@ -1,13 +1,14 @@
 """`samedevice train ALGO ENV`."""
 
+import math
 import re
 from pathlib import Path
 from typing import Any
 
-from samedevice.cli.flags import naming_lines, with_config
-from samedevice.cli.running import command_line, gpus_for, run, train_to_the_end
-from samedevice.cli.training import DEFAULT_STEPS, TrainingParser, new_folder
+from samedevice.cli.flags import DEFAULT_STEPS, TrainingParser, naming_lines, with_config
+from samedevice.cli.running import command_line, new_folder, run
 from samedevice.config import BY_ALGORITHM
+from samedevice.config.common import NOT_PLAIN
 from samedevice.errors import OptionError
 
 DESCRIPTION = f"""\
@@ -39,19 +40,23 @@ def main(argv: list[str]) -> int:
     runs: list[dict[str, Any]] = [{"seed": s, "out": str(Path(out, f"seed-{s}"))} for s in seeds]
 
     def job() -> None:
-        from samedevice.loading import trainer_named
+        from samedevice.cli.training import Opener, train_to_the_end
         from samedevice.runs.folder import RunFolder
 
         for folder in (out, *(own["out"] for own in runs)):
             RunFolder(folder).require_unused()
-        for own in runs or [{"out": out}]:
+        for given in (options | own for own in runs or [{}]):
+            start = Opener(algorithm.upper(), env, **given)
+            # Code that is named again needs no trust, and `ray_address` is not stored.
+            code = {name: given[name] for name in NOT_PLAIN & given.keys()}
+            resume = Opener("resume", given["out"], env, **code)
             with naming_lines(where):
-                trainer = trainer_named(algorithm)(env, **options | own)
-            train_to_the_end(trainer, own["out"])
+                train_to_the_end(start, resume, given["out"], dict(parsed))
         if runs:
             print(f"See them together: {command_line('report', out)}")
 
-    return run(job, options, simulate=simulate, gpus_wanted=gpus_for(parsed))
+    gpus = parsed.learners + math.ceil(parsed.runners * parsed.gpus_per_runner)
+    return run(job, options, simulate=simulate, gpus_wanted=gpus)
 
 
 def _seeds(words: list[str]) -> list[int]:

@@ -1,43 +1,104 @@
-"""What the commands that begin training share."""
+"""Training a run to its end: in this process, or in a child that is restarted if it dies.
 
-import re
-from itertools import count
-from pathlib import Path
+NCCL's watchdog can abort a process, which only another process can recover from.
+"""
+
+import multiprocessing
+import pickle
+import signal
+import sys
+import threading
+from operator import methodcaller
 from typing import Any
 
-from samedevice.cli.flags import Parser
-from samedevice.config import BY_ALGORITHM
-from samedevice.errors import OptionError, did_you_mean
+import samedevice
+from samedevice.check.descendants import Descendants
+from samedevice.cli.running import command_line
+from samedevice.envs.pickling import Replier, Reply
+from samedevice.envs.workers import end_with_parent
+from samedevice.errors import ClusterError, OptionError, Restarts, show_warnings_plainly
+from samedevice.runs.folder import RunFolder
+from samedevice.runs.interrupts import deferred_interrupts
 
-DEFAULT_STEPS = 100_000
-
-
-class TrainingParser(Parser):
-    def __init__(self, command: str, description: str, example: str, usage: str) -> None:
-        super().__init__(command, description, example, usage)
-        add = self.add_argument
-        add("algorithm", metavar="ALGO", help=f"One of {', '.join(BY_ALGORITHM)}.")
-        add("env", metavar="ENV", help="A Gymnasium id, file.py:Name or module:Name.")
-        add("--config", metavar="FILE", help="Options in YAML or TOML. Flags win.")
-        self.add_simulate()
-
-    def read_for_algorithm(self, argv: list[str]) -> tuple[str, dict[str, Any]]:
-        """The algorithm decides which other flags there are."""
-        algorithm = next((word.lower() for word in argv if word.lower() in BY_ALGORITHM), None)
-        if algorithm is not None:
-            self.add_options(BY_ALGORITHM[algorithm].model_fields)
-        elif argv and not argv[0].startswith("-"):
-            raise OptionError(
-                f"unknown algorithm {argv[0]!r}.{did_you_mean(argv[0], BY_ALGORITHM)} Write "
-                f"`{self.prog} ALGO ENV`, where ALGO is one of {', '.join(BY_ALGORITHM)}."
-            )
-        flags = self.read(argv)
-        if algorithm is None or flags.pop("algorithm").lower() != algorithm:
-            self.error("the algorithm comes first, and then the environment")
-        return algorithm, flags
+Opener = methodcaller  # of the package, so that it can be pickled without importing torch
+POLL_SECONDS = 0.25
 
 
-def new_folder(prefix: str, env: str) -> str:
-    name = re.sub(r"[^\w.-]", "-", env.rpartition(":")[2])
-    folders = (Path("runs", f"{prefix}-{name}-{number}") for number in count(1))
-    return str(next(folder for folder in folders if not folder.exists()))
+def train_to_the_end(start: Opener, resume: Opener, out: str, options: dict[str, Any]) -> None:
+    """`start` opens the trainer, and `resume` opens it again from a checkpoint in `out`."""
+    if options.get("learners", 1) == 1 or options.get("device") == "cpu":
+        return _train(start, out)
+    restarts, limit = Restarts(), None
+    with deferred_interrupts() as interrupts:
+        while True:
+            has_saved = limit is not None and RunFolder(out).checkpoints()
+            messages, status = _run_child(resume if has_saved else start, out, interrupts)
+            if "reply" in messages:
+                return messages["reply"].result()
+            if interrupts or status == -signal.SIGTERM:
+                raise _stop(interrupts[0] if interrupts else signal.SIGTERM)
+            cause = f"signal {-status}" if status < 0 else f"exit status {status}"
+            death = f"{out}: the training process died ({cause})"
+            if (limit := messages.get("max_restarts", limit)) is None:
+                raise ClusterError(f"{death}.")
+            restarts.count(death, limit, "the run resumes from its last checkpoint")
+
+
+def _stop(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+
+
+def _run_child(opener: Opener, out: str, interrupts: list[int]) -> tuple[dict[str, Any], int]:
+    """Return the child's messages and exit status, once all that it started has ended."""
+    context, messages = multiprocessing.get_context("spawn"), dict[str, Any]()
+    pipe, child_end = context.Pipe()
+    child = context.Process(target=_child_main, args=(opener, out, child_end))
+    child.start()
+    with Descendants() as descendants:
+        try:
+            # Before its first message the child has nothing to save, and is not waited for.
+            while (child.is_alive() and (messages or not interrupts)) or pipe.poll():
+                descendants.look()
+                if pipe.poll(POLL_SECONDS):
+                    messages |= pipe.recv()
+                if interrupts and not child_end.poll():
+                    # No signal: the child may have had this one too, and a second skips the save.
+                    pipe.send(_stop(interrupts[0]))
+        finally:
+            child.kill()
+            child.join()
+    return messages, child.exitcode or 0
+
+
+def _child_main(opener: Opener, out: str, supervisor: Any) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the supervisor passes Ctrl-C on
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    replier = Replier("the training process")
+    show_warnings_plainly()
+    try:
+        supervisor.send({"reply": replier(_train, opener, out, supervisor)})
+    except (KeyboardInterrupt, SystemExit) as stop:
+        supervisor.send({"reply": Reply(None, pickle.dumps(stop), [])})
+
+
+def _train(opener: Opener, out: str, supervisor: Any = None) -> None:
+    """Train, and then say what to type next. The supervisor sends an exception to stop with."""
+    with opener(samedevice) as trainer:
+        options, trust = trainer.options, ["--trust-code"] * trainer._names_code()
+        if options.steps is None:
+            raise OptionError("the run has no total number of steps. Give one with --steps.")
+        if trainer.steps >= options.steps and RunFolder(out).checkpoints():
+            print(f"{out} is complete at {trainer.steps:,} steps. A larger --steps trains on.")
+            return
+        if supervisor:
+            on_cuda = trainer.device.type == "cuda"
+            supervisor.send({"max_restarts": options.max_restarts if on_cuda else None})
+        try:
+            trainer.learn(callback=supervisor and (lambda *_: not supervisor.poll()))
+            if supervisor and supervisor.poll():
+                raise supervisor.recv()
+        except KeyboardInterrupt:
+            advice = command_line("resume", out, *trust)
+            print(f"Interrupted. Continue with: {advice}", file=sys.stderr)
+            raise
+    print(f"Saved in {out} at {trainer.steps:,} steps. Try: {command_line('eval', out, *trust)}")

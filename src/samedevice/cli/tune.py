@@ -6,9 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from samedevice.cli.flags import naming_lines, with_config
-from samedevice.cli.running import command_line, run
-from samedevice.cli.training import DEFAULT_STEPS, TrainingParser, new_folder
+from samedevice.cli.flags import DEFAULT_STEPS, TrainingParser, naming_lines, with_config
+from samedevice.cli.running import command_line, new_folder, run
 from samedevice.config import BY_ALGORITHM
 from samedevice.config.search import EXAMPLE, SearchOptions, parse_space
 from samedevice.errors import OptionError

@@ -128,10 +128,12 @@ class Options(Validated):
     actor_device: DeviceName | None = None
     """Where to choose actions while sampling. By default, on the learning device."""
     fused: bool = True
-    """Use compiled kernels for built-in MLPs on the CPU, in place of autograd."""
+    """Use numba kernels on the CPU and CUDA graphs on a GPU, in place of eager PyTorch."""
+    deterministic: bool = True
+    """On a GPU, repeat a seed's run bit for bit. False allows TF32 and faster kernels."""
 
     threaded: bool = False
-    """Collect the next batch in a thread while learning from this one."""
+    """Collect the next rollout in a thread while learning from this one."""
     workers: Annotated[Whole, Field(le=MAX_ENVS)] = 0
     """Processes that step the environments; 0 steps them in this one."""
     worker_timeout: Positive = 120.0
@@ -150,7 +152,7 @@ class Options(Validated):
     """How many lost workers, runners or learners are replaced before the run stops."""
 
     n_envs: Annotated[Annotated[Count, Field(le=MAX_ENVS)] | None, Fixed] = None
-    """Copies of the environment. By default 8 for PPO and POCA, else 1; at least one a process."""
+    """Sub-environments. By default 8 for PPO and POCA, else 1; at least one a process."""
     env_kwargs: Annotated[dict[str, Any], BeforeValidator(lambda kwargs: kwargs or {})] = {}
     """Arguments for the environment's constructor."""
     wrappers: Annotated[list[Any], BeforeValidator(_listed)] = []

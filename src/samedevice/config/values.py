@@ -4,6 +4,7 @@ import math
 import os
 import re
 from decimal import Decimal, InvalidOperation
+from functools import lru_cache
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
@@ -70,14 +71,12 @@ def _parse_schedule(value: Any) -> float | str:
     return f"{LINEAR}{number!r}" if linear else number
 
 
-def scheduled_value(schedule: float | str, progress: float, steps: int) -> float:
-    """Return the value after `steps`, which are `progress`, from 0 to 1, of the run."""
-    if not isinstance(schedule, str):
-        return schedule
+@lru_cache
+def linear_schedule(schedule: str) -> tuple[float, float, int | None]:
+    """Return the first value, the last, and the steps between them: None for the whole run."""
     if ramp := RAMP.fullmatch(schedule):
-        first, last, end = map(float, ramp.groups())
-        return first + (last - first) * steps / end if steps < end else last
-    return float(schedule.removeprefix(LINEAR)) * (1.0 - progress)
+        return float(ramp[1]), float(ramp[2]), int(ramp[3])
+    return float(schedule.removeprefix(LINEAR)), 0.0, None
 
 
 def _parse_widths(value: Any) -> Any:

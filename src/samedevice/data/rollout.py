@@ -1,4 +1,4 @@
-"""What acting and learning exchange, apart from weights. All of it is plain data."""
+"""Rollouts, which are NumPy arrays with time first, and the returns that follow from them."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -6,16 +6,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from samedevice.envs.episodes import Episode
+from samedevice.envs.base import Episode
 from samedevice.envs.spaces import Arrays
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """An algorithm's order for its next batch."""
+    """How the next rollout is to be collected."""
 
     steps: int
-    """Steps of each environment."""
+    """Steps of each sub-environment."""
     random: bool = False
     """Take uniformly random legal actions, as in a warm-up."""
     epsilon: float = 0.0
@@ -30,10 +30,10 @@ class Sampling:
 
 @dataclass
 class Batch:
-    """T steps of N agents that share a policy, as NumPy arrays, time first."""
+    """The transitions of one rollout, [T, N, ...], for N agents that share a policy."""
 
     observations: Arrays
-    """[T + 1, N, ...], with the mask. After an episode's end comes the next one's beginning."""
+    """[T + 1, N, ...], with the mask. A step that ends an episode leads to the next one's first."""
     starts: np.ndarray
     """[T + 1, N]: whether the observation is an episode's first."""
     actions: Arrays
@@ -43,15 +43,15 @@ class Batch:
     truncated: np.ndarray
     """[T, N]: whether the step cut short an episode that had not terminated."""
     last_observations: Arrays = field(default_factory=dict)
-    """What each truncated step led to, in the order of `np.nonzero(truncated)`."""
+    """The final observation of each truncated episode, in the order of `np.nonzero(truncated)`."""
     memory: np.ndarray | None = None
-    """[T, N, ...]: the state with which the actor met each observation."""
+    """[T, N, ...]: the recurrent state before each observation."""
     estimates: Arrays = field(default_factory=dict)
     """[T, N] "log_probs", "values" and "next_values", which are 0 after a terminal step."""
     present: np.ndarray | None = None
-    """[T + 1, N]: false at a gap, where no agent acts. A gap is an episode of its own, worth 0."""
+    """[T + 1, N]: false for padding, where no agent acts. Each such step is an episode worth 0."""
     later_memory: np.ndarray | None = None
-    """For a central critic: the states for the N newest observations, then for the last ones."""
+    """For a central critic: the states at the N newest observations, then at the final ones."""
     steps: int = 0
     """Steps of the environments. One step of a team counts once."""
 
@@ -63,30 +63,41 @@ class Batch:
     def terminated(self) -> np.ndarray:
         return self.ended & ~self.truncated
 
-    def without_gaps(self, array: np.ndarray) -> np.ndarray:
-        """Return the entries of a [T, N, ...] array that belong to an agent's step, in a row."""
-        return (
-            array.reshape(-1, *array.shape[2:])
-            if self.present is None
-            else array[self.present[:-1]]
-        )
+    def unpadded(self, array: np.ndarray) -> np.ndarray:
+        """Flatten a [T, N, ...] array to [transitions, ...], leaving out padding."""
+        if self.present is None:
+            return array.reshape(-1, *array.shape[2:])
+        return array[self.present[:-1]]
+
+    without_gaps = unpadded  # its first released name
+
+    def during(self, start: int, stop: int) -> "Batch":
+        """Views of some steps, without final observations or estimates."""
+        steps, states = slice(start, stop), slice(start, stop + 1)
+        part = Batch({}, self.starts[states], {}, self.rewards[steps], self.truncated[steps])
+        for name, array in self.observations.items():
+            part.observations[name] = array[states]
+        for name, array in self.actions.items():
+            part.actions[name] = array[steps]
+        if self.memory is not None:
+            part.memory = self.memory[steps]
+        if self.present is not None:
+            part.present = self.present[states]
+        return part
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        """Put batches of one length side by side."""
+        """Concatenate batches of one length along the axis of agents."""
 
         def beside(name: str) -> Any:
             return _concatenated([getattr(part, name) for part in parts], axis=1)
 
-        names = "observations", "starts", "actions", "rewards", "truncated"
-        whole = cls(*map(beside, names))
+        whole = cls(*map(beside, ("observations", "starts", "actions", "rewards", "truncated")))
+        for name in "memory", "estimates", "present":
+            setattr(whole, name, beside(name))
         whole.steps = sum(part.steps for part in parts)
-        whole.memory, whole.estimates, whole.present = map(
-            beside, ("memory", "estimates", "present")
-        )
-        order = np.concatenate([part.truncated.nonzero()[0] for part in parts]).argsort(
-            kind="stable"
-        )
+        times = np.concatenate([part.truncated.nonzero()[0] for part in parts])
+        order = times.argsort(kind="stable")
         if lasts := [part.last_observations for part in parts if part.last_observations]:
             whole.last_observations = {k: a[order] for k, a in _concatenated(lasts, axis=0).items()}
         if parts[0].later_memory is not None:
@@ -98,25 +109,21 @@ class Batch:
 
 @dataclass
 class Rollout:
-    """All that one order brought in."""
+    """T steps of every sub-environment, and the episodes that ended in them."""
 
     batches: list[Batch]
-    """One for each kind of agent."""
+    """One for each policy group."""
     ended: np.ndarray
     """[T, environments]: whether the step ended the environment's episode, for all its agents."""
     episodes: list[Episode]
-
-    @property
-    def steps(self) -> int:
-        return self.batches[0].steps
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
         if len(parts) == 1:
             return parts[0]
-        by_kind = zip(*(part.batches for part in parts), strict=True)
+        by_group = zip(*(part.batches for part in parts), strict=True)
         ended = np.concatenate([part.ended for part in parts], axis=1)
-        return cls([*map(Batch.joined, by_kind)], ended, [e for p in parts for e in p.episodes])
+        return cls([*map(Batch.joined, by_group)], ended, [e for p in parts for e in p.episodes])
 
     def state(self) -> dict[str, Any]:
         batches = [vars(batch) for batch in self.batches]
@@ -132,3 +139,31 @@ def _concatenated(parts: Sequence[Any], axis: int) -> Any:
     if isinstance(parts[0], dict):
         return {name: np.concatenate([part[name] for part in parts], axis) for name in parts[0]}
     return None if parts[0] is None else np.concatenate(parts, axis)
+
+
+def discounted_sums(terms: np.ndarray, discounts: np.ndarray) -> np.ndarray:
+    """S_t = terms_t + discounts_t · S_{t+1} for [T, ...] arrays, as a scan of log T passes."""
+    sums, discounts, stride = terms.copy(), discounts.copy(), 1
+    while stride < len(sums):
+        sums[:-stride] += discounts[:-stride] * sums[stride:]
+        discounts[:-stride] *= discounts[stride:]
+        stride *= 2
+    return sums
+
+
+def generalised_advantages(
+    rewards: np.ndarray,
+    values: np.ndarray,
+    next_values: np.ndarray,
+    ended: np.ndarray,
+    gamma: float,
+    lambda_: float,
+) -> np.ndarray:
+    """GAE (Schulman et al., 2016) for arrays of shape [T, N].
+
+        A_t = δ_t + γλ A_{t+1},  with  δ_t = r_t + γ V'_t − V_t
+
+    V'_t is the value of what step t led to: 0 if terminal, and otherwise an estimate, also at a
+    time limit. The sum stops at either kind of end.
+    """
+    return discounted_sums(rewards + gamma * next_values - values, gamma * lambda_ * ~ended)

@@ -1,8 +1,8 @@
-"""Data-parallel learning. This process is the first learner, and the others are Ray actors."""
+"""Data-parallel learning. This process is rank 0, and the other ranks are Ray actors."""
 
+import gc
 import os
 import tempfile
-from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -11,32 +11,49 @@ import ray
 import torch
 import torch.distributed as dist
 
-from samedevice.algorithms.learnable import Clock
+from samedevice.algorithms.trainable import Clock
 from samedevice.config import Options, references
 from samedevice.data.rollout import Rollout
 from samedevice.distributed.remote import Lost, Remote, broadcast, close_all
-from samedevice.distributed.session import Session, is_abroad, require_free, require_room
+from samedevice.distributed.session import (
+    Session,
+    environment,
+    is_remote,
+    require_free,
+    require_room,
+)
 from samedevice.envs.pickling import CloudpickleWrapper
 from samedevice.envs.spaces import Arrays
-from samedevice.errors import OptionError, Restarts
-from samedevice.training.learner import Blueprint, Learner
+from samedevice.errors import LearnerLost, OptionError, Restarts
+from samedevice.learner import Learner, LearnerSpec
+
+# The first is the current name. Mode 2 aborts the communicator; the default aborts the process.
+NCCL_ERROR_HANDLING = ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING")
 
 
-class SharedLearner(Learner):
-    """Every learner holds the whole state, so a lost one is rebuilt from this one's."""
+class DataParallelLearner(Learner):
+    """Rank 0. Every rank has the whole training state.
 
-    def __init__(self, blueprint: Blueprint, options: Options) -> None:
-        super().__init__(blueprint, options)
+    On the CPU a failed all-reduce raises before the optimizer steps, so a lost replica is rebuilt
+    from this state. On CUDA it fails asynchronously, after the optimizer has applied its output,
+    so this state is discarded and the trainer goes back to a checkpoint.
+    """
+
+    def __init__(self, spec: LearnerSpec, options: Options) -> None:
+        super().__init__(spec, options)
+        self._spec = spec
+        self._failure: str | None = None  # why the state may be corrupt
+        self._unsent_options: Options | None = None
         if self.placement.device.type == "mps":
             raise OptionError("several learners need device 'cpu' or 'cuda'.", "learners")
-        contents = blueprint, references.resolved(options.encoder)
-        self._parcel = CloudpickleWrapper.of(
-            "the networks", contents, abroad=is_abroad(options.ray_address)
+        contents = spec, references.resolved(options.encoder)
+        self._pickled = CloudpickleWrapper.of(
+            "the networks", contents, remote=is_remote(options.ray_address)
         )
         self._gpus = int(self.placement.device.type == "cuda")
         self._replicas: list[Remote] = []
         self._idle: list[Remote] = []
-        self._restarts, self._meeting = Restarts(), ExitStack()
+        self._restarts, self._rendezvous = Restarts(), ExitStack()
         self._session = Session(options.ray_address)
         try:
             require_room(options.learners, "learners", 1, self._gpus, "Lower learners.")
@@ -46,116 +63,143 @@ class SharedLearner(Learner):
 
     def set_options(self, options: Options) -> None:
         super().set_options(options)
-        self._together(lambda: None, "set_options", options.without_code())
+        self._unsent_options = options.without_code()
+
+    def weights(self) -> Arrays:
+        self._require_sound_state()
+        return super().weights()
+
+    def reset(self) -> None:
+        """Replace a state that may be corrupt by a new one, for `restore` to fill."""
+        outcome = "the run resumes from its last checkpoint"
+        self._restarts.count(str(self._failure), self.options.max_restarts, outcome)
+        del self.algorithms, self.transforms, self.trainables, self.accelerator
+        gc.collect()  # the GPU may have no room for two replay buffers
+        super().__init__(self._spec, self.options)
+
+    def restore(self, weights: Arrays, state: dict[str, Any]) -> None:
+        super().restore(weights, state)
+        self._failure = None
 
     def begin_iteration(self, clock: Clock) -> None:
+        self._require_sound_state()
         while not self._replicas:
             try:
-                self._gather()
-            except Lost as loss:
-                self._lose(str(loss))
-        self._together(lambda: Learner.begin_iteration(self, clock), "begin_iteration", clock)
+                self._form_group()
+            except Lost as loss:  # before any all-reduce
+                self._restarts.count(str(loss), self.options.max_restarts)
+        self._on_all_ranks("begin_iteration", clock)
 
     def update(self, rollout: Rollout, clock: Clock) -> None:
-        self._together(lambda: Learner.update(self, rollout, clock), "update", rollout, clock)
+        self._on_all_ranks("update", rollout, clock)
 
     def end_iteration(self, clock: Clock) -> dict[str, float]:
-        return self._together(lambda: Learner.end_iteration(self, clock), "end_iteration", clock)
+        return self._on_all_ranks("end_iteration", clock)
 
     def close(self) -> None:
-        self._disband()
+        self._leave_group()
         close_all(self._idle)
         self._session.close()
 
-    def _together(self, here: Callable[[], Any], method: str, *arguments: Any) -> Any:
-        """After a loss this learner finishes the iteration alone."""
-        broadcast(self._replicas, "call", method, *arguments)
+    def _on_all_ranks(self, method: str, *arguments: Any) -> Any:
+        """After a loss on the CPU, this rank finishes the iteration alone."""
+        failure = None
         try:
-            result = here()
-            is_broken = self._replicas and not self.peers.is_joined
-            try:
-                for replica in self._replicas:
-                    replica.receive(self.options.worker_timeout)
-            except Lost as loss:
-                self._lose(str(loss))
-            else:
-                if is_broken:
-                    self._lose("the connection between the learners broke")
-        except BaseException:
-            self._disband()  # the others may be waiting in a collective
+            broadcast(self._replicas, "call", self._unsent_options, method, *arguments)
+            self._unsent_options = None
+            result = getattr(super(), method)(*arguments)
+            _check_all_reduces(self)
+            if self._replicas and self.group.size == 1:
+                failure = "an all-reduce between the learners failed"
+            for replica in self._replicas:
+                replica.receive(self.options.worker_timeout)
+        except Lost as loss:
+            failure = str(loss)
+        except BaseException as error:
+            self._failure = f"{type(error).__name__} ended an update" if self._gpus else None
+            self._leave_group()  # the other ranks may be waiting in an all-reduce
             raise
+        if failure:
+            self._failure = failure if self._gpus else None
+            self._leave_group()
+            self._require_sound_state()
+            self._restarts.count(failure, self.options.max_restarts)
         return result
 
-    def _lose(self, loss: str) -> None:
-        self._disband()
-        self._restarts.count(loss, self.options.max_restarts)
+    def _require_sound_state(self) -> None:
+        if self._failure:
+            remedy = "Resume the run" if self.options.out else "Give `out`, for a run to resume"
+            raise LearnerLost(
+                f"{self._failure}, which on CUDA can corrupt the weights of every learner. "
+                f"{remedy} from its last checkpoint."
+            )
 
-    def _disband(self) -> None:
-        self.peers.leave()
+    def _leave_group(self) -> None:
+        self.group.leave()
         close_all(self._replicas)
-        self._meeting.close()
+        self._rendezvous.close()
 
-    def _gather(self) -> None:
-        options, patience = self.options, self.options.worker_timeout
+    def _form_group(self) -> None:
+        options, timeout = self.options, self.options.worker_timeout
         try:
-            self._recruit()
+            self._start_replicas()
             device = "cuda" if self._gpus else "cpu"
             theirs = options.without_code().model_copy(update={"device": device})
-            broadcast(self._replicas, "build", self._parcel, theirs, self.weights(), self.state())
+            broadcast(self._replicas, "build", self._pickled, theirs, self.weights(), self.state())
             for replica in self._replicas:
-                replica.receive(patience)
-            meeting, store = self._open_meeting()
+                replica.receive(timeout)
+            rendezvous, store = self._open_rendezvous()
             for rank, replica in enumerate(self._replicas, 1):
-                replica.send("join", meeting, rank)
-            self.peers.join(meeting.group(store, 0, self.placement.device))
+                replica.send("join", rendezvous, rank)
+            self.group.join(rendezvous.process_group(store, 0, self.placement.device))
             for replica in self._replicas:
-                replica.receive(patience)
+                replica.receive(timeout)
         except BaseException:
-            self._disband()
+            self._leave_group()
             raise
 
-    def _recruit(self) -> None:
-        """Ray does not know which GPU this process uses. An actor that gets it only holds it."""
-        mine = _seat(self.placement.device.index) if self._gpus else None
+    def _start_replicas(self) -> None:
+        """Ray does not know which GPU rank 0 uses, so an actor that is given it stays idle."""
+        mine = _gpu_identity(self.placement.device.index) if self._gpus else None
         while (rank := len(self._replicas) + 1) < self.options.learners:
             require_free(self.options.learners - rank, "further learners", 0, self._gpus)
-            self._replicas.append(Remote(_Replica, f"learner {rank}", 0, self._gpus))
-            if (
-                mine
-                and self._replicas[-1].send("seat").receive(self.options.worker_timeout) == mine
-            ):
+            replica = Remote(_Replica, f"learner {rank}", 0, self._gpus)
+            self._replicas.append(replica)
+            if mine and replica.send("gpu_identity").receive(self.options.worker_timeout) == mine:
                 self._idle.append(self._replicas.pop())
 
-    def _open_meeting(self) -> tuple["_Meeting", Any]:
+    def _open_rendezvous(self) -> tuple["_Rendezvous", Any]:
         size, seconds = self.options.learners, self.options.worker_timeout
         if Session.is_local:  # a TCP store would listen on every interface
             folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-            path = os.path.join(self._meeting.enter_context(folder), "store")
-            meeting = _Meeting(path, None, size, seconds)
-            return meeting, meeting.store()
+            path = os.path.join(self._rendezvous.enter_context(folder), "store")
+            rendezvous = _Rendezvous(path, None, size, seconds)
+            return rendezvous, rendezvous.store()
         host = ray.util.get_node_ip_address()
         store = dist.TCPStore(host, 0, is_master=True, wait_for_workers=False)
-        return _Meeting(host, store.port, size, seconds), store
+        return _Rendezvous(host, store.port, size, seconds), store
 
 
-class _Meeting(NamedTuple):
-    """How the learners find each other. The group is their own, not the process's default one."""
+class _Rendezvous(NamedTuple):
+    """A file or TCP store at which the ranks form a process group, apart from torch's default."""
 
-    place: str
+    address: str
     port: int | None
     size: int
     seconds: float
 
     def store(self) -> Any:
         if self.port is None:
-            return dist.FileStore(self.place, self.size)
-        return dist.TCPStore(self.place, self.port)
+            return dist.FileStore(self.address, self.size)
+        return dist.TCPStore(self.address, self.port)
 
-    def group(self, store: Any, rank: int, device: torch.device) -> Any:
+    def process_group(self, store: Any, rank: int, device: torch.device) -> Any:
         timeout = timedelta(seconds=self.seconds)
         backends: Any = dist
         if device.type == "cuda" and dist.is_nccl_available():
-            return backends.ProcessGroupNCCL(store, rank, self.size, timeout)
+            is_set = any(name in os.environ for name in NCCL_ERROR_HANDLING)
+            with environment({} if is_set else {NCCL_ERROR_HANDLING[0]: "2"}):
+                return backends.ProcessGroupNCCL(store, rank, self.size, timeout)
         gloo = backends.ProcessGroupGloo
         if "GLOO_SOCKET_IFNAME" in os.environ:
             return gloo(store, rank, self.size, timeout)
@@ -165,7 +209,20 @@ class _Meeting(NamedTuple):
         return gloo(store, rank, self.size, settings)
 
 
-def _seat(index: int) -> tuple[str, str]:
+def _check_all_reduces(learner: Learner) -> None:
+    """Leave the group if an all-reduce has failed on the GPU, which the host does not wait for.
+
+    Once all have finished or been aborted, one more raises if the communicator was aborted.
+    """
+    group, device = learner.group, learner.placement.device
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+        group.average([ranks := torch.ones(1, device=device)], weight=group.size)
+        if ranks.item() != group.size:
+            group.leave()
+
+
+def _gpu_identity(index: int) -> tuple[str, str]:
     """The machine, and the GPU as the driver numbers it."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpu = visible.split(",")[index].strip() if visible else str(index)
@@ -173,34 +230,31 @@ def _seat(index: int) -> tuple[str, str]:
 
 
 class _Replica:
-    """The far side: a `Learner`."""
+    """A rank above 0, in its Ray actor."""
 
-    def seat(self) -> tuple[str, str]:
-        return _seat(0)
+    def gpu_identity(self) -> tuple[str, str]:
+        return _gpu_identity(0)
 
-    def build(
-        self,
-        parcel: CloudpickleWrapper[Any],
-        options: Options,
-        weights: Arrays,
-        state: dict[str, Any],
-    ) -> None:
-        blueprint, encoder = parcel.open()
-        self._learner = Learner(blueprint, options.model_copy(update={"encoder": encoder}))
-        self._learner.restore(weights, state)
+    def build(self, pickled: CloudpickleWrapper[Any], options: Options, *saved: Any) -> None:
+        spec, encoder = pickled.open()
+        self._learner = Learner(spec, options.model_copy(update={"encoder": encoder}))
+        self._learner.restore(*saved)
 
-    def join(self, meeting: _Meeting, rank: int) -> None:
-        learner = self._learner
-        learner.peers.join(meeting.group(meeting.store(), rank, learner.placement.device))
+    def join(self, rendezvous: _Rendezvous, rank: int) -> None:
+        device = self._learner.placement.device
+        self._learner.group.join(rendezvous.process_group(rendezvous.store(), rank, device))
 
-    def call(self, method: str, *arguments: Any) -> None:
+    def call(self, options: Options | None, method: str, *arguments: Any) -> None:
         learner, clock = self._learner, arguments[-1]
         try:
-            with learner.working(clock.steps if isinstance(clock, Clock) else 0):
+            if options:
+                learner.set_options(options.model_copy(update={"encoder": learner.options.encoder}))
+            with learner.working(clock.steps):
                 getattr(learner, method)(*arguments)
+                _check_all_reduces(learner)
         except BaseException:
-            learner.peers.leave()  # which ends the others' wait for this one
+            learner.group.leave()  # so that the other ranks stop waiting for this one
             raise
 
     def close(self) -> None:
-        self._learner.peers.leave()
+        self._learner.group.leave()

@@ -1,51 +1,44 @@
-"""Runners: Ray actors that step environments, choose their actions and send NumPy batches."""
+"""Runners: Ray actors that step environments, choose their actions and send rollouts."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from samedevice.accelerate import torch_settings
+from samedevice.collector import Collector
 from samedevice.config import Options, references
 from samedevice.data.rollout import Rollout, Sampling
 from samedevice.distributed.remote import Lost, Remote, broadcast, close_all
-from samedevice.distributed.session import Session, is_abroad, is_free, require_free, require_room
+from samedevice.distributed.session import Session, is_free, is_remote, require_free, require_room
 from samedevice.envs.base import EnvSpec, SubEnv, spans
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.pickling import CloudpickleWrapper
 from samedevice.envs.spaces import Arrays
 from samedevice.envs.workers import open_envs
 from samedevice.errors import EnvError, Restarts
-from samedevice.nn.network import AnyPolicy, build_policy
+from samedevice.nn.policy import AnyPolicy, build_policy
 from samedevice.nn.spec import AnySpec
-from samedevice.placement import (
-    building_on_host,
-    download,
-    is_small,
-    load_weights,
-    move,
-    resolve,
-    threads_for,
-)
-from samedevice.training.collector import LocalCollector
+from samedevice.placement import building_on_host, download, is_small, load_weights, move, resolve
 
 
-class RemoteCollector:
-    """Each order brings its own weights and noise seed, so a runner keeps only its episodes."""
+class RemoteCollector(Collector):
+    """Each request brings its own weights and noise seed, so a runner keeps only its episodes."""
 
     def __init__(
         self,
         factory: EnvFactory,
-        copies: Sequence[SubEnv],
+        sub_envs: Sequence[SubEnv],
         options: Options,
         rng: np.random.Generator,
     ) -> None:
-        name, abroad = f"the environment {factory.name}", is_abroad(options.ray_address)
-        self._factory = CloudpickleWrapper.of(name, factory.portable(abroad=abroad), abroad=abroad)
+        name, remote = f"the environment {factory.name}", is_remote(options.ray_address)
+        self._factory = CloudpickleWrapper.of(name, factory.portable(remote=remote), remote=remote)
         self._encoder = CloudpickleWrapper.of(
-            "the encoder", references.resolved(options.encoder), abroad=abroad
+            "the encoder", references.resolved(options.encoder), remote=remote
         )
-        self._copies, self._options, self._rng = copies, options.without_code(), rng
-        self._spans, self._restarts = spans(len(copies), options.runners), Restarts()
+        self._sub_envs, self._options, self._rng = sub_envs, options.without_code(), rng
+        self._spans, self._restarts = spans(len(sub_envs), options.runners), Restarts()
         self._runners: list[Remote] = []
         on = f"{options.gpus_per_runner:g} of a GPU each" if options.gpus_per_runner else "CPUs"
         self.place = f"{options.runners} runners with {on}"
@@ -64,14 +57,16 @@ class RemoteCollector:
         remedy = "Lower runners, cpus_per_runner or gpus_per_runner."
         require_room(count, "runners", cpus, gpus, remedy)
         if Session.is_local and not is_free(count, cpus, 0):
-            cpus = 0  # this program's other trainers hold them, and take turns with this one
+            cpus = 0  # other trainers in this process have reserved them, and are idle meanwhile
         require_free(count, "runners", cpus, gpus)
         return cpus, gpus
 
-    def _start(self, index: int, cpus: float, gpus: float, life: int = 0) -> Remote:
-        copies = [copy.reborn(life) for copy in self._copies[self._spans[index]]]
+    def _start(self, index: int, cpus: float, gpus: float, restarts: int = 0) -> Remote:
+        sub_envs = [each.after_restarts(restarts) for each in self._sub_envs[self._spans[index]]]
         runner = Remote(_Runner, f"runner {index}", cpus, gpus)
-        return runner.send("open", self._factory, copies, self._options, "cuda" if gpus else "cpu")
+        return runner.send(
+            "open", self._factory, sub_envs, self._options, "cuda" if gpus else "cpu"
+        )
 
     def _started(self, runner: Remote) -> EnvSpec:
         try:
@@ -81,104 +76,110 @@ class RemoteCollector:
                 f"{loss} while it made the environment. Try it with runners=0, which shows why."
             ) from None
 
-    def act_for(self, policy: AnyPolicy, options: Options) -> None:
+    def attach(self, policy: AnyPolicy, options: Options) -> None:
         self._policy, self._options = policy, options.without_code()
-        self._ask_all("act_for", policy.spec, self._encoder, self._options)
+        self._call_all("attach", policy.spec, self._encoder, self._options)
 
-    def catch_up(self) -> None:
+    def begin_iteration(self) -> None:
+        """Nothing to refresh: runners receive only the policy's weights."""
+
+    def prepare(self, sampling: Sampling) -> None:
         self._weights = {k: a.copy() for k, a in download(self._policy.state_dict()).items()}
 
-    def collect(self, order: Sampling) -> Rollout:
+    def collect(self, sampling: Sampling) -> Rollout:
         seed = int(self._rng.integers(2**63))
-        return Rollout.joined(self._ask_all("collect", order, self._weights, seed))
+        return Rollout.joined(self._call_all("collect", sampling, self._weights, seed))
 
     def restart(self) -> None:
-        self._ask_all("restart")
+        self._call_all("restart")
 
     def set_options(self, options: Options) -> None:
         self._options = options.without_code()
-        self._ask_all("set_options", self._options)
+        self._call_all("set_options", self._options)
 
     def state(self) -> dict[str, Any]:
-        copies = [entry for part in self._ask_all("state") for entry in part]
-        return {"rng": self._rng.bit_generator.state, "copies": copies}
+        sub_envs = [entry for part in self._call_all("state") for entry in part]
+        return {"rng": self._rng.bit_generator.state, "copies": sub_envs}
 
     def restore(self, state: dict[str, Any]) -> int:
         self._rng.bit_generator.state = state["rng"]
 
-        def ask(index: int) -> Remote:
+        def send(index: int) -> Remote:
             own = state | {"copies": state["copies"][self._spans[index]]}
             return self._runners[index].send("restore", own)
 
         for index in range(len(self._runners)):
-            ask(index)
-        return sum(self._answers(ask))
+            send(index)
+        return sum(self._results(send))
 
     def close(self) -> None:
         close_all(self._runners)
         self._session.close()
 
-    def _ask_all(self, method: str, *arguments: Any) -> list[Any]:
+    def _call_all(self, method: str, *arguments: Any) -> list[Any]:
         broadcast(self._runners, method, *arguments)
-        return self._answers(lambda index: self._runners[index].send(method, *arguments))
+        return self._results(lambda index: self._runners[index].send(method, *arguments))
 
-    def _answers(self, ask_again: Callable[[int], Remote]) -> list[Any]:
-        def answer(index: int) -> Any:
-            patience, is_new = self._options.worker_timeout, False
+    def _results(self, resend: Callable[[int], Remote]) -> list[Any]:
+        def result(index: int) -> Any:
+            timeout, is_new = self._options.worker_timeout, False
             while True:
                 try:
                     if is_new:
-                        self._runners[index].receive(patience)
+                        self._runners[index].receive(timeout)
                         setup = self._policy.spec, self._encoder, self._options
-                        self._runners[index].send("act_for", *setup).receive(patience)
-                        ask_again(index)
-                    return self._runners[index].receive(patience)
+                        self._runners[index].send("attach", *setup).receive(timeout)
+                        resend(index)
+                    return self._runners[index].receive(timeout)
                 except Lost as loss:
                     self._replace(index, str(loss))
                     is_new = True
 
-        return [*map(answer, range(len(self._runners)))]
+        return [*map(result, range(len(self._runners)))]
 
     def _replace(self, index: int, loss: str) -> None:
-        """It reserves no CPU, and acts on one unless a GPU is free: its machine may be gone."""
+        """The lost runner's machine may be gone, so reserve no CPU, and a GPU only if free."""
         options = self._options
         self._runners[index].kill()
-        life = self._restarts.count(loss, options.max_restarts)
+        restarts = self._restarts.count(loss, options.max_restarts)
         gpus = options.gpus_per_runner * is_free(1, 0, options.gpus_per_runner)
-        self._runners[index] = self._start(index, 0, gpus, life)
+        self._runners[index] = self._start(index, 0, gpus, restarts)
 
 
 class _Runner:
-    """The far side: a `LocalCollector`."""
+    """A `Collector`, in its Ray actor."""
 
     def open(
         self,
         factory: CloudpickleWrapper[EnvFactory],
-        copies: list[SubEnv],
+        sub_envs: list[SubEnv],
         options: Options,
         device: str,
     ) -> EnvSpec:
-        self._number, self._device = copies[0].number, resolve(device)
-        envs = open_envs(factory.open(), copies, options)
-        self._collector = LocalCollector(envs, np.random.default_rng(0))
+        self._number, self._device = sub_envs[0].number, resolve(device)
+        envs = open_envs(factory.open(), sub_envs, options)
+        self._collector = Collector(envs, np.random.default_rng(0))
         return envs.spec
 
-    def act_for(self, spec: AnySpec, encoder: CloudpickleWrapper[Any], options: Options) -> None:
+    def attach(self, spec: AnySpec, encoder: CloudpickleWrapper[Any], options: Options) -> None:
         with building_on_host(seed=0):
             self._policy = move(build_policy(spec, encoder.open()), self._device)
-        here = options.model_copy(update={"threaded": False, "actor_device": None})
-        self._collector.act_for(self._policy, here)
+        self._options = options.model_copy(update={"threaded": False, "actor_device": None})
+        self._collector.attach(self._policy, self._options)
 
-    def collect(self, order: Sampling, weights: Arrays, seed: int) -> Rollout:
+    def collect(self, sampling: Sampling, weights: Arrays, seed: int) -> Rollout:
         load_weights(self._policy, weights, self._device)
         self._collector.rng = np.random.default_rng([seed, self._number])
-        with threads_for(small=is_small(self._policy)):
-            return self._collector.collect(order)
+        deterministic = self._options.deterministic and self._device.type == "cuda"
+        with torch_settings(is_small(self._policy), deterministic=deterministic):
+            self._collector.begin_iteration()
+            return self._collector.collect(sampling)
 
     def restart(self) -> None:
         self._collector.restart()
 
     def set_options(self, options: Options) -> None:
+        self._options = options
         self._collector.set_options(options)
 
     def state(self) -> list[dict[str, Any]]:

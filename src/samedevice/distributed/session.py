@@ -1,4 +1,4 @@
-"""Being connected to Ray: to the user's cluster, or to a local one that is started for the run."""
+"""The connection to Ray: the user's cluster, or a local one that is started for the run."""
 
 import logging
 import math
@@ -32,10 +32,10 @@ QUIET: dict[str, Any] = {"logging_level": logging.ERROR}
 
 
 class Session:
-    """A hold on Ray. What was started for it ends with the last hold; a user's own Ray stays."""
+    """A reference-counted connection. The last to close shuts down Ray, unless it is the user's."""
 
-    _holds: ClassVar[int] = 0
-    _ending: ClassVar[ExitStack] = ExitStack()
+    _references: ClassVar[int] = 0
+    _cleanup: ClassVar[ExitStack] = ExitStack()
     _address: ClassVar[str | None] = None
     is_local: ClassVar[bool] = False
     """Whether this process started Ray, so that every actor shares its files."""
@@ -43,54 +43,55 @@ class Session:
     def __init__(self, address: str | None) -> None:
         if not ray.is_initialized():
             with ExitStack() as undo:
-                with _ending_promptly(undo), warnings.catch_warnings():
+                with _exiting_on_sigterm(undo), warnings.catch_warnings():
                     warnings.simplefilter("ignore", FutureWarning)
                     if address is None:
                         _start(undo)
                     else:
                         _join(address, undo)
-                Session._ending, Session._address = undo.pop_all(), address
+                Session._cleanup, Session._address = undo.pop_all(), address
             Session.is_local = address is None
         elif address not in (None, "auto", Session._address, ray.get_runtime_context().gcs_address):
             raise ClusterError(
                 f"this process is connected to another Ray than {address}. Close the trainers "
                 "that use it, or call ray.shutdown()."
             )
-        Session._holds += 1
+        Session._references += 1
         self._is_open = True
 
     def close(self) -> None:
         if self._is_open:
-            self._is_open, Session._holds = False, Session._holds - 1
-            if not Session._holds:
-                Session._ending.close()
+            self._is_open, Session._references = False, Session._references - 1
+            if not Session._references:
+                Session._cleanup.close()
                 Session.is_local, Session._address = False, None
 
 
-def is_abroad(address: str | None) -> bool:
+def is_remote(address: str | None) -> bool:
     """Whether actors may be on machines that lack this one's files."""
     return address is not None or (ray.is_initialized() and not Session.is_local)
 
 
 def _start(undo: ExitStack) -> None:
-    """Left alone, Ray finds its own address by way of a public DNS server, and asks metadata
-    services which cloud it is on. It skips the first in single-machine mode, and the second when
-    the home folder holds a cluster's configuration. So its services get a home of their own.
+    """Start a local Ray that contacts nothing outside this machine.
+
+    Ray finds its address by way of a public DNS server, except in single-machine mode. It asks
+    metadata services which cloud it is on, unless HOME has a cluster's configuration.
     """
     home = undo.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
     Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     real_homes = {name: os.environ[name] for name in HOMES if name in os.environ}
-    alone = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    alone |= dict.fromkeys(HOMES, home) | {"PYTHONUSERBASE": site.getuserbase()}
+    variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    variables |= dict.fromkeys(HOMES, home) | {"PYTHONUSERBASE": site.getuserbase()}
     # Ray would keep its token in that home, where actors, which get the real one, do not look.
-    alone["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    variables["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     _forget_token()
     undo.callback(_forget_token)
     # Ray read the variable when it was imported, which may have been before now.
     undo.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
     ray_constants.ENABLE_RAY_CLUSTER = False
     undo.callback(ray.shutdown)
-    with environment(alone):
+    with environment(variables):
         ray.init("local", include_dashboard=False, runtime_env={"env_vars": real_homes}, **QUIET)
 
 
@@ -100,7 +101,7 @@ def _forget_token() -> None:
 
 
 @contextmanager
-def _ending_promptly(undo: ExitStack) -> Iterator[None]:
+def _exiting_on_sigterm(undo: ExitStack) -> Iterator[None]:
     """Ray takes over SIGTERM, and would keep its processes for half a minute after one."""
     if threading.current_thread() is not threading.main_thread():
         yield

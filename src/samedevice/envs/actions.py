@@ -21,9 +21,6 @@ CONTROLS = "controls"
 GUMBEL = "gumbel"
 NORMAL = "normal"
 
-# Noise of this size drowns any action value.
-OVERWHELMING = np.float32(1e20)
-
 # Bounds further out than this stand for "no bound", as with float32's largest value.
 WIDEST_BOUND = 1e9
 
@@ -81,7 +78,11 @@ class ActionCodec:
             raise DivergedError("the policy's outputs are not finite")
         if self.is_one_choice:
             return [*actions[CHOICES].flat]
-        columns = {field.path: self._decode(field, actions[field.array]) for field in self.fields}
+        columns = {}
+        for field in self.fields:
+            values = self._decode(field, actions)
+            is_number = isinstance(field.space, spaces.Discrete)  # a Box of shape () is an array
+            columns[field.path] = [*values] if is_number else [*map(np.asarray, values)]
         if () in columns:
             return columns[()]
         rows = zip(*columns.values(), strict=True)
@@ -91,34 +92,18 @@ class ActionCodec:
         """Return the actions as a vector environment takes them: nested, each leaf [N, ...]."""
         if not self.allows(actions, masks):
             raise DivergedError("the policy's outputs are not finite")
-        columns = {}
-        for field in self.fields:
-            at, space, values = field.columns, field.space, actions[field.array]
-            if field.array == CHOICES:
-                values = values[:, at] + self.starts[at]
-            else:
-                values = values[:, at] * self.radius[at] + self.centre[at]
-                values = np.minimum(np.maximum(values, self.low[at]), self.high[at])
-                if np.dtype(space.dtype).kind != "f":
-                    values = values.round()
-            columns[field.path] = values.astype(space.dtype).reshape(
-                len(values), *space.shape or ()
-            )
-        return assemble(self.space, columns)
+        return assemble(self.space, {f.path: self._decode(f, actions) for f in self.fields})
 
-    def _decode(self, field: Field, chosen: np.ndarray) -> list[Any]:
-        at, space = field.columns, field.space
-        if isinstance(space, spaces.Discrete):
-            return list((chosen[:, at.start] + space.start).astype(space.dtype))
+    def _decode(self, field: Field, actions: Arrays) -> np.ndarray:
+        at, space, values = field.columns, field.space, actions[field.array][:, field.columns]
         if field.array == CHOICES:
-            values = chosen[:, at] + self.starts[at]
+            values = values + self.starts[at]
         else:
-            values = chosen[:, at] * self.radius[at] + self.centre[at]
+            values = values * self.radius[at] + self.centre[at]
             values = np.minimum(np.maximum(values, self.low[at]), self.high[at])
             if np.dtype(space.dtype).kind != "f":
                 values = values.round()
-        values = values.astype(space.dtype).reshape(len(chosen), *space.shape)
-        return [values[row, ...] for row in range(len(values))]
+        return values.astype(space.dtype).reshape(len(values), *space.shape or ())
 
     def encode(self, action: Any) -> Arrays:
         """The inverse of `decode`, for an action whose leaves have any number of rows."""
@@ -141,25 +126,6 @@ class ActionCodec:
             if not masks[rows, actions[CHOICES] + self.offsets].all():
                 return False
         return not self.real_width or bool(np.isfinite(actions[CONTROLS]).all())
-
-    def draw_noise(self, rng: np.random.Generator, *shape: int) -> Arrays:
-        """Noise with which a policy samples: Gumbel for scores, and normal for controls."""
-        noise = {}
-        if self.mask_width:
-            # The floor keeps the logarithm finite.
-            waits = rng.standard_exponential((*shape, self.mask_width), np.float32)
-            noise[GUMBEL] = -np.log(np.maximum(waits, np.float32(1e-30)))
-        if self.real_width:
-            noise[NORMAL] = rng.standard_normal((*shape, self.real_width), np.float32)
-        return noise
-
-    def draw_epsilon_noise(self, rng: np.random.Generator, epsilon: float, *shape: int) -> Arrays:
-        """Noise with which a policy takes a uniformly random legal action in `epsilon` of rows."""
-        noise = np.zeros((*shape, self.mask_width), np.float32)
-        explores = rng.random(shape) < epsilon
-        if count := np.count_nonzero(explores):
-            noise[explores] = rng.random((count, self.mask_width), np.float32) * OVERWHELMING
-        return {GUMBEL: noise}
 
     def sample(self, rows: int, mask: np.ndarray | None, rng: np.random.Generator) -> Arrays:
         """Draw legal actions uniformly."""

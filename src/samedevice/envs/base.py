@@ -1,17 +1,49 @@
-"""What a collector sees of its environments, however and wherever they are stepped."""
+"""What a collector sees of its environments and their episodes, wherever they are stepped."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import fmean
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from gymnasium import spaces
 
 from samedevice.config import Options
-from samedevice.envs.episodes import Episode
 from samedevice.envs.spaces import Arrays
 from samedevice.errors import EnvError
+
+LARGEST_INFO = 1e300  # so that a sum over an episode stays finite
+
+
+@dataclass(frozen=True)
+class Episode:
+    """A finished episode. The return is in the environment's own units."""
+
+    total_reward: float
+    length: int
+    info: dict[str, float]
+    """The last value of each number in `info`. Nested keys are joined by "/"."""
+    info_mean: dict[str, float]
+    """The mean of each number in `info` over the steps that had it."""
+
+
+def mean_info(infos: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Average each name over the episodes that have it."""
+    names = dict.fromkeys(name for info in infos for name in info)
+    return {name: fmean(info[name] for info in infos if name in info) for name in names}
+
+
+def info_numbers(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    """Yield the name and value of each finite number in `info`, at any depth."""
+    for key, value in info.items():
+        if getattr(value, "shape", None) in ((), (1,)):  # NumPy's and torch's scalars
+            value = value.item()
+        if isinstance(value, int | float):
+            if abs(value) < LARGEST_INFO:
+                yield f"{prefix}{key}", float(value)
+        elif isinstance(value, dict):
+            yield from info_numbers(value, f"{prefix}{key}/")
 
 
 class ContractError(EnvError):
@@ -70,7 +102,7 @@ class SubEnv(NamedTuple):
     def seed(self, episode: int) -> int:
         return _mixed(self.first_seed, episode) if episode else self.first_seed
 
-    def reborn(self, life: int) -> "SubEnv":
+    def after_restarts(self, life: int) -> "SubEnv":
         """Reseed, so that a restarted worker does not repeat the episodes of the dead one."""
         return self._replace(first_seed=_mixed(self.first_seed, 0, life)) if life else self
 

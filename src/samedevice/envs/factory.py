@@ -76,8 +76,8 @@ class EnvFactory:
         for spec in self.registered:
             gym.registry.setdefault(spec.id, spec)
 
-    def portable(self, *, abroad: bool = False) -> "EnvFactory":
-        """The factory for another process; `abroad` if that is on a machine without our files."""
+    def portable(self, *, remote: bool = False) -> "EnvFactory":
+        """The factory for another process; `remote` if that is on a machine without our files."""
         if self.is_instance:
             raise EnvError(
                 f"an instance of {self.name} lives in this process alone. For workers, runners or "
@@ -85,12 +85,12 @@ class EnvFactory:
             )
         source = self.source
         if isinstance(source, str) and _names_code(source):
-            source = references.load(source) if abroad else source
+            source = references.load(source) if remote else source
         elif isinstance(source, str):
             if module := source.rpartition(":")[0]:
                 references.import_source(module)
             source = _Registered(self.name) if self.name in gym.registry else source
-        wrappers = [*map(_resolve_wrapper, self.wrappers)] if abroad else self.wrappers
+        wrappers = [*map(_resolve_wrapper, self.wrappers)] if remote else self.wrappers
         return EnvFactory(source, self.kwargs, wrappers, _added_to_the_registry())
 
     def close(self, env: Any) -> None:

@@ -31,12 +31,12 @@ class CloudpickleWrapper(Generic[Content]):
     directory: str
 
     @classmethod
-    def of(cls, what: str, content: Content, *, abroad: bool = False) -> Self:
-        """If `abroad` (for another machine), the user's own modules are pickled by value."""
+    def of(cls, what: str, content: Content, *, remote: bool = False) -> Self:
+        """If `remote` (for another machine), the user's own modules are pickled by value."""
         registered = cloudpickle.list_registry_pickle_by_value()
         try:
             with ExitStack() as undo:
-                for name, module in list(sys.modules.items()) if abroad else ():
+                for name, module in list(sys.modules.items()) if remote else ():
                     if name not in registered and is_users_module(name, module):
                         cloudpickle.register_pickle_by_value(module)
                         undo.callback(cloudpickle.unregister_pickle_by_value, module)

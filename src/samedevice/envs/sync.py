@@ -16,8 +16,16 @@ import numpy as np
 from samedevice.config import Options
 from samedevice.envs import masks
 from samedevice.envs.actions import CHOICES, ActionCodec
-from samedevice.envs.base import ContractError, EnvSpec, EpisodeEnd, PolicyGroup, SubEnv, View
-from samedevice.envs.episodes import Episode, info_numbers
+from samedevice.envs.base import (
+    ContractError,
+    EnvSpec,
+    Episode,
+    EpisodeEnd,
+    PolicyGroup,
+    SubEnv,
+    View,
+    info_numbers,
+)
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.observations import LARGEST, ObservationBuffer, not_finite
 from samedevice.envs.spaces import Arrays

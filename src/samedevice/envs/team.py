@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samedevice.envs.actions import ActionCodec
-from samedevice.envs.base import EnvSpec, EpisodeEnd, PolicyGroup
-from samedevice.envs.episodes import info_numbers, mean_info
+from samedevice.envs.base import EnvSpec, EpisodeEnd, PolicyGroup, info_numbers, mean_info
 from samedevice.envs.masks import declares_mask
 from samedevice.envs.observations import ObservationBuffer
 from samedevice.envs.spaces import Arrays

@@ -14,8 +14,16 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from samedevice.config import Options
 from samedevice.envs.actions import ActionCodec
-from samedevice.envs.base import ContractError, EnvSpec, EpisodeEnd, PolicyGroup, SubEnv
-from samedevice.envs.episodes import LARGEST_INFO, Episode, info_numbers
+from samedevice.envs.base import (
+    LARGEST_INFO,
+    ContractError,
+    EnvSpec,
+    Episode,
+    EpisodeEnd,
+    PolicyGroup,
+    SubEnv,
+    info_numbers,
+)
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.masks import MASK, MASK_KEYS, find_masks, flatten_mask
 from samedevice.envs.observations import LARGEST, ObservationBuffer

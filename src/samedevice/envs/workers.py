@@ -95,7 +95,7 @@ class AsyncVectorEnv:
         self._rows = [[slice(s.start * n, s.stop * n) for n in slots] for s in self._spans]
 
     def _start(self, span: slice, restarts: int) -> "_Worker":
-        sub_envs = [sub_env.reborn(restarts) for sub_env in self._sub_envs[span]]
+        sub_envs = [sub_env.after_restarts(restarts) for sub_env in self._sub_envs[span]]
         return _Worker(self._factory, sub_envs, self._options)
 
     def step(self, actions: Sequence[Arrays], rewards: Sequence[np.ndarray]) -> list[EpisodeEnd]:
@@ -277,7 +277,7 @@ def _without_main_script() -> Iterator[None]:
 
 def _serve(pipe: Any, name: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the trainer decides what Ctrl-C means
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=end_with_parent, daemon=True).start()
     envs: Any = None
 
     def answer(method: str, argument: Any) -> tuple[Any, list[tuple[Any, ...]]]:
@@ -304,7 +304,7 @@ def _serve(pipe: Any, name: str) -> None:
         envs.close()
 
 
-def _end_with_parent() -> None:
+def end_with_parent() -> None:
     """Even from inside a step that never returns."""
     parent = multiprocessing.parent_process()
     assert parent is not None

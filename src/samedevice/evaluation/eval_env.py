@@ -7,13 +7,13 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from samedevice.envs.episodes import Episode
+from samedevice.envs.base import Episode
 from samedevice.envs.factory import EnvFactory, is_team
 from samedevice.envs.sync import AgentSlot, CheckedEnv
 from samedevice.envs.team import CheckedTeam
 from samedevice.errors import EnvError
 from samedevice.nn.agent import Agent, TeamAgent
-from samedevice.nn.network import AnyPolicy, Policy, TeamPolicy
+from samedevice.nn.policy import AnyPolicy, Policy, TeamPolicy
 from samedevice.runs.demonstrations import Demonstration
 
 Choose = Callable[[Any, AgentSlot], Any]

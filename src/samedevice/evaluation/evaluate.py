@@ -1,22 +1,27 @@
-"""Measuring an agent on whole episodes."""
+"""Playing whole episodes: to measure an agent, or to record them as a Minari dataset."""
 
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
+import numpy as np
+
+from samedevice.accelerate import ActorAccelerator, torch_settings
 from samedevice.config import Options
-from samedevice.envs.episodes import Episode, mean_info
-from samedevice.envs.factory import EnvFactory
-from samedevice.errors import OptionError, warn
-from samedevice.evaluation.eval_env import EvalEnv, choosing_with
+from samedevice.envs.base import Episode, mean_info
+from samedevice.envs.factory import EnvFactory, is_team
+from samedevice.envs.spaces import Arrays
+from samedevice.errors import EnvError, OptionError, warn
+from samedevice.evaluation.eval_env import Choose, EvalEnv, choosing_at_random, choosing_with
 from samedevice.evaluation.video import Video, rendering
 from samedevice.nn.agent import Agent, TeamAgent, agent_for
-from samedevice.placement import is_small, threads_for
+from samedevice.placement import is_small
+from samedevice.runs.demonstrations import Demonstration, write_demonstrations
 
 EVALUATIONS_IN_A_RUN = 10
 LEAST_DEFAULT_INTERVAL = 5_000
@@ -88,7 +93,7 @@ def evaluate(
         closer.callback(stage.close)
         choose = choosing_with(_twin(agent, seed), deterministic=deterministic)
         watch = partial(camera.film, stage.env, stage.name) if camera else None
-        with threads_for(small=is_small(agent.policy)):
+        with torch_settings(small=is_small(agent.policy)):
             seeds = range(seed, seed + episodes)
             result = Evaluation([stage.play(choose, each, max_steps, watch) for each in seeds])
     if cut := sum(episode.length == max_steps for episode in result.episodes):
@@ -106,9 +111,26 @@ def check_episodes(episodes: int, seed: int, max_steps: int) -> None:
             raise OptionError(f"{name} cannot be {value!r}: expected a whole number from {least}.")
 
 
-def _twin(agent: Agent | TeamAgent, seed: int) -> Agent | TeamAgent:
-    """A second agent on the same policy, so that the caller's keeps its memory."""
-    return agent_for(agent.policy, agent.env_factory, seed)
+def _twin(agent: Agent | TeamAgent, seed: int, options: Options | None = None) -> Agent | TeamAgent:
+    """A second agent on the same policy, so that the caller's keeps its memory.
+
+    It uses kernels only with the `options` of a trainer, which has paid for loading them.
+    """
+    twin = agent_for(agent.policy, agent.env_factory, seed)
+    if isinstance(twin, Agent) and twin.device.type == "cpu":
+        accelerator = ActorAccelerator(twin.policy)
+        accelerator.refresh(options or Options(fused=False))
+        noise = twin.policy.head.draw_noise(np.random.default_rng(0), 1)
+        greedy = {name: np.zeros_like(array) for name, array in noise.items()}
+
+        def choose(arrays: Arrays) -> Arrays:
+            actor = accelerator.actor({name: a.copy() for name, a in (greedy | arrays).items()})
+            for name, array in arrays.items():
+                actor.inputs[name][...] = array
+            return actor.run()
+
+        twin._choose = choose
+    return twin
 
 
 class PeriodicEvaluation:
@@ -126,28 +148,73 @@ class PeriodicEvaluation:
                 "eval_every needs a further copy of the environment, which an instance or a vector "
                 "environment cannot give. Pass its class, or call sd.evaluate from a callback."
             )
-        self._options = options
-
-    def is_due(self, before: int, steps: int) -> bool:
-        every, total = self._options.eval_every, self._options.steps or 0
-        if every is None and self._options.out and self._is_possible:
-            every = max(total // EVALUATIONS_IN_A_RUN, LEAST_DEFAULT_INTERVAL)
-        if not every:
-            return False
-        return steps // every > before // every or before < total <= steps
+        self._options, self.interval = options, options.eval_every
+        """Steps between evaluations, if there are any."""
+        if self.interval is None and options.out and self._is_possible:
+            total = options.steps or 0
+            self.interval = max(total // EVALUATIONS_IN_A_RUN, LEAST_DEFAULT_INTERVAL)
 
     def run(self, agent: Agent | TeamAgent) -> Evaluation:
         if self._stage is None:
             self._stage = EvalEnv.for_policy(agent.policy, self._factory, "evaluation")
         first = self._options.seed or 0
         seeds = range(first, first + self._options.eval_episodes)
-        twin = _twin(agent, first)
-        if self._options.fused and isinstance(twin, Agent):
-            twin._use_kernels()
-        choose = choosing_with(twin, deterministic=True)
-        with threads_for(small=is_small(agent.policy)):
+        choose = choosing_with(_twin(agent, first, self._options), deterministic=True)
+        with torch_settings(small=is_small(agent.policy)):
             return Evaluation([self._stage.play(choose, s, PERIODIC_MAX_STEPS) for s in seeds])
 
     def close(self) -> None:
         if self._stage is not None:
             self._stage.close()
+
+
+def record(
+    player: Any,
+    out: str | os.PathLike[str],
+    env: Any = None,
+    episodes: int = 20,
+    seed: int = 0,
+    *,
+    deterministic: bool = True,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] | None = None,
+    max_steps: int = 100_000,
+) -> Evaluation:
+    """Play episodes as `evaluate` does, and write them, masks included, in the folder `out`.
+
+    `player` is an agent, a function of (observation, info) that returns an action, or "random"
+    for uniformly random legal actions.
+    """
+    check_episodes(episodes, seed, max_steps)
+    choose: Choose
+    if isinstance(player, Agent | TeamAgent):
+        factory = player.env_factory(env, env_kwargs, wrappers)
+        eval_env = EvalEnv.for_policy(player.policy, factory, "recording")
+        choose = choosing_with(_twin(player, seed), deterministic=deterministic)
+    elif env is not None and (callable(player) or player == "random"):
+        factory = EnvFactory(env, env_kwargs or {}, wrappers or ())
+        eval_env = EvalEnv(factory, "recording", use_masking=True)
+        choose = _choosing_by_calling(player) if callable(player) else choosing_at_random(seed)
+    else:
+        raise OptionError(
+            "record takes an agent; or an env, with 'random' or a function of (observation, info)."
+        )
+    played: list[Episode] = []
+
+    def demonstrations() -> Iterator[Demonstration]:
+        for each in range(seed, seed + episodes):
+            yield eval_env.demonstrate(choose, each, max_steps)
+            played.append(eval_env.checked.stats.episode())
+
+    with closing(eval_env):
+        if is_team(eval_env.env):
+            raise EnvError(
+                f"a Minari dataset holds one agent's steps, and {eval_env.name} has a team."
+            )
+        spaces = eval_env.env.observation_space, eval_env.env.action_space
+        write_demonstrations(Path(out).expanduser(), demonstrations(), *spaces)
+    return Evaluation(played)
+
+
+def _choosing_by_calling(function: Any) -> Choose:
+    return lambda name, slot: function(slot.observation, slot.info)

@@ -1,1 +1,1 @@
-"""The network that every algorithm trains, and the agent that acts with it."""
+"""The policy, its encoders, memory and action distributions, the agent, and export."""

@@ -1,6 +1,7 @@
 """A trained policy, ready to play one episode at a time."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,18 @@ from torch import Tensor
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.frames import FrameStack
 from samedevice.envs.masks import MASK, check_open, combine_masks, find_masks
+from samedevice.envs.spaces import Arrays
 from samedevice.errors import EnvError
 from samedevice.nn.memory import STATE
-from samedevice.nn.network import AnyPolicy, Policy, TeamPolicy
-from samedevice.nn.plain import PlainActor, plain_view
+from samedevice.nn.policy import AnyPolicy, Policy, TeamPolicy
 from samedevice.placement import download, upload
+
+
+def act(policy: Policy, inputs: Arrays, estimates: bool = False) -> Arrays:
+    """Call the policy eagerly, with one upload and one download."""
+    # Not inference mode: a tensor that a user's encoder keeps could then never train.
+    with torch.no_grad():
+        return download(policy(upload(inputs, policy.device), estimates))
 
 
 class Agent:
@@ -25,14 +33,13 @@ class Agent:
     episode.
     """
 
-    _kernel: PlainActor | None = None
-
     def __init__(
         self, policy: Policy, env_factory: Callable[..., EnvFactory], seed: int | None = None
     ) -> None:
         self.policy = policy
         # Takes an environment, its arguments and its wrappers; for None, those of the training.
         self.env_factory = env_factory
+        self._choose: Callable[[Arrays], Arrays] = partial(act, policy)
         self._rng = np.random.default_rng(seed)
         self._latest = policy.spec.observations.allocate(1)
         self._frames = FrameStack(self._latest, policy.spec.frame_stack)
@@ -53,7 +60,7 @@ class Agent:
     def reset(self) -> None:
         """Forget the episode so far."""
         shape = self.policy.trunk.state_shape
-        self._state = self.policy.normaliser.scale.new_zeros((1, *shape)) if shape else None
+        self._memory = {STATE: np.zeros((1, *shape), np.float32)} if shape else {}
         self._is_first = True
 
     def act(
@@ -70,26 +77,12 @@ class Agent:
             codec.check(self._latest, 0)
         self._frames.push(0, first=self._is_first)
         self._is_first = False
-        arrays |= self._frames.arrays
-        if deterministic and self._kernel:
-            best = self._kernel.greedy(arrays, policy.spec.actions)
-            return policy.spec.actions.decode(best, arrays.get(MASK))[0]
-        if not deterministic and policy.head.kind != "values":
-            arrays |= policy.spec.actions.draw_noise(self._rng, 1)
-
-        with torch.no_grad():
-            inputs = upload(arrays, self.device)
-            if self._state is not None:
-                inputs[STATE] = self._state
-            features = policy.features(inputs)
-            self._state = features.state
-            actions = policy.head.choose(policy.actor(features.policy), inputs.get(MASK), inputs)
-        return policy.spec.actions.decode(download(actions), arrays.get(MASK))[0]
-
-    def _use_kernels(self) -> None:
-        """For a trainer, which has paid for loading them already."""
-        model = plain_view(self.policy)
-        self._kernel = model and PlainActor(model, 1)
+        arrays |= self._frames.arrays | self._memory
+        if not deterministic:
+            arrays |= policy.head.draw_noise(self._rng, 1)
+        results = self._choose(arrays)
+        self._memory = {name: results[name] for name in self._memory}
+        return policy.spec.actions.decode(results, arrays.get(MASK))[0]
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return a copy of the weights and the normaliser's statistics, on the agent's device."""
@@ -162,7 +155,7 @@ class TeamAgent:
         }
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Return a copy of every kind's weights and statistics, on the team's device."""
+        """Return a copy of every policy's weights and statistics, on the team's device."""
         return {name: tensor.clone() for name, tensor in self.policy.state_dict().items()}
 
 

@@ -14,9 +14,9 @@ from torch.nn.modules.batchnorm import _NormBase
 from samedevice.envs.observations import DISCRETE, REAL, Field
 from samedevice.envs.spaces import Path, assemble, choices, replace_leaves
 from samedevice.errors import warn
-from samedevice.nn.normaliser import VECTOR, Normaliser, Tensors, image_shape
+from samedevice.nn.distributions import Tensors
 from samedevice.nn.preflight import try_encoder
-from samedevice.nn.spec import PolicySpec
+from samedevice.nn.spec import VECTOR, PolicySpec, image_shape
 from samedevice.placement import HOST, upload
 
 PREFLIGHT_ROWS = 3
@@ -30,7 +30,7 @@ class CustomEncoder(nn.Module):
     """
 
     def __init__(
-        self, factory: Callable[..., nn.Module], spec: PolicySpec, normaliser: Normaliser
+        self, factory: Callable[..., nn.Module], spec: PolicySpec, normaliser: nn.Module
     ) -> None:
         super().__init__()
         codec, self.frame_stack = spec.observations, spec.frame_stack
@@ -47,7 +47,7 @@ class CustomEncoder(nn.Module):
         seen = {field.path: self._space_as_seen(field) for field in codec.fields}
         self._source_space = codec.space
 
-        sample = self._nest(normaliser(upload(self._sample(spec), HOST)))
+        sample = self._nest(normaliser(upload(random_observations(spec), HOST)))
         self.module, self.widths = try_encoder(
             factory, replace_leaves(codec.space, seen.get), sample
         )
@@ -77,21 +77,24 @@ class CustomEncoder(nn.Module):
         space = field.space
         if field.path in self.images:
             assert isinstance(space, spaces.Box)
-            shape = image_shape(field, self.frame_stack)
+            shape = image_shape(space, self.frame_stack)
             return spaces.Box(space.low.min(), space.high.max(), shape, space.low.dtype.type)
         if self.frame_stack == 1:
             return space
         return spaces.Box(-math.inf, math.inf, (self.frame_stack, *self.columns[field.path][1]))
 
-    def _sample(self, spec: PolicySpec) -> dict[str, np.ndarray]:
-        rng = np.random.default_rng(0)
-        arrays = spec.observations.allocate(PREFLIGHT_ROWS)
-        for name, array in arrays.items():
-            if name != DISCRETE:
-                array[...] = rng.random(array.shape) * (255 if array.dtype == np.uint8 else 1)
-            if self.frame_stack > 1:
-                arrays[name] = np.repeat(array[:, None], self.frame_stack, axis=1)
-        return arrays
+
+def random_observations(spec: PolicySpec, seed: int = 0) -> dict[str, np.ndarray]:
+    """A few rows on which to try an encoder."""
+    rng, arrays = np.random.default_rng(seed), spec.observations.allocate(PREFLIGHT_ROWS)
+    for name, array in arrays.items():
+        if name == DISCRETE:
+            array[...] = rng.integers(spec.observations.category_counts, size=array.shape)
+        else:
+            array[...] = rng.random(array.shape) * (255 if array.dtype == np.uint8 else 1)
+        if spec.frame_stack > 1:
+            arrays[name] = np.repeat(array[:, None], spec.frame_stack, axis=1)
+    return arrays
 
 
 @contextmanager

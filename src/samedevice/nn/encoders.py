@@ -1,9 +1,7 @@
-"""The default encoder: a convolutional network for each image, beside the other inputs."""
+"""The convolutional network that the default encoder gives each image."""
 
 import torch
 from torch import Tensor, nn
-
-from samedevice.nn.normaliser import VECTOR, Normaliser, Tensors
 
 # (channels, kernel, stride) of the network of Mnih et al. (2015), and the least side it can take.
 NATURE_LAYERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
@@ -44,22 +42,3 @@ class ImageEncoder(nn.Module):
         # Flattened in the order in which it lies in memory, which needs no copy.
         maps = self.convolutions(image).permute(0, 2, 3, 1).flatten(1)
         return self.linear(maps).relu_()
-
-
-class DefaultEncoder(nn.Module):
-    def __init__(self, normaliser: Normaliser, frame_stack: int, image_features: int) -> None:
-        super().__init__()
-        images = {
-            name: ImageEncoder(shape, image_features)
-            for name, (_, shape) in normaliser.images.items()
-        }
-        self.images = nn.ModuleDict(images)
-        self.widths = [normaliser.width * frame_stack + len(images) * image_features]
-        self._encoders = list(images.items())
-
-    def forward(self, inputs: Tensors) -> list[Tensor]:
-        """Return one stream of features, which the policy and the value share."""
-        parts = [encoder(inputs[name]) for name, encoder in self._encoders]
-        if (vector := inputs.get(VECTOR)) is not None:
-            parts.append(vector if vector.dim() == 2 else vector.flatten(1))
-        return parts if len(parts) == 1 else [torch.cat(parts, 1)]

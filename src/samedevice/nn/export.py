@@ -20,7 +20,7 @@ from samedevice.envs.observations import DISCRETE, MASK_KEYS, REAL, Field
 from samedevice.envs.spaces import choices, leaves
 from samedevice.errors import NetworkError, RunError, require_extra
 from samedevice.nn.memory import STATE
-from samedevice.nn.network import Policy
+from samedevice.nn.policy import Policy
 from samedevice.placement import HOST, upload
 
 # With a batch of one, the exporter would take the size for fixed.
@@ -72,10 +72,9 @@ class GreedyAgent(nn.Module):
         if policy.spec.masked:
             inputs[MASK] = rest.pop().bool()
 
-        features = policy.features(inputs)
-        chosen = policy.head.choose(policy.actor(features.policy), inputs.get(MASK), {})
+        chosen = policy(inputs)
         actions = [self._unpack(field, chosen[field.array]) for field in self.codec.fields]
-        return (*actions, features.state) if features.state is not None else tuple(actions)
+        return (*actions, chosen[STATE]) if STATE in chosen else tuple(actions)
 
     def _pack(self, field: Field, value: Tensor) -> Tensor:
         if field.array not in (REAL, DISCRETE):

@@ -7,27 +7,34 @@ import torch
 from torch import Tensor, nn
 
 from samedevice.envs.spaces import Arrays
-from samedevice.nn.normaliser import Tensors
+from samedevice.nn.distributions import Tensors
 
-# Entries that travel with a batch's observations.
+# Entries that travel with a minibatch's observations.
 STATE = "memory"
 PADDED_ROWS = "padded_rows"
 WANTED_CELLS = "wanted_cells"
 
 
-def plan_sequences(starts: np.ndarray, wanted: np.ndarray | slice = slice(None)) -> Arrays:
+def plan_sequences(
+    starts: np.ndarray, wanted: np.ndarray | slice = slice(None), *, bucketed: bool = False
+) -> tuple[np.ndarray, Arrays]:
     """Lay out rows as sequences side by side, so that one call runs them all.
 
-    The rows are sequences end to end, and `starts` is true at the first row of each. The plan
-    gives the row for each cell of a [longest, sequences] grid, and the cell of each wanted row.
-    A short sequence is padded with its last row, and no padded cell is ever read back.
+    The rows are sequences end to end, and `starts` is true at the first row of each. Return those
+    first rows, and a plan: the row for each cell of a [longest, sequences] grid, and the cell of
+    each wanted row. Padding repeats the last row or sequence, and is never read back. `bucketed`
+    pads both sides to powers of two, so that a few CUDA graphs serve all minibatches.
     """
     firsts = np.flatnonzero(starts)
     lengths = np.diff(firsts, append=len(starts))
+    longest, count = int(lengths.max()), len(firsts)
+    if bucketed:
+        longest, count = (1 << (side - 1).bit_length() for side in (longest, count))
+        firsts, lengths = (each.take(np.arange(count), mode="clip") for each in (firsts, lengths))
     sequence = np.cumsum(starts) - 1
-    cells = (np.arange(len(starts)) - firsts[sequence]) * len(firsts) + sequence
-    rows = firsts + np.minimum(np.arange(lengths.max())[:, None], lengths - 1)
-    return {PADDED_ROWS: rows, WANTED_CELLS: cells[wanted]}
+    cells = (np.arange(len(starts)) - firsts[sequence]) * count + sequence
+    rows = firsts + np.minimum(np.arange(longest)[:, None], lengths - 1)
+    return firsts, {PADDED_ROWS: rows, WANTED_CELLS: cells[wanted]}
 
 
 class Memory(nn.Module):
@@ -37,25 +44,25 @@ class Memory(nn.Module):
         super().__init__()
         self.parts = 2 if kind == "lstm" else 1
         self.rnn = (nn.LSTM if kind == "lstm" else nn.GRU)(inputs, size)
-        self._weights = list(self.rnn.parameters())
 
     def train(self, mode: bool = True) -> Self:
         """Stay in training mode, the only one in which cuDNN can take the gradient."""
         return super().train(True)
 
-    def step(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """Advance each row by one step. A cell costs a fraction of a call to the whole layer."""
-        weights = self._weights
+    def forward(
+        self, features: Tensor, state: Tensor, plan: Tensors
+    ) -> tuple[Tensor, Tensor | None]:
+        """Unroll the planned sequences, or else advance each row a step and return its state."""
+        if PADDED_ROWS in plan:
+            rows = plan[PADDED_ROWS]
+            padded = features.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+            first = [part[None].contiguous() for part in state.unbind(1)]
+            outputs, _ = self.rnn(padded, tuple(first) if self.parts == 2 else first[0])
+            return outputs.flatten(0, 1).index_select(0, plan[WANTED_CELLS]), None
+        # A cell costs a fraction of a call to the whole layer.
+        (weights,) = self.rnn.all_weights
         if self.parts == 1:
             hidden = torch.gru_cell(features, state[:, 0], *weights)
             return hidden, hidden[:, None]
         hidden, cell = torch.lstm_cell(features, state.unbind(1), *weights)
         return hidden, torch.stack((hidden, cell), 1)
-
-    def unroll(self, features: Tensor, state: Tensor, plan: Tensors) -> Tensor:
-        """Run whole sequences from their first states, and return the wanted rows' outputs."""
-        rows = plan[PADDED_ROWS]
-        padded = features.index_select(0, rows.flatten()).unflatten(0, rows.shape)
-        first = [part[None].contiguous() for part in state.unbind(1)]
-        outputs, _ = self.rnn(padded, tuple(first) if self.parts == 2 else first[0])
-        return outputs.flatten(0, 1).index_select(0, plan[WANTED_CELLS])

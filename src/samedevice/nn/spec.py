@@ -9,13 +9,21 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 
 from samedevice.config.common import Activation
 from samedevice.envs.actions import ActionCodec
-from samedevice.envs.observations import REAL, ObservationCodec
-from samedevice.envs.spaces import describe, rebuild
+from samedevice.envs.observations import REAL, ObservationCodec, image_layout
+from samedevice.envs.spaces import Leaf, describe, rebuild
 from samedevice.errors import EnvError
 
 HeadKind = Literal["gaussian", "squashed", "values"]
 
+VECTOR = "vector"
+"""The normalised observation's entry for all that is no image."""
 SAME_AS_TRAINING = "Use the same arguments and wrappers."
+
+
+def image_shape(image: Leaf, frame_stack: int) -> tuple[int, int, int]:
+    """Return the channels, height and width in which an encoder sees this image."""
+    sizes = dict(zip(image_layout(image) or "", image.shape or (), strict=True))
+    return frame_stack * sizes.get("F", 1) * sizes.get("C", 1), sizes["H"], sizes["W"]
 
 
 class PolicySpec(BaseModel):
@@ -89,7 +97,7 @@ class TeamSpec(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     members: list[PolicySpec] = Field(min_length=1)
-    """A policy for each kind of agent."""
+    """A policy for each group of agents."""
     agents: dict[str, NonNegativeInt]
     """The member that plays each agent."""
 
@@ -104,7 +112,7 @@ class TeamSpec(BaseModel):
         return self.members[0].custom_encoder
 
     def member_for(self, agent: Any) -> int:
-        """A name that training never saw is played by the only kind, if there is only one."""
+        """A name that training never saw is played by the only policy, if there is only one."""
         if str(agent) not in self.agents and len(self.members) > 1:
             raise EnvError(
                 f"the agent {agent!r} is unknown. Training had {', '.join(self.agents)}."

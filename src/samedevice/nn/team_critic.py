@@ -6,26 +6,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from samedevice.nn.encoders import DefaultEncoder
-from samedevice.nn.layers import MLP
+from samedevice.nn.distributions import Tensors
 from samedevice.nn.memory import STATE
-from samedevice.nn.network import Policy
-from samedevice.nn.normaliser import Tensors
+from samedevice.nn.policy import DefaultEncoder, Policy, mlp
 
 PRESENT = "present"
 HEADS = 4
 
 
 class Embedding(nn.Module):
-    """g(o) and f(o, a) for one kind of agent. Its actor's memory stands for what it saw before."""
+    """g(o) and f(o, a) for one policy group. The actor's memory stands for earlier observations."""
 
     def __init__(self, policy: Policy, size: int) -> None:
         super().__init__()
         spec, memory = policy.spec, policy.trunk.state_shape
         self.encoder = DefaultEncoder(policy.normaliser, spec.frame_stack, spec.features_dim)
         width = self.encoder.widths[0] + (memory[0] * memory[2] if memory else 0)
-        self.seen = MLP([width, size, size], "silu")
-        self.acted = MLP([width + policy.head.action_width, size, size], "silu")
+        self.seen = mlp([width, size, size], "silu")
+        self.acted = mlp([width + policy.head.action_width, size, size], "silu")
 
     def forward(self, policy: Policy, team: Tensors) -> tuple[Tensor, Tensor]:
         rows = {name: tensor.flatten(0, 1) for name, tensor in team.items()}
@@ -52,12 +50,12 @@ class TeamCritic(nn.Module):
         self.embeddings = nn.ModuleList(Embedding(policy, size) for policy in policies)
         self.project = nn.Linear(size, 3 * size)
         self.mix = nn.Linear(size, size)
-        self.head = MLP([size + 1, *hidden, 1], "silu")
+        self.head = mlp([size + 1, *hidden, 1], "silu")
 
     def forward(
         self, policies: Sequence[Policy], groups: Sequence[Tensors]
     ) -> tuple[Tensor, Tensor]:
-        """Take each kind's tensors as [B, seats, ...].
+        """Take each policy group's tensors as [B, slots, ...].
 
         Return [B, agents + 1], which is each agent's Q and then V, and the agents' weights [B,
         agents] in a mean over those present.

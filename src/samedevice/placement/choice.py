@@ -1,17 +1,24 @@
-"""From what the user asked for to a device that exists."""
+"""From what the user asked for to a device that exists, and has room."""
 
 import re
+import shutil
+import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 
+import psutil
 import torch
 from torch import nn
 
-from samedevice.errors import DeviceError
+from samedevice.errors import DeviceError, OptionError, warn
 
 HOST = torch.device("cpu")
 
-# Below this size a step is mostly call overhead, which a GPU adds to.
+# With fewer parameters, a call costs more than its arithmetic, and a GPU or threads add to that.
 LARGE_NETWORK = 250_000
+# Against CUDA graphs on an H200, one core is level at 9,000 trained parameters and 12 times slower
+# at 200,000. This lies between the two.
+LARGE_TO_TRAIN = 50_000
 
 
 @dataclass(frozen=True)
@@ -37,9 +44,10 @@ def resolve(name: str | torch.device) -> torch.device:
         return torch.device("mps", 0)
     if not torch.cuda.is_available():
         cause = "finds no GPU" if torch.backends.cuda.is_built() else "is a build without CUDA"
+        problem = _unusable_gpu() or f"torch {torch.__version__} {cause}"
         raise DeviceError(
-            f"device {str(name)!r} is not available: torch {torch.__version__} {cause}. Use device "
-            "'cpu', or try the run on a simulated GPU with --simulate (in Python, sd.simulate())."
+            f"device {str(name)!r} is not available: {problem}. Use device 'cpu', or try the run "
+            "on a simulated GPU with --simulate (in Python, sd.simulate())."
         )
     count = torch.cuda.device_count()
     if index is not None and int(index) >= count:
@@ -51,26 +59,62 @@ def resolve(name: str | torch.device) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if index is None else int(index))
 
 
-def choose(name: str | torch.device, network: nn.Module) -> Placement:
+def choose(name: str | torch.device, network: nn.Module, *, training: bool = False) -> Placement:
     """Place a network. "auto" takes a CUDA GPU for convolutions and for large networks."""
     if str(name).strip().lower() != "auto":
         return Placement(resolve(name), "as asked")
+    size = sum(p.numel() for p in network.parameters() if p.requires_grad or not training)
+    gains = _convolves(network) or size >= (LARGE_TO_TRAIN if training else LARGE_NETWORK)
     if not torch.cuda.is_available():
-        return Placement(HOST, "auto: no CUDA GPU found")
-    if is_small(network):
-        return Placement(HOST, f"auto: {_size(network):,} parameters are too few to gain on a GPU")
-    if _convolves(network):
-        return Placement(resolve("cuda"), "auto: the network has convolutions")
-    return Placement(resolve("cuda"), f"auto: the network has {_size(network):,} parameters")
+        if (problem := _unusable_gpu()) and gains and training:
+            warn(f"this network would train faster on the GPU: {problem}.")
+        return Placement(HOST, f"auto: {problem or 'no CUDA GPU found'}")
+    if not gains:
+        return Placement(HOST, f"auto: {size:,} parameters are too few to gain on a GPU")
+    has = "convolutions" if _convolves(network) else f"{size:,} parameters"
+    return Placement(resolve("cuda"), f"auto: the network has {has}")
+
+
+def _unusable_gpu() -> str | None:
+    """Say what to install, if the machine has an NVIDIA GPU and this torch has no CUDA."""
+    if torch.backends.cuda.is_built() or not (tool := shutil.which("nvidia-smi")):
+        return None
+    try:
+        subprocess.run([tool, "-L"], capture_output=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return (
+        f"this machine has an NVIDIA GPU, but torch {torch.__version__} is a build without CUDA. "
+        "Install a CUDA build from pytorch.org/get-started/locally"
+    )
 
 
 def is_small(network: nn.Module) -> bool:
-    return _size(network) < LARGE_NETWORK and not _convolves(network)
-
-
-def _size(network: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in network.parameters())
+    size = sum(parameter.numel() for parameter in network.parameters())
+    return size < LARGE_NETWORK and not _convolves(network)
 
 
 def _convolves(network: nn.Module) -> bool:
     return any(isinstance(module, nn.Conv2d | nn.Conv3d) for module in network.modules())
+
+
+def require_room(what: str, needed: int, device: torch.device, option: str) -> None:
+    """Refuse, with the figures, what would not fit in a device's free memory."""
+    if needed > (free := _free_bytes(device)):
+        raise OptionError(
+            f"{what} needs {needed / 2**30:,.1f} GiB, but {device} has {free / 2**30:,.1f} GiB "
+            f"free. It has to be {needed / max(free, 1):,.1f} times smaller.",
+            option,
+        )
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        # The driver counts as used what PyTorch's allocator only keeps cached.
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    limits = [psutil.virtual_memory().available]
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.is_file() and (limit := container.read_text().strip()).isdigit():
+        limits.append(int(limit))
+    return min(limits)

@@ -1,16 +1,29 @@
-"""PyTorch's global state, borrowed for a block and then given back."""
+"""PyTorch's global state, changed for a block and then restored."""
 
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from threadpoolctl import ThreadpoolController
+import torch.utils.deterministic
 
 from samedevice.placement.choice import HOST
+
+Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
+"""A global setting's getter and setter."""
+
+
+def override(scope: ExitStack, setting: Setting, value: Any) -> None:
+    """Give a setting a value until `scope` closes."""
+    get, put = setting
+    if (before := get()) != value:
+        scope.callback(put, before)
+        put(value)
+
+
+def _attribute(owner: Any, name: str) -> Setting:
+    return partial(getattr, owner, name), partial(setattr, owner, name)
 
 
 @contextmanager
@@ -28,52 +41,43 @@ def seeded_torch(seed: int, device: torch.device) -> Iterator[None]:
 @contextmanager
 def building_on_host(seed: int) -> Iterator[None]:
     """Build layers on the CPU in float32, so that a seed gives the same weights on any device."""
-    dtype = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float32)
-    try:
-        # One thread, or an orthogonal matrix would round differently with the number of cores.
-        with HOST, seeded_torch(seed, HOST), torch.enable_grad(), _threads([(torch, 1)]):
-            yield
-    finally:
-        torch.set_default_dtype(dtype)
-
-
-@contextmanager
-def threads_for(*, small: bool, in_kernels: bool = False) -> Iterator[None]:
-    """Use one thread for a `small` network, where waking others costs more than they save.
-
-    A large one gets the cores: for torch, or `in_kernels` for BLAS. Idle threads of either spin,
-    and would halve the other's speed.
-    """
-    _keep_freed_memory()
-    if not (small or in_kernels):
-        yield
-        return
-    cores, libraries = torch.get_num_threads(), _blas("scipy.linalg" in sys.modules)
-    with _threads([(torch, 1), *((blas, 1 if small else cores) for blas in libraries)]):
+    with ExitStack() as scope, HOST, seeded_torch(seed, HOST), torch.enable_grad():
+        override(scope, (torch.get_default_dtype, torch.set_default_dtype), torch.float32)
+        # An orthogonal matrix would round differently with the number of threads.
+        override(scope, (torch.get_num_threads, torch.set_num_threads), 1)
         yield
 
 
 @contextmanager
-def _threads(wanted: list[tuple[Any, int]]) -> Iterator[None]:
-    """Give each library its number of threads."""
-    with ExitStack() as restoring:
-        for library, threads in wanted:
-            if (before := library.get_num_threads()) != threads:
-                restoring.callback(library.set_num_threads, before)
-                library.set_num_threads(threads)
-        yield
+def deterministic_cuda() -> Iterator[None]:
+    """Use kernels that add in a fixed order, in full float32.
 
-
-@cache
-def _blas(with_scipy: bool) -> list[Any]:
-    """Looked up again once SciPy, whose BLAS the kernels use, has been loaded."""
-    return ThreadpoolController().select(user_api="blas").lib_controllers
-
-
-@cache
-def _keep_freed_memory() -> None:
-    """glibc returns freed blocks to the system until it has seen a larger one freed, so each
-    update would fault its temporaries in anew. Showing it one, never touched, costs nothing.
+    An operator that has no such kernel gets PyTorch's warning, and does not end the run.
     """
-    np.empty(30 * 2**20, np.uint8)
+    backends: Any = torch.backends
+    cuda, cudnn = backends.cuda, backends.cudnn
+    with ExitStack() as scope:
+        if not torch.are_deterministic_algorithms_enabled():
+            mode = torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode
+            override(scope, mode, "warn")
+        override(scope, _attribute(torch.utils.deterministic, "fill_uninitialized_memory"), False)
+        override(scope, _attribute(cudnn, "deterministic"), True)
+        override(scope, _attribute(cudnn, "benchmark"), False)
+        # Fused attention turns deterministic only in the mode that raises.
+        for kernel in ("flash", "mem_efficient", "cudnn", "math"):
+            switch = getattr(cuda, f"{kernel}_sdp_enabled"), getattr(cuda, f"enable_{kernel}_sdp")
+            override(scope, switch, kernel == "math")
+
+        # TF32 has older switches and newer ones. Setting an older one sets newer ones too, and
+        # reading it raises if they disagree.
+        newer = cudnn.conv, cudnn.rnn, cuda.matmul
+        for operator in (*newer, backends.mkldnn.matmul):
+            scope.callback(setattr, operator, "fp32_precision", operator.fp32_precision)
+        with suppress(RuntimeError):
+            override(scope, _attribute(cudnn, "allow_tf32"), False)
+        with suppress(RuntimeError):
+            precision = torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
+            override(scope, precision, "highest")
+        for operator in newer:
+            operator.fp32_precision = "ieee"
+        yield

@@ -5,16 +5,22 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
+from time import monotonic
 from typing import Any
 
 import numpy as np
 
+from samedevice.envs.stored import StoredEnv
 from samedevice.errors import RunError
+from samedevice.evaluation.eval_env import EvalEnv, choosing_at_random
+from samedevice.evaluation.evaluate import PERIODIC_MAX_STEPS
+from samedevice.runs.checkpoint import Manifest
 from samedevice.runs.folder import TABLES, RunFolder
 from samedevice.runs.logger import read_table
-from samedevice.runs.manifest import Manifest
 from samedevice.runs.trial_history import TrialHistory
 
 # How many levels of subfolders are searched for runs.
@@ -131,3 +137,24 @@ def _distinct(paths: list[Path]) -> list[str]:
         name if names.count(name) == 1 else f"{name} ({names[: index + 1].count(name)})"
         for index, name in enumerate(names)
     ]
+
+
+# Of random play. A slow environment plays fewer episodes.
+EPISODES, SECONDS = 100, 5.0
+
+
+def random_return(env: StoredEnv, *, trust_code: bool) -> float | str:
+    """Return what random legal actions earn, or why that is not known."""
+    if env.needs_trust and not trust_code:
+        return "the environment is code, which is run only with --trust-code."
+    returns: list[float] = []
+    deadline, choose = monotonic() + SECONDS, choosing_at_random(0)
+    try:
+        factory = env.factory(trust_code=trust_code)
+        with closing(EvalEnv(factory, "report", use_masking=True)) as eval_env:
+            while not returns or (len(returns) < EPISODES and monotonic() < deadline):
+                episode = eval_env.play(choose, len(returns), PERIODIC_MAX_STEPS)
+                returns.append(episode.total_reward)
+    except Exception as error:  # the logs are worth seeing even where the environment is gone
+        return f"{type(error).__name__}: {error}"
+    return fmean(returns)

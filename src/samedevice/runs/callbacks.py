@@ -1,15 +1,23 @@
-"""Hooks into `Trainer.learn`."""
+"""Hooks into `Trainer.learn`, and the one that shows progress."""
 
+import sys
+import time
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from samedevice.envs.episodes import Episode
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from samedevice.envs.base import Episode
 from samedevice.errors import OptionError
 
 if TYPE_CHECKING:
     from samedevice.trainer import Trainer
 
 Metrics = dict[str, float]
+
+SECONDS_BETWEEN_LINES = 5.0
 
 
 class Callback:
@@ -49,3 +57,53 @@ def as_callbacks(given: Any) -> list[Callback]:
             "of (trainer, metrics)."
         )
     return [_Function(given)]
+
+
+class ProgressDisplay(Callback):
+    """A live bar in a terminal or a notebook, and plain lines elsewhere."""
+
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._status = ""
+        self._evaluation = ""
+        console = Console(stderr=True)
+        self._bar = None
+        if console.is_interactive or console.is_jupyter:
+            columns = BarColumn(), TextColumn("{task.description}", markup=False)
+            # Redirected output would otherwise follow the bar to standard error.
+            self._bar = Progress(*columns, console=console, redirect_stdout=sys.stdout.isatty())
+
+    def on_start(self, trainer: "Trainer") -> None:
+        print(trainer, file=sys.stderr, flush=True)
+        self._first_steps = trainer.steps
+        self._began = self._last_line = time.perf_counter()
+        if self._bar is not None:
+            self._task = self._bar.add_task("", total=self._total, completed=trainer.steps)
+            self._bar.start()
+
+    def on_iteration(self, trainer: "Trainer", metrics: Metrics) -> None:
+        now = time.perf_counter()
+        # At least a step, since a run that has lost a learner goes back to a checkpoint.
+        speed = max(trainer.steps - self._first_steps, 1) / (now - self._began)
+        left = timedelta(seconds=round(max(self._total - trainer.steps, 0) / speed))
+        mean_return = f"{metrics['mean_return']:.4g}" if "mean_return" in metrics else "-"
+        if "eval_return" in metrics:
+            self._evaluation = f"  eval {metrics['eval_return']:.4g}"
+        self._status = (
+            f"{trainer.steps:,}/{self._total:,}  return {mean_return}{self._evaluation}  "
+            f"{speed:,.0f} steps/s  {left} left"
+        )
+        if self._bar is not None:
+            self._bar.update(self._task, completed=trainer.steps, description=self._status)
+        elif now - self._last_line >= SECONDS_BETWEEN_LINES:
+            self._print_status()
+
+    def on_end(self, trainer: "Trainer") -> None:
+        if self._bar is not None:
+            self._bar.stop()
+        elif self._status:
+            self._print_status()
+
+    def _print_status(self) -> None:
+        print(self._status, file=sys.stderr, flush=True)
+        self._status, self._last_line = "", time.perf_counter()

@@ -1,4 +1,4 @@
-"""One checkpoint: a folder that appears whole or not at all, and is checked when it is read."""
+"""One checkpoint: a folder that appears whole or not at all, and a manifest that vouches for it."""
 
 import hashlib
 import json
@@ -7,16 +7,21 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self
 
 import numpy as np
 import safetensors.numpy
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from samedevice.envs.spaces import Arrays
+from samedevice.envs.stored import StoredEnv
 from samedevice.errors import RunError, SamedeviceError
+from samedevice.nn.spec import AnySpec
 from samedevice.runs.files import retrying
-from samedevice.runs.manifest import DamagedError, FileRecord, Manifest
+
+FORMAT = "samedevice-checkpoint"
+VERSION = 2
 
 MANIFEST = "manifest.json"
 AGENT = "agent.safetensors"
@@ -27,6 +32,72 @@ ARRAY = "$array"
 # Arrays are written in files of about this size, which bounds the memory that saving takes.
 SHARD_BYTES = 16 * 2**20
 MAX_JSON_BYTES = 64 * 2**20
+
+# A plain name, so that a manifest cannot point outside its folder.
+FileName = Annotated[str, Field(pattern=r"^[a-z]+(-[0-9]+)?\.(safetensors|json)$")]
+
+
+class DamagedError(RunError):
+    """A checkpoint whose files are not as they were written."""
+
+
+class FileRecord(BaseModel):
+    size: NonNegativeInt
+    sha256: str
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    run_id: str
+    algorithm: str
+    algorithm_class: str | None = None
+    """Tells apart algorithms of one name. It is compared, never imported. Version 1 has none."""
+    steps: NonNegativeInt
+    options: dict[str, Any]
+    env: StoredEnv
+    policy: AnySpec
+    encoder: str | None
+    """The name of a custom encoder, if it has one."""
+    eval_return: float | None = None
+    """For the best agent, the evaluation that made it so."""
+    files: dict[FileName, FileRecord] = {}
+    version: int = Field(default=VERSION, exclude=True)
+
+    def encode(self) -> bytes:
+        content = self.model_dump(mode="json")
+        whole = {"format": FORMAT, "version": VERSION, "content": content}
+        return json.dumps(whole | {"sha256": _digest(whole)}, indent=1).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        try:
+            whole = json.loads(data)
+            digest, version = whole.pop("sha256"), whole["version"]
+            is_intact = whole["format"] == FORMAT and digest == _digest(whole)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise DamagedError("its manifest cannot be read") from None
+        if not is_intact:
+            raise DamagedError("its manifest does not match its checksum")
+        if version not in range(1, VERSION + 1):
+            raise RunError(
+                f"the run has format version {version!r:.20}, and this samedevice reads up to "
+                f"version {VERSION}. Upgrade samedevice."
+            )
+        try:
+            return cls.model_validate(whole.get("content")).model_copy(update={"version": version})
+        except ValidationError as error:
+            where = ".".join(map(str, error.errors()[0]["loc"]))
+            raise DamagedError(f"its manifest has an invalid entry: {where!r:.80}") from None
+
+
+def class_name(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def _digest(value: Any) -> str:
+    """Of the values and not of the text, so that other line ends do no harm."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def write_checkpoint(

@@ -13,8 +13,7 @@ from filelock import FileLock, Timeout
 
 from samedevice.envs.spaces import Arrays
 from samedevice.errors import RunError, warn
-from samedevice.runs.checkpoint import Checkpoint, write_checkpoint
-from samedevice.runs.manifest import DamagedError, Manifest
+from samedevice.runs.checkpoint import Checkpoint, DamagedError, Manifest, write_checkpoint
 from samedevice.runs.trial_history import HISTORY_FILE
 
 OPTIONS = "options.yaml"

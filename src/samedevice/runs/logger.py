@@ -12,9 +12,9 @@ from samedevice.config.plain_yaml import write_yaml
 from samedevice.envs.spaces import Arrays
 from samedevice.envs.stored import with_tuples
 from samedevice.errors import RunError, warn
+from samedevice.runs.checkpoint import Manifest
 from samedevice.runs.files import replace_text, writing
 from samedevice.runs.folder import OPTIONS, RunFolder
-from samedevice.runs.manifest import Manifest
 
 Row = Mapping[str, float]
 

@@ -16,7 +16,7 @@ from samedevice.errors import OptionError, RunError, did_you_mean, require_extra
 from samedevice.loading import trainer_named, trusted_encoder
 from samedevice.runs.folder import RunFolder
 from samedevice.runs.trial_history import HISTORY_FILE, TrialHistory
-from samedevice.trainer import Trainer
+from samedevice.trainer import BUILT_IN, Trainer
 
 PathLike = str | os.PathLike[str]
 
@@ -155,7 +155,7 @@ def _trainer_type(algorithm: str | type[Trainer]) -> type[Trainer]:
         return algorithm
     if (name := str(algorithm).lower()) not in BY_ALGORITHM:
         raise OptionError(f"unknown algorithm {algorithm!r}.{did_you_mean(name, BY_ALGORITHM)}")
-    return trainer_named(name)
+    return BUILT_IN[name]
 
 
 def _parsed(trainer_type: type[Trainer], options: Mapping[str, Any]) -> Options:

@@ -15,11 +15,11 @@ import numpy as np
 import ray
 from ray import tune
 
-from samedevice.algorithms.learnable import Clock
+from samedevice.algorithms.trainable import Clock
 from samedevice.distributed.session import (
     Session,
     environment,
-    is_abroad,
+    is_remote,
     require_free,
     require_room,
 )
@@ -42,7 +42,6 @@ class Population(tune.Callback):
         self, job: Job, history: TrialHistory, folder: RunFolder, address: str | None
     ) -> None:
         self._job, self._history, self._folder, self._address = job, history, folder, address
-        self._ledger = history
         self._rng = np.random.default_rng(history.options["seed"])
         self._firsts = first_configs(history.space, history.search.population, self._rng)
         for number, config in enumerate(self._firsts):
@@ -54,7 +53,7 @@ class Population(tune.Callback):
 
     def run(self, callbacks: Sequence[Any]) -> None:
         history = self._history
-        trial = trial_class(self._job, remote=is_abroad(self._address))
+        trial = trial_class(self._job, remote=is_remote(self._address))
         self._try_out()
         if configs := self._remaining():
             with closing(Session(self._address)):
@@ -71,18 +70,18 @@ class Population(tune.Callback):
     def _try_out(self) -> None:
         """Meet here, before Ray starts, what would stop or spoil every trial."""
         with self._job.trainer(self._firsts[0], None, device="cpu", actor_device=None) as trainer:
-            layout, learner = trainer._layout, trainer._learner
-        if layout.is_vector:
+            spec, algorithm = trainer._collector.spec, trainer._learner.algorithms[0]
+        if spec.is_vector:
             raise EnvError(
-                f"{layout.name} is a vector environment, in which the best agent could not be "
+                f"{spec.name} is a vector environment, in which the best agent could not be "
                 "chosen. Pass what makes one copy, and set n_envs."
             )
-        batch = learner.sampling(Clock(0, None)).steps * layout.num_envs
-        least = max(batch, learner.algorithms[0].iteration_steps)
+        batch = algorithm.sampling(Clock(0, None)).steps * spec.num_envs
+        least = max(batch, algorithm.iteration_steps)
         if least > 1.25 * self._job.steps_per_round:
             warn(
                 f"a round takes at least one iteration of {least:,} steps, so each trial will take "
-                f"{least * self._ledger.search.rounds:,}. Lower rounds, or raise steps."
+                f"{least * self._history.search.rounds:,}. Lower rounds, or raise steps."
             )
 
     def _remaining(self) -> dict[int, Config]:

@@ -58,8 +58,8 @@ class Job(NamedTuple):
 def trial_class(job: Job, *, remote: bool) -> type["Trial"]:
     what = f"the environment {job.factory.name}, or the encoder,"
     encoder = references.resolved(job.encoder) if remote else job.encoder
-    job = job._replace(factory=job.factory.portable(abroad=remote), encoder=encoder)
-    pickled_job = CloudpickleWrapper.of(what, job, abroad=remote)
+    job = job._replace(factory=job.factory.portable(remote=remote), encoder=encoder)
+    pickled_job = CloudpickleWrapper.of(what, job, remote=remote)
     return type(job.trainer_type.__name__, (Trial,), {"pickled_job": pickled_job})
 
 

@@ -1,0 +1,224 @@
+"""Each algorithm's options. Names and meanings are Stable-Baselines3's wherever it has them."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from samedevice.config.common import Activation, Options, Task
+from samedevice.config.values import (
+    AnyCase,
+    Count,
+    Fixed,
+    Folder,
+    Fraction,
+    NonNegative,
+    Number,
+    Positive,
+    Scheduled,
+    Whole,
+    Widths,
+    parse_count,
+    parse_number,
+)
+
+
+class ImitationOptions(Options):
+    demos: Annotated[Folder | None, Fixed] = None
+    """Demonstrations: the folder of a Minari dataset, or the id of a local one."""
+    imitation: Annotated[Literal["gail", "bc"] | None, AnyCase, Fixed] = None
+    """How to learn from them: gail, or bc for behavioural cloning."""
+    env_reward: NonNegative = 1.0
+    """Weight of the environment's own reward beside imitation; 0 ignores it."""
+    use_actions: Annotated[bool, Fixed] = True
+    """Let GAIL's discriminator see actions as well as observations."""
+    use_vail: Annotated[bool, Fixed] = False
+    """Give the discriminator a variational bottleneck."""
+    gradient_penalty: NonNegative = 0.1
+    """Weight of the discriminator's squared gradient between expert and policy transitions."""
+    discriminator_arch: Annotated[Widths, Fixed] = [64, 64]
+    """Widths of the discriminator's hidden layers."""
+    discriminator_learning_rate: Scheduled = 1e-3
+    """The discriminator's step size. Takes lin_X."""
+    discriminator_steps: Count = 16
+    """The discriminator's gradient steps in each iteration."""
+    bc_steps: Whole = 1000
+    """Gradient steps of cloning before the first step in the environment."""
+    bc_learning_rate: Positive = 3e-3
+    """The step size of those."""
+    bc_coef: Scheduled = "lin_1.0"
+    """Weight of the cloning loss beside the algorithm's own. lin_X fades it out."""
+
+    @model_validator(mode="after")
+    def _demonstrations_and_method_come_together(self) -> Self:
+        if self.imitation and not self.demos:
+            raise ValueError(f"imitation={self.imitation!r} needs demos, a Minari dataset.")
+        if self.demos and not self.imitation:
+            raise ValueError("say how to learn from the demos: imitation 'gail' or 'bc'.")
+        if not self.imitation and self.env_reward != 1:
+            raise ValueError("env_reward weighs the reward against imitation, and needs demos.")
+        return self
+
+
+class ClippedOptions(Options):
+    """What PPO and POCA share."""
+
+    gamma: Fraction = 0.98
+    """Discount factor."""
+    learning_rate: Scheduled = 2e-3
+    """Adam's step size. Takes lin_X. The default is lower for Box actions, images or memory."""
+    n_steps: Count = 128
+    """Steps of each environment in a rollout. With continuous actions, 256 by default."""
+    batch_size: Count = 128
+    """Steps in a minibatch."""
+    n_epochs: Count = 10
+    """Passes over each rollout."""
+    gae_lambda: Fraction = 0.95
+    """Trades bias (0) for variance (1). With memory or several branches, 0.8 by default."""
+    clip_range: Scheduled = 0.2
+    """How far from 1 the probability ratio can still earn a gain. Takes lin_X."""
+    clip_range_vf: Scheduled | None = None
+    """How far a value can move from its estimate in the rollout. Takes lin_X."""
+    normalize_advantage: bool = True
+    """Standardise the advantages of each minibatch."""
+    ent_coef: Scheduled = 0.01
+    """Weight of the entropy bonus. Takes lin_X. With continuous actions, 0 by default."""
+    vf_coef: NonNegative = 0.5
+    """Weight of the value loss."""
+    target_kl: Positive | None = None
+    """An update stops after an epoch whose KL divergence exceeds 1.5 times this."""
+    kl_coef: NonNegative = 0.0
+    """First weight of the adaptive KL penalty; 0 for no penalty."""
+    kl_target: Positive = 0.01
+    """The KL divergence that the penalty's weight adapts towards."""
+    log_std_init: Annotated[Number, Fixed] = 0.0
+    """First log deviation of continuous actions, whose bounds are mapped to -1 and 1."""
+    activation: Annotated[Activation, Fixed] = "tanh"
+    """Activation of the hidden layers: tanh, relu, elu, gelu, silu or leakyrelu."""
+    max_grad_norm: Positive | None = 0.5
+    """Gradients are scaled down to this norm."""
+
+    def defaults_for(self, task: Task) -> dict[str, Any]:
+        defaults = super().defaults_for(task)
+        if self.memory:
+            # Recurrent layers need a high learning rate at first, and are unstable at it later.
+            defaults |= {"learning_rate": "lin_3e-3_to_2e-4_by_40k"}
+        if task.only_images:
+            defaults |= {"learning_rate": 1e-3}
+        if task.continuous:
+            # A narrow Gaussian leaves the clip range in one large step, and an entropy bonus
+            # widens one without limit once its samples are clipped.
+            defaults |= {"learning_rate": 1e-3, "n_steps": 256, "ent_coef": 0.0}
+        if task.branches > 1 or self.memory:
+            # Branches share one advantage, and a sequence's steps are correlated. Both make the
+            # gradient noisier, which a shorter trace offsets.
+            defaults |= {"gae_lambda": 0.8}
+        return defaults
+
+
+class PPOOptions(ClippedOptions, ImitationOptions):
+    pass
+
+
+class POCAOptions(ClippedOptions):
+    attention_size: Annotated[Count, Field(multiple_of=4), Fixed] = 32
+    """Width of an agent's embedding in the critic, which four heads share."""
+    # With tanh, which starts out nearly linear, agents that share weights settle on one behaviour
+    # before they can tell their roles apart.
+    activation: Annotated[Activation, Fixed] = "relu"
+    """Activation of the actors' hidden layers: tanh, relu, elu, gelu, silu or leakyrelu."""
+    batch_size: Count = 256
+    """Steps in a minibatch: of one agent for an actor, and of a whole team for the critic."""
+    n_epochs: Count = 4
+    """Passes over each rollout."""
+    clip_range_vf: Scheduled | None = 0.2
+    """How far a value or a baseline can move from its estimate in the rollout. Takes lin_X."""
+
+
+def _parse_gradient_steps(value: Any) -> int:
+    if (count := parse_count(value)) < -1:
+        raise ValueError("expected a count, or -1 for one gradient step for each step collected")
+    return count
+
+
+def _parse_temperature(value: Any) -> float | str:
+    if isinstance(value, str) and (text := value.strip().lower()).startswith("auto"):
+        first = 1.0 if text == "auto" else parse_number(text.removeprefix("auto_"))
+        if first <= 0:
+            raise ValueError("the first temperature must be above 0")
+        return f"auto_{float(first)!r}"
+    if (number := parse_number(value)) < 0:
+        raise ValueError("expected auto, auto_X or a number that is not negative")
+    return number
+
+
+def _parse_target_entropy(value: Any) -> float | str:
+    is_auto = isinstance(value, str) and value.strip().lower() == "auto"
+    return "auto" if is_auto else parse_number(value)
+
+
+class OffPolicyOptions(Options):
+    norm_reward: bool = True
+    """Divide rewards by the running mean size of those that are not 0."""
+    buffer_size: Annotated[Count | None, Fixed] = None
+    """Steps that the replay buffer holds. By default a million, or what fits in 2 GiB."""
+    buffer_device: Annotated[Literal["host", "device"], AnyCase] = "host"
+    """Where the replay buffer lives: in host memory, or on the learning device."""
+    learning_starts: Whole = 1000
+    """Steps of random legal actions before learning begins."""
+    batch_size: Count = 128
+    """Steps in a minibatch."""
+    train_freq: Count = 1
+    """Steps of each environment between updates."""
+    gradient_steps: Annotated[int, BeforeValidator(_parse_gradient_steps)] = 1
+    """Gradient steps in an update; -1 for one for each step collected."""
+    n_steps: Annotated[Count, Field(le=1000)] = 1
+    """Rewards summed before the target's estimate takes over."""
+    burn_in: Annotated[Whole, Field(le=1000)] = 8
+    """With memory, steps replayed before a sequence only to refresh its stored state."""
+    prioritized_replay: Annotated[bool, Fixed] = False
+    """Replay steps more often the larger their last error was."""
+    prioritized_replay_alpha: Fraction = 0.6
+    """How strongly errors count; 0 is uniform."""
+    prioritized_replay_beta: Fraction = 0.4
+    """First strength of the correction for that bias. It rises to 1 over the run."""
+
+
+class DQNOptions(OffPolicyOptions):
+    learning_rate: Scheduled = "lin_1e-3"
+    """Adam's step size. lin_X falls linearly from X to 0 over the run."""
+    double: bool = True
+    """Let the online network choose the action that the target network values."""
+    dueling: Annotated[bool, Fixed] = True
+    """Learn a state's value apart from the actions' advantages."""
+    tau: Annotated[Positive, Field(le=1)] = 1.0
+    """Share of the way that the target network moves when it is updated."""
+    target_update_interval: Count = 1000
+    """Environment steps between updates of the target network."""
+    exploration_initial_eps: Fraction = 1.0
+    """First share of random actions."""
+    exploration_final_eps: Fraction = 0.05
+    """Last share of random actions."""
+    exploration_fraction: Fraction = 0.2
+    """Part of the run over which that share falls."""
+    train_freq: Count = 4
+    """Steps of each environment between updates."""
+    n_steps: Annotated[Count, Field(le=1000)] = 1
+    """Rewards summed before the target's estimate takes over."""
+    max_grad_norm: Positive | None = 10.0
+    """Gradients are scaled down to this norm."""
+
+
+class SACOptions(OffPolicyOptions, ImitationOptions):
+    tau: Annotated[Positive, Field(le=1)] = 0.005
+    """Share of the way that the target networks move when they are updated."""
+    target_update_interval: Count = 1
+    """Gradient steps between updates of the target networks."""
+    ent_coef: Annotated[float | str, BeforeValidator(_parse_temperature)] = "auto_0.1"
+    """The temperature: a number, or auto_X to learn it, starting from X."""
+    target_entropy: Annotated[float | str, BeforeValidator(_parse_target_entropy)] = "auto"
+    """What a learned temperature aims at. auto: -1 a control, and 0.3 log(legal choices)."""
+    batch_size: Count = 256
+    """Steps in a minibatch."""
+
+    def defaults_for(self, task: Task) -> dict[str, Any]:
+        return {"net_arch": [256, 256]}

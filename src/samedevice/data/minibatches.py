@@ -1,0 +1,153 @@
+"""Shuffling a rollout into minibatches, with or without memory."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from samedevice.data.rollout import Batch
+from samedevice.envs.spaces import Arrays
+from samedevice.nn.distributions import Tensors
+from samedevice.nn.memory import STATE, WANTED_CELLS, plan_sequences
+from samedevice.placement import Request, Storage, fetch
+from samedevice.placement.transfer import pad
+
+WEIGHTS = "weights"
+
+
+class Minibatch(NamedTuple):
+    """Rows of a storage, chosen on the host and not yet fetched."""
+
+    storage: Storage
+    rows: np.ndarray
+    extras: Request
+    """What is fetched beside the rows, or in place of a column."""
+    size: int
+    """How many of the rows are no padding."""
+    weight: float = 1.0
+    """Of this learner's gradient, in the mean over learners."""
+
+    def request(self) -> Request:
+        return self.storage.take(self.rows) | self.extras
+
+    def padded(self, rows: int) -> "Minibatch":
+        """Give it a fixed number of rows, for a CUDA graph. The loss has to apply WEIGHTS."""
+        if rows <= self.size:
+            return self
+        extras = self.extras | {
+            name: pad(entry, rows)
+            for name, entry in self.extras.items()
+            if name == WANTED_CELLS or name in self.storage.columns.keys() - {STATE}
+        }
+        weights = (np.arange(rows) < self.size) * np.float32(rows / self.size)
+        return self._replace(rows=pad(self.rows, rows), extras=extras | {WEIGHTS: weights})
+
+
+def sequence_minibatch(
+    storage: Storage, rows: np.ndarray, starts: np.ndarray, bucketed: bool
+) -> Request:
+    """The extras for `rows` that are sequences end to end: their first states, and the plan."""
+    firsts, plan = plan_sequences(starts, bucketed=bucketed)
+    return storage.take(rows[firsts], [STATE]) | plan
+
+
+class Minibatches:
+    """A rollout on the device, and the minibatches of every epoch."""
+
+    def __init__(
+        self,
+        batch: Batch,
+        targets: Arrays,
+        algorithm: Any,
+        *,
+        batch_size: int,
+        epochs: int = 1,
+        standardise: str | None = None,
+        storage: Storage | None = None,
+    ) -> None:
+        """A minibatch holds observations, masks, actions, and the [T, N] `targets` as float32.
+
+        The target named by `standardise` gets mean 0 and deviation 1 in each. The rollout's padding
+        is left out. With a `storage` to reuse, minibatches on a GPU are padded to fixed shapes.
+        """
+        targets = {name: array.astype(np.float32) for name, array in targets.items()}
+        columns = {name: array[:-1] for name, array in batch.observations.items()}
+        columns |= batch.actions | targets | ({} if batch.memory is None else {STATE: batch.memory})
+        is_fixed = storage is not None and storage.device.type == "cuda"
+        self._algorithm, storage = algorithm, storage or Storage(algorithm.device)
+        storage.load({name: a.reshape(-1, *a.shape[2:]) for name, a in columns.items()})
+
+        def minibatch(rows: np.ndarray, starts: np.ndarray | None) -> Minibatch:
+            own, weight, extras = slice(None), 1.0, {}
+            if algorithm.group.size > 1:
+                cuts = np.arange(len(rows)) if starts is None else np.flatnonzero(starts)
+                own, weight = algorithm.group.shard(cuts, len(rows))
+            if starts is not None:
+                extras = sequence_minibatch(storage, rows[own], starts[own], is_fixed)
+            if standardise:
+                extras[standardise] = _standardised(targets[standardise].ravel()[rows])[own]
+            result = Minibatch(storage, rows[own], extras, len(rows[own]), weight)
+            # Only agents that come and go make the last minibatch's size vary.
+            varies = is_fixed and batch.present is not None and algorithm.group.size == 1
+            return result.padded(min(batch_size, batch.rewards.size)) if varies else result
+
+        length = None if batch.memory is None else algorithm.options.sequence_length
+        self.epochs = [
+            [minibatch(*each) for each in shuffle(batch, batch_size, length, algorithm.rng)]
+            for _ in range(epochs)
+        ]
+
+    def epoch(self, epoch: int = 0) -> Iterator[Tensors]:
+        """Yield each minibatch as tensors, for a loop that calls `descend`."""
+        algorithm, minibatches = self._algorithm, self.epochs[epoch]
+        fetched = fetch([each.request() for each in minibatches], algorithm.device)
+        for minibatch, tensors in zip(minibatches, fetched, strict=True):
+            algorithm.shard_weight = minibatch.weight
+            yield tensors
+        algorithm.shard_weight = 1.0
+
+
+def _standardised(values: np.ndarray) -> np.ndarray:
+    if len(values) == 1:
+        return values
+    centred = values - values.sum() / len(values)
+    return centred / np.float32(math.sqrt(centred.dot(centred) / (len(values) - 1)) + 1e-8)
+
+
+def positions_in_episodes(starts: np.ndarray) -> np.ndarray:
+    """For a row of steps, how many have passed since the last one where `starts` is true."""
+    position = np.arange(len(starts))
+    return position - np.maximum.accumulate(np.where(starts, position, 0))
+
+
+def shuffle(
+    batch: Batch, batch_size: int, sequence_length: int | None, rng: np.random.Generator
+) -> list[tuple[np.ndarray, np.ndarray | None]]:
+    """Plan one epoch over a [T, N] batch, whose row t·N + n is step t of agent n.
+
+    Return each minibatch's rows. With a `sequence_length` these are pieces of episodes, end to
+    end, and flags beside them say where each piece starts.
+    """
+    starts = batch.starts[:-1]
+    every = np.arange(starts.size).reshape(starts.shape)
+    steps = batch.unpadded(every)
+    if not (count := len(steps)):
+        return []
+    # A last minibatch of one row would have no deviation to normalise by.
+    cuts = list(range(batch_size, count - 1, batch_size))
+    if sequence_length is None:
+        return [(rows, None) for rows in np.split(steps[rng.permutation(count)], cuts)]
+
+    by_agent = every.T.ravel() if batch.present is None else every.T[batch.present[:-1].T]
+    begins = starts.ravel()[by_agent] | (by_agent < starts.shape[1])
+    begins = positions_in_episodes(begins) % sequence_length == 0
+    sequence = np.cumsum(begins) - 1
+    order = np.argsort(rng.permutation(sequence[-1] + 1)[sequence], kind="stable")
+
+    minibatches: list[tuple[np.ndarray, np.ndarray | None]] = []
+    for places in np.split(order, cuts):
+        firsts = begins[places]
+        firsts[0] = True
+        minibatches.append((by_agent[places], firsts))
+    return minibatches

@@ -1,0 +1,348 @@
+"""The one replay buffer, for every space, with or without masks, memory and priorities.
+
+A row is an observation, and the transition from it if there is one. Each agent fills its own ring,
+in which the next row is what the transition led to, so no observation is stored twice. Three kinds
+of row have no transition: the final observation of a truncated episode, padding, and the newest.
+"""
+
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from samedevice.config import OffPolicyOptions
+from samedevice.data.minibatches import WEIGHTS
+from samedevice.data.parallel import DataParallelGroup
+from samedevice.data.rollout import Batch
+from samedevice.envs.actions import CHOICES, CONTROLS
+from samedevice.envs.frames import FrameStack
+from samedevice.envs.masks import MASK
+from samedevice.envs.spaces import Arrays
+from samedevice.errors import OptionError
+from samedevice.nn.memory import STATE, plan_sequences
+from samedevice.nn.policy import Policy
+from samedevice.placement import HOST, Request, Storage, require_room
+
+DEFAULT_SIZE = 1_000_000
+DEFAULT_BYTES = 2 * 2**30
+CHUNK_BYTES = 16 * 2**20
+# A reward, three flags and a priority.
+BOOKKEEPING_BYTES = 16
+BOOKKEEPING = ("rewards", "is_step", "is_first", "is_terminal")
+MIN_PRIORITY = 1e-6
+TERMINAL = "terminal"
+# Writing or sampling a few rows costs as much as a small gradient step, so both are batched: new
+# transitions wait until they are this share of the stored ones, and this many are drawn at once.
+PENDING_SHARE = 0.1
+SAMPLED_AT_ONCE = 4096
+# A wide tree is shallow, and each level costs a few NumPy calls whatever its width.
+FAN_OUT = 32
+
+
+class ReplaySample(NamedTuple):
+    """This learner's B transitions of a minibatch, chosen on the host and not yet fetched."""
+
+    rows: np.ndarray
+    next_rows: np.ndarray
+    rewards: np.ndarray
+    """The discounted sum of up to n rewards."""
+    discounts: np.ndarray
+    """The weight of the next state's value: 0 after a terminal step."""
+    lengths: np.ndarray
+    """How many rewards were summed."""
+    weight: float
+    """Of this learner's gradient, in the mean over learners."""
+    shard: slice
+    """Which of all the learners' transitions these are. The fields below cover all of them."""
+    firsts: np.ndarray | None = None
+    """The row that was drawn for each sequence, which without memory is one transition."""
+    importance: np.ndarray | None = None
+    """Each transition's weight in the loss, if they differ. Padding weighs nothing."""
+
+
+class ReplayBuffer:
+    """Row p·N + n is position p of agent n, so the rows in use are always the first."""
+
+    def __init__(self, policy: Policy, options: OffPolicyOptions, n_envs: int) -> None:
+        self.n_envs, self._bucketed = n_envs, policy.device.type == "cuda"
+        example = _example_row(policy)
+        self._has_memory = STATE in example
+        self._observed = [k for k in example if k not in (CHOICES, CONTROLS, MASK, STATE)]
+        self._masks = [MASK] * (MASK in example)
+        self._transition = [name for name in example if name != STATE]
+        self._row_bytes = sum(array.nbytes for array in example.values()) + BOOKKEEPING_BYTES
+        self.size = options.buffer_size or min(DEFAULT_SIZE, DEFAULT_BYTES // self._row_bytes)
+        self.check(options)
+        home = policy.device if options.buffer_device == "device" else HOST
+        what = f"buffer_size {self.size:,}, at {self._row_bytes:,} bytes a step,"
+        require_room(what, self.size * self._row_bytes, home, "buffer_size")
+
+        self._length = self.size // n_envs + 1
+        self._rows = self._length * n_envs
+        self.storage = Storage(home)
+        self.storage.allocate(example, self._rows)
+        self.rewards = np.zeros(self._rows, np.float32)
+        self.is_step, self.is_first, self.is_terminal = np.zeros((3, self._rows), bool)
+        self._newest, self.rows_in_use = np.zeros(n_envs, np.int64), 0
+        """Each ring's newest position is counted without wrapping round."""
+        self._tree = SumTree(self._rows) if options.prioritized_replay else None
+        self._top_priority = 1.0
+        self._pending: list[Batch] = []
+        self._pending_rows = 0
+        self._sampled: list[ReplaySample] = []
+
+    def check(self, options: OffPolicyOptions) -> None:
+        """A rollout must not wrap round onto itself, even if every step of it is truncated."""
+        least = (2 * options.train_freq + 1) * self.n_envs
+        if self.size < least:
+            raise OptionError(
+                f"buffer_size {self.size:,} is too small for train_freq {options.train_freq} with "
+                f"{self.n_envs} environments. It must be at least {least:,}.",
+                "buffer_size",
+            )
+
+    def add(self, batch: Batch) -> None:
+        """The batch may wait, before it can be sampled, until the next `flush`."""
+        if self._pending and self._pending[-1].starts[-1].tobytes() != batch.starts[0].tobytes():
+            self.flush()  # the environments were restarted in between
+        self._pending.append(batch)
+        self._pending_rows += batch.rewards.size
+        if self._pending_rows >= PENDING_SHARE * self.rows_in_use:
+            self.flush()
+
+    def flush(self) -> None:
+        """Write what was added, and forget what was sampled ahead."""
+        pending, self._pending, self._pending_rows, self._sampled = self._pending, [], 0, []
+        if pending:
+            self._write(pending[0] if len(pending) == 1 else _in_sequence(pending))
+
+    def _write(self, batch: Batch) -> None:
+        def rows_at(positions: np.ndarray) -> np.ndarray:
+            return positions % self._length * self.n_envs + np.arange(self.n_envs)
+
+        # An episode that was abandoned, as at a resume, keeps its newest row as its final one.
+        abandoned = batch.starts[0] & ~self.is_first[rows_at(self._newest)] & (self._newest > 0)
+        strides = np.concatenate([(self._newest + abandoned)[None], batch.truncated + 1])
+        positions = np.add.accumulate(strides)
+        self._move_to(positions[-1])
+        rows = rows_at(positions)  # [T + 1, N]
+        steps, finals = rows[:-1], self.ahead(rows[:-1][batch.truncated], 1)
+
+        self.rewards[steps] = batch.rewards
+        self.is_terminal[steps] = batch.starts[1:] & ~batch.truncated
+        self.is_first[rows] = batch.starts
+        self.is_step[steps] = True if batch.present is None else batch.present[:-1]
+        self.is_step[rows[-1]] = self.is_step[finals] = self.is_first[finals] = False
+        self.storage.write(rows, batch.observations)
+        memory = {} if batch.memory is None else {STATE: batch.memory}
+        self.storage.write(steps, batch.actions | memory)
+        if len(finals):
+            self.storage.write(finals, batch.last_observations)
+        if self._tree is not None:
+            changed = np.concatenate([rows.ravel(), finals])
+            self._tree.set(changed, self._top_priority * self.is_step[changed])
+
+    def _move_to(self, newest: np.ndarray) -> None:
+        self._newest = newest
+        self.rows_in_use = min(int(newest.max()) + 1, self._length) * self.n_envs
+
+    def ahead(self, rows: np.ndarray, steps: np.ndarray | int) -> np.ndarray:
+        return (rows + steps * self.n_envs) % self._rows
+
+    def neighbours(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How many rows each one's ring holds before it, and after it."""
+        newest = self._newest[rows % self.n_envs]
+        after = (newest - rows // self.n_envs) % self._length
+        return np.minimum(newest, self._length - 1) - after, after
+
+    def uniform_rows(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Draw rows that have a transition."""
+        rows = (rng.random(count) * self.rows_in_use).astype(np.int64)
+        while missing := count - np.count_nonzero(has_step := self.is_step[rows]):
+            rows[~has_step] = rng.random(missing) * self.rows_in_use
+        return rows
+
+    def sample(
+        self,
+        options: OffPolicyOptions,
+        rng: np.random.Generator,
+        progress: float = 0.0,
+        reward_scale: float = 1.0,
+        group: DataParallelGroup | None = None,
+    ) -> ReplaySample:
+        """Draw a minibatch of n-step transitions. `flush` before changing any argument."""
+        if self._sampled:
+            return self._sampled.pop()
+        length = min(options.sequence_length, options.batch_size) if self._has_memory else 1
+        count, shard, weight = options.batch_size // length, slice(0, None), 1.0
+        if group and group.size > 1:
+            shard, weight = group.shard(np.arange(count) * length, count * length)
+        if self._tree is None and not self._has_memory:
+            rows = self.uniform_rows(max(SAMPLED_AT_ONCE // count, 1) * count, rng)
+            columns = self._n_step(rows, options, reward_scale)
+            fields = (column.reshape(-1, count)[:, shard] for column in columns)
+            self._sampled = list(map(ReplaySample, *fields, repeat(weight), repeat(shard)))
+            return self._sampled.pop()
+
+        if self._tree is None:
+            firsts, importance = self.uniform_rows(count, rng), np.ones(count)
+        else:
+            firsts, beta = self._tree.draw(count, rng), options.prioritized_replay_beta
+            beta += (1 - beta) * progress
+            importance = (self._tree.leaves[firsts].min() / self._tree.leaves[firsts]) ** beta
+        offsets = np.minimum(np.arange(length), self.neighbours(firsts)[1][:, None])
+        rows = self.ahead(firsts[:, None], offsets).ravel()
+        importance = self.is_step[rows] / self.is_step[rows].mean() * np.repeat(importance, length)
+        own = self._n_step(rows[shard], options, reward_scale)
+        return ReplaySample(*own, weight, shard, firsts, importance.astype(np.float32))
+
+    def _n_step(
+        self, rows: np.ndarray, options: OffPolicyOptions, reward_scale: float
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The first fields of a sample. A sum stops at the end of its episode or of the ring."""
+        rewards, lengths = self.rewards[rows], np.ones(len(rows), np.int64)
+        is_over = self.is_terminal[rows]
+        goes_on = ~is_over
+        for k in range(1, options.n_steps):
+            later = self.ahead(rows, k)
+            goes_on &= self.is_step[later] & ~is_over
+            rewards += np.float32(options.gamma**k) * self.rewards[later] * goes_on
+            is_over |= goes_on & self.is_terminal[later]
+            lengths += goes_on
+        powers = (options.gamma ** np.arange(options.n_steps + 1)).astype(np.float32)
+        rewards /= np.float32(reward_scale)
+        return rows, self.ahead(rows, lengths), rewards, powers[lengths] * ~is_over, lengths
+
+    def request(self, sample: ReplaySample, options: OffPolicyOptions) -> Request:
+        """What to fetch for a sample.
+
+        "now" is the observations, masks and actions, and "next" the observations and masks up to
+        `n_steps` later. "rewards", "discounts" and any "weights" are [B].
+        """
+        now = self.storage.take(sample.rows, self._transition)
+        after = self.storage.take(sample.next_rows, self._observed + self._masks)
+        request: Request = {"now": now, "next": after}
+        request["rewards"], request["discounts"] = sample.rewards, sample.discounts
+        if sample.importance is None or sample.firsts is None:
+            return request
+        if self._has_memory:
+            length = len(sample.importance) // len(sample.firsts)
+            firsts = np.repeat(sample.firsts, length)[sample.shard][::length]
+            steps = np.tile(np.arange(length), len(firsts))
+            now |= self._windows(firsts, steps, length, options.burn_in)
+            longer = length + options.n_steps
+            after |= self._windows(firsts, steps + sample.lengths, longer, options.burn_in)
+        return request | {WEIGHTS: sample.importance[sample.shard]}
+
+    def transitions(self, rows: np.ndarray) -> Request:
+        """Single transitions: observations, masks, actions, and which are terminal."""
+        return self.storage.take(rows, self._transition) | {TERMINAL: self.is_terminal[rows]}
+
+    def _windows(
+        self, firsts: np.ndarray, wanted: np.ndarray, length: int, burn_in: int
+    ) -> Request:
+        """The observations that unroll to the `wanted` steps of each sequence, and their plan.
+
+        A window starts from the state that the actor had, and starts afresh with each episode.
+        """
+        before, after = self.neighbours(firsts)
+        offsets = np.arange(-burn_in, length).clip(-before[:, None], after[:, None])
+        rows = self.ahead(firsts[:, None], offsets)
+        # The newest row has no stored state yet, so it always continues from the row before.
+        starts = self.is_first[rows] & self.is_step[rows] | (offsets == -before[:, None])
+        starts[:, 0] = True
+        windows = np.repeat(np.arange(len(firsts)), len(wanted) // len(firsts))
+        cells, rows = windows * rows.shape[1] + burn_in + wanted, rows.ravel()
+        begins, plan = plan_sequences(starts.ravel(), cells, bucketed=self._bucketed)
+        states = self.storage.take(rows[begins], [STATE])
+        return self.storage.take(rows, self._observed) | states | plan
+
+    def update_priorities(self, sample: ReplaySample, errors: np.ndarray, alpha: float) -> None:
+        """A sequence's priority is the mean TD error of its transitions."""
+        assert self._tree and sample.firsts is not None and sample.importance is not None
+        # Divergence is reported with the metrics. Until then the tree has to stay usable.
+        sizes = np.nan_to_num(np.abs(errors, dtype=np.float64), posinf=0.0)
+        sizes, weights = (a.reshape(len(sample.firsts), -1) for a in (sizes, sample.importance))
+        priorities = (np.average(sizes, axis=1, weights=weights) + MIN_PRIORITY) ** alpha
+        self._tree.set(sample.firsts, priorities)
+        self._top_priority = max(self._top_priority, float(priorities.max()))
+
+    def state(self) -> dict[str, Any]:
+        """In chunks, which are views, so that saving takes no second copy of the buffer."""
+        self.flush()
+        chunks, stride = [], max(CHUNK_BYTES // self._row_bytes, 1)
+        for start in range(0, self.rows_in_use, stride):
+            rows = slice(start, min(start + stride, self.rows_in_use))
+            chunk = {name: getattr(self, name)[rows] for name in BOOKKEEPING}
+            if self._tree is not None:
+                chunk["priorities"] = self._tree.leaves[rows]
+            chunks.append(chunk | self.storage.on_host(rows))
+        return {"chunks": chunks, "newest": self._newest, "top_priority": self._top_priority}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._move_to(state["newest"])
+        self._top_priority, start = state["top_priority"], 0
+        for stored in state["chunks"]:
+            chunk = {name: np.asarray(array) for name, array in stored.items()}
+            rows = np.arange(start, start + len(chunk["rewards"]))
+            start += len(rows)
+            for name in BOOKKEEPING:
+                getattr(self, name)[rows] = chunk.pop(name)
+            if self._tree is not None:
+                self._tree.set(rows, chunk.pop("priorities"))
+            self.storage.write(rows, chunk)
+
+
+def _in_sequence(batches: list[Batch]) -> Batch:
+    """Concatenate consecutive batches along time."""
+
+    def joined(parts: list[Any], overlap: bool = False) -> Any:
+        """With `overlap` they are [T + 1, ...], and each one's last row is the next one's first."""
+        if isinstance(parts[0], dict):
+            return {name: joined([part[name] for part in parts], overlap) for name in parts[0]}
+        if parts[0] is None:
+            return None
+        return np.concatenate([*(p[:-1] for p in parts[:-1]), parts[-1]] if overlap else parts)
+
+    states = "observations", "starts", "present"
+    names = *states, "actions", "rewards", "truncated", "memory"
+    fields = {k: joined([getattr(each, k) for each in batches], k in states) for k in names}
+    finals = [each.last_observations for each in batches if each.last_observations]
+    return Batch(**fields, last_observations=joined(finals or [{}]))
+
+
+def _example_row(policy: Policy) -> Arrays:
+    spec, actions = policy.spec, policy.spec.actions
+    row = FrameStack(spec.observations.allocate(1), spec.frame_stack).arrays
+    if spec.masked:
+        row[MASK] = np.zeros((1, actions.mask_width), bool)
+    row |= actions.allocate(1)
+    if policy.trunk.state_shape is not None:
+        row[STATE] = np.zeros((1, *policy.trunk.state_shape), np.float32)
+    return row
+
+
+class SumTree:
+    """For prioritized replay. Sums are recomputed from children, so depend on the leaves alone."""
+
+    def __init__(self, size: int) -> None:
+        self._levels: list[np.ndarray] = []
+        while not self._levels or size > 1:
+            size = -(-size // FAN_OUT)
+            self._levels.append(np.zeros((size, FAN_OUT)))
+        self.leaves = self._levels[0].reshape(-1)
+
+    def set(self, rows: np.ndarray, priorities: np.ndarray | float) -> None:
+        self.leaves[rows] = priorities
+        for children, parents in zip(self._levels, self._levels[1:], strict=False):
+            rows = np.unique(rows // FAN_OUT)
+            parents.reshape(-1)[rows] = children[rows].sum(axis=1)
+
+    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Each level is a draw of its own, so rounding can never lead to an empty leaf."""
+        rows = np.zeros(count, np.int64)
+        for level in reversed(self._levels):
+            cumulative = level[rows].cumsum(axis=1)
+            point = (1 - rng.random((count, 1))) * cumulative[:, -1:]
+            rows = rows * FAN_OUT + (cumulative < point).sum(axis=1)
+        return rows

@@ -1,0 +1,179 @@
+"""Learning: rollouts in, weights and metrics out."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from samedevice.accelerate import UpdateAccelerator, torch_settings
+from samedevice.algorithms.base import Algorithm
+from samedevice.algorithms.trainable import Clock, Trainable
+from samedevice.config import Options, references
+from samedevice.data.parallel import DataParallelGroup
+from samedevice.data.rollout import Batch, Rollout
+from samedevice.data.statistics import ObservationStatistics
+from samedevice.envs.masks import MASK
+from samedevice.envs.spaces import Arrays
+from samedevice.errors import DivergedError
+from samedevice.nn.custom import running_norms
+from samedevice.nn.policy import build_policy
+from samedevice.nn.spec import AnySpec
+from samedevice.placement import (
+    building_on_host,
+    choose,
+    download,
+    is_small,
+    load_weights,
+    move,
+    seeded_torch,
+)
+from samedevice.transforms.cloning import Cloning
+from samedevice.transforms.gail import GAIL
+
+IMITATION = {"gail": GAIL, "bc": Cloning}
+
+
+class Streams(NamedTuple):
+    """A run's independent random generators."""
+
+    acting: np.random.Generator
+    learning: np.random.Generator
+    building: np.random.Generator
+
+    @classmethod
+    def of(cls, seed: int | None) -> "Streams":
+        return cls(*np.random.default_rng(seed).spawn(3))
+
+
+class LearnerSpec(NamedTuple):
+    """With the options, all that a learner is built from."""
+
+    algorithm: type[Algorithm]
+    policy: AnySpec
+    slots: list[int]
+    """Agents of each policy group in one environment."""
+    demonstrations: Batch | None
+
+
+class Learner:
+    """An algorithm for each policy group, and the transforms that come before them."""
+
+    def __init__(self, spec: LearnerSpec, options: Options) -> None:
+        self.options, self._demonstrations = options, spec.demonstrations
+        streams, encoder = Streams.of(options.seed), references.resolved(options.encoder)
+        with building_on_host(int(streams.building.integers(2**63))):
+            self.policy = build_policy(spec.policy, encoder)
+            self.algorithms = [
+                spec.algorithm(member, options, (options.n_envs or 1) * slots, streams.learning)
+                for member, slots in zip(self.policy.members, spec.slots, strict=True)
+            ]
+            self.transforms = spec.algorithm.shared_transforms(self.algorithms, spec.slots)
+            if spec.demonstrations:
+                imitation = IMITATION[dict(options)["imitation"]]
+                self.transforms.append(imitation(self.algorithms[0], spec.demonstrations))
+        parts = *self.algorithms, *self.transforms
+        self.trainables = [part for part in parts if isinstance(part, Trainable)]
+        self._networks = torch.nn.ModuleList([self.policy, *(t.networks for t in self.trainables)])
+        self.placement = choose(options.device, self._networks, training=True)
+        self._is_small = is_small(self._networks)
+        move(self._networks, self.placement.device)
+
+        self.group = DataParallelGroup()
+        for algorithm in self.algorithms:
+            algorithm.transforms = self.transforms
+        for trainable in self.trainables:
+            trainable.device, trainable.group = self.placement.device, self.group
+            trainable.prepare()
+        self.accelerator = UpdateAccelerator(self.trainables, self._networks)
+        self._statistics = [ObservationStatistics(m.observations) for m in spec.policy.members]
+        self._rollouts: list[Rollout] = []
+        if spec.demonstrations:
+            self._update_normalisers([[spec.demonstrations]])
+
+    def set_options(self, options: Options) -> None:
+        for trainable in self.trainables:
+            trainable.set_options(options)
+        self.options = options
+
+    @contextmanager
+    def working(self, steps: int, acts_on_gpu: bool = False) -> Iterator[None]:
+        """Set torch's global state for an iteration, and choose how its updates run."""
+        options, device = self.options, self.placement.device
+        deterministic = options.deterministic and (acts_on_gpu or device.type == "cuda")
+        with self.accelerator.running(options), ExitStack() as scope, torch.enable_grad():
+            # A transform that learns does so in torch, and is often the larger part.
+            in_kernels = self.accelerator.uses_kernels and self.trainables == self.algorithms
+            scope.enter_context(torch_settings(self._is_small, in_kernels, deterministic))
+            if options.encoder is not None:  # whose dropout draws from torch's generator
+                seeds = np.random.SeedSequence([options.seed or 0, steps, self.group.rank])
+                scope.enter_context(seeded_torch(int(seeds.generate_state(1)[0]), device))
+            yield
+
+    def begin_iteration(self, clock: Clock) -> None:
+        self._rollouts.clear()
+        for transform in self.transforms:
+            transform.begin_iteration(clock)
+
+    def update(self, rollout: Rollout, clock: Clock) -> None:
+        self._rollouts.append(rollout)
+        for transform in self.transforms:
+            rollout = transform.revise_rollout(rollout, clock)
+        for algorithm, batch in zip(self.algorithms, rollout.batches):  # noqa: B905 (a hot loop)
+            algorithm.update(batch, clock)
+
+    def end_iteration(self, clock: Clock) -> dict[str, float]:
+        by_group = [*map(list, zip(*(each.batches for each in self._rollouts), strict=True))]
+        self._rollouts.clear()
+        metrics: dict[str, float] = {}
+        for index, (algorithm, batches) in enumerate(zip(self.algorithms, by_group, strict=True)):
+            prefix = f"kind{index}/" if len(by_group) > 1 else ""
+            metrics |= {prefix + k: v for k, v in algorithm.end_iteration(batches).items()}
+        for transform in self.transforms:
+            metrics |= transform.end_iteration(clock)
+        if self.group.size > 1:  # each learner's BatchNorm has seen its own shard
+            norms = running_norms(self._networks)
+            self.group.average([b for n in norms for b in n.buffers() if b.is_floating_point()])
+        # Only now, so that a rollout is learned from exactly as it was acted on.
+        self._update_normalisers(by_group)
+        return metrics
+
+    def _update_normalisers(self, by_group: list[list[Batch]]) -> None:
+        each = zip(self.algorithms, self._statistics, by_group, strict=True)
+        for algorithm, statistics, batches in each:
+            if algorithm.policy.spec.norm_obs and (seen := _observations(batches)):
+                statistics.update(seen, algorithm.policy.normaliser)
+
+    def weights(self) -> Arrays:
+        weights = download(self.policy.state_dict())
+        for name, _ in self.policy.named_parameters():
+            if not np.isfinite(weights.get(name, 0)).all():
+                raise DivergedError(f"{name} is not finite")
+        return weights
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "learning": [trainable.state() for trainable in self.trainables],
+            "statistics": [each.state() for each in self._statistics],
+            "demonstrations": self._demonstrations and vars(self._demonstrations),
+        }
+
+    def restore(self, weights: Arrays, state: dict[str, Any]) -> None:
+        load_weights(self.policy, weights, self.placement.device)
+        for trainable, saved in zip(self.trainables, state["learning"], strict=True):
+            trainable.restore(saved)
+        for statistics, saved in zip(self._statistics, state["statistics"], strict=True):
+            statistics.restore(saved)
+
+    def close(self) -> None:
+        """A learner in this process alone holds nothing open."""
+
+
+def _observations(batches: list[Batch]) -> Arrays:
+    """Those in which an action was taken, as [transitions, ...]; nothing, if there are none."""
+    seen = {}
+    for name in batches[0].observations.keys() - {MASK}:
+        parts = [batch.unpadded(batch.observations[name][:-1]) for batch in batches]
+        seen[name] = parts[0] if len(parts) == 1 else np.concatenate(parts)
+    return {name: array for name, array in seen.items() if len(array)}

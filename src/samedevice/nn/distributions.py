@@ -1,0 +1,185 @@
+"""Categorical, Gaussian and squashed Gaussian action distributions, as functions of tensors.
+
+`torch.distributions` is slower, and its checks wait for the device, which a CUDA graph forbids.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from samedevice.envs.actions import CHOICES, CONTROLS, GUMBEL, NORMAL, ActionCodec
+from samedevice.envs.spaces import Arrays
+from samedevice.nn.spec import HeadKind
+
+Tensors = dict[str, Tensor]
+
+LOG_SQRT_TAU = 0.5 * math.log(math.tau)
+LOG_STD_RANGE = (-10.0, 2.0)
+# The score of a masked action. Finite, because minus infinity makes the entropy's gradient NaN.
+FORBIDDEN = -1e30
+# Noise of this size drowns any action value.
+OVERWHELMING = np.float32(1e20)
+
+
+def weighted_mean(values: Tensor, weights: Tensor | None) -> Tensor:
+    """The mean of [B] values. Weights, if any, are importance weights, or 0 for padding."""
+    return (values if weights is None else values * weights).mean()
+
+
+class ActionHead(nn.Module):
+    """Reads outputs as a score for each choice of each branch, then the continuous part.
+
+    - "gaussian": scores are logits, and the rest are means, with one learned deviation each.
+    - "squashed": scores are logits, and the rest are means and log deviations before a tanh.
+    - "values": scores are action values, and there is no continuous part.
+
+    Sampling takes its noise as an argument, so a seed means the same on every device.
+    """
+
+    offsets: Tensor
+    layout: Tensor
+    padding: Tensor
+    indices: Tensor
+
+    def __init__(self, actions: ActionCodec, kind: HeadKind) -> None:
+        super().__init__()
+        self.kind = kind
+        self.scores = actions.mask_width
+        self.reals = actions.real_width
+        self.width = self.scores + self.reals * (2 if kind == "squashed" else 1)
+        self.action_width = self.scores + self.reals
+        self.is_bounded = bool(actions.bounded.all())
+        self.grid = (len(actions.branches), max(actions.branches, default=0))
+        self.is_ragged = math.prod(self.grid) != self.scores
+        if kind == "gaussian" and self.reals:
+            self.log_std = nn.Parameter(torch.zeros(self.reals))
+        self.register_buffer("offsets", torch.tensor(actions.offsets), persistent=False)
+        self.register_buffer("indices", torch.arange(self.scores), persistent=False)
+        if self.is_ragged:
+            padding = np.arange(self.grid[1]) >= np.array(actions.branches)[:, None]
+            layout = np.where(padding, 0, actions.offsets[:, None] + np.arange(self.grid[1]))
+            self.register_buffer("layout", torch.from_numpy(layout.ravel()), persistent=False)
+            self.register_buffer("padding", torch.from_numpy(padding.ravel()), persistent=False)
+
+    def by_branch(self, outputs: Tensor, mask: Tensor | None, fill: float = FORBIDDEN) -> Tensor:
+        """Return the scores as [B, branches, most choices], with `fill` where none is legal."""
+        scores = self.legal(outputs, mask, fill)
+        if self.is_ragged:
+            scores = scores.index_select(1, self.layout).masked_fill_(self.padding, fill)
+        return scores.reshape(-1, *self.grid)
+
+    def legal(self, outputs: Tensor, mask: Tensor | None, fill: float = FORBIDDEN) -> Tensor:
+        """The same as [B, choices], which spares a single branch some operators."""
+        scores = outputs[:, : self.scores] if outputs.shape[1] > self.scores else outputs
+        return scores if mask is None else torch.where(mask, scores, fill)
+
+    def best_score(self, scores: Tensor, mask: Tensor | None) -> Tensor:
+        """Return the sum [B] of each branch's highest legal score."""
+        if self.grid[0] == 1:
+            return self.legal(scores, mask).amax(1)
+        return self.by_branch(scores, mask).amax(2).sum(1)
+
+    def chosen(self, scores: Tensor, choices: Tensor) -> Tensor:
+        """Return the sum [B] of the scores of `choices` [B, branches]."""
+        if self.grid[0] > 1:
+            return scores.gather(1, choices + self.offsets).sum(1)
+        if scores.is_cuda:  # where the deterministic backward pass of `gather` sorts the indices
+            return (scores * (choices == self.indices)).sum(1)
+        return scores.gather(1, choices).squeeze(1)
+
+    def as_input(self, actions: Tensors) -> Tensor:
+        """Return actions for a network to look at: choices one-hot, and controls as clipped."""
+        parts = []
+        if self.scores:
+            choices = actions[CHOICES] + self.offsets
+            one_hot = choices.new_zeros((len(choices), self.scores), dtype=torch.float32)
+            parts.append(one_hot.scatter_(1, choices, 1.0))
+        if self.reals:
+            parts.append(actions[CONTROLS].clamp(-1, 1) if self.is_bounded else actions[CONTROLS])
+        return torch.cat(parts, 1)
+
+    def draw_noise(self, rng: np.random.Generator, *shape: int, epsilon: float = 0.0) -> Arrays:
+        """Noise [*shape, ...] for `choose`: Gumbel for scores, and normal for controls.
+
+        For action values, it makes a share `epsilon` of the rows take a random legal action.
+        """
+        noise: Arrays = {}
+        if self.kind == "values":
+            noise[GUMBEL] = np.zeros((*shape, self.scores), np.float32)
+            if count := np.count_nonzero(explores := rng.random(shape) < epsilon):
+                draws = rng.random((count, self.scores), np.float32)
+                noise[GUMBEL][explores] = draws * OVERWHELMING
+        elif self.scores:
+            waits = rng.standard_exponential((*shape, self.scores), np.float32)
+            noise[GUMBEL] = -np.log(np.maximum(waits, np.float32(1e-30)))  # kept finite
+        if self.reals:
+            noise[NORMAL] = rng.standard_normal((*shape, self.reals), np.float32)
+        return noise
+
+    def choose(self, outputs: Tensor, mask: Tensor | None, noise: Tensors) -> Tensors:
+        """Return an action for each row: the likeliest if `noise` holds none."""
+        actions = {}
+        if self.scores:
+            scores = outputs[:, : self.scores] if self.reals else outputs
+            if GUMBEL in noise:
+                scores = scores + noise[GUMBEL]
+            # No gradient is taken here, so a forbidden choice can lose to any score at all.
+            if self.grid[0] == 1:
+                actions[CHOICES] = self.legal(scores, mask, -math.inf).argmax(1, keepdim=True)
+            else:
+                actions[CHOICES] = self.by_branch(scores, mask, -math.inf).argmax(2)
+        if self.reals:
+            real, log_std = self._gaussian(outputs)
+            if NORMAL in noise:
+                real = real.addcmul(log_std.exp(), noise[NORMAL])
+            actions[CONTROLS] = real.tanh() if self.kind == "squashed" else real
+        return actions
+
+    def log_prob(
+        self, outputs: Tensor, mask: Tensor | None, actions: Tensors
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return log π(action) [B] of a "gaussian" head, and log π of every discrete choice."""
+        parts, choices = [], None
+        if self.grid[0] == 1:
+            choices = self.legal(outputs, mask).log_softmax(1)
+            parts.append(self.chosen(choices, actions[CHOICES]))
+        elif self.scores:
+            choices = self.by_branch(outputs, mask).log_softmax(2)
+            parts.append(choices.gather(2, actions[CHOICES][:, :, None]).sum((1, 2)))
+        if self.reals:
+            mean, log_std = self._gaussian(outputs)
+            parts.append(_normal_log_prob((actions[CONTROLS] - mean) * (-log_std).exp(), log_std))
+        return sum(parts[1:], parts[0]), choices
+
+    def mean_entropy(self, choices: Tensor | None, weights: Tensor | None = None) -> Tensor:
+        """The entropy of a "gaussian" head, from what `log_prob` returned."""
+        parts = []
+        if choices is not None:
+            terms = choices.exp() * choices
+            terms = terms if weights is None else terms.flatten(1).sum(1) * weights
+            parts.append(terms.sum() / -len(choices))
+        if self.reals:
+            parts.append(self.log_std.sum() + self.reals * (0.5 + LOG_SQRT_TAU))
+        return sum(parts[1:], parts[0])
+
+    def squashed_sample(self, outputs: Tensor, normal: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a = tanh(μ + σ·normal), through which gradients flow, and log π(a) [B]."""
+        mean, log_std = self._gaussian(outputs)
+        raw = mean.addcmul(log_std.exp(), normal)
+        # log(1 - tanh²x), in a form that stays finite for large x.
+        log_jacobian = 2 * (math.log(2) - raw - F.softplus(-2 * raw))
+        return raw.tanh(), _normal_log_prob(normal, log_std + log_jacobian)
+
+    def _gaussian(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        real = outputs[:, self.scores :] if self.scores else outputs
+        if self.kind == "gaussian":
+            return real, self.log_std
+        mean, log_std = real.chunk(2, 1)
+        return mean, log_std.clamp(*LOG_STD_RANGE)
+
+
+def _normal_log_prob(standardised: Tensor, log_scale: Tensor) -> Tensor:
+    return -(log_scale + LOG_SQRT_TAU).addcmul(standardised, standardised, value=0.5).sum(1)

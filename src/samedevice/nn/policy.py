@@ -1,0 +1,261 @@
+"""The one policy: observations → normaliser → encoder → memory → actor and critic."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from samedevice.envs.masks import MASK
+from samedevice.envs.observations import DISCRETE, REAL, ObservationCodec, image_layout
+from samedevice.nn.custom import CustomEncoder, training_mode
+from samedevice.nn.distributions import ActionHead, Tensors
+from samedevice.nn.encoders import ImageEncoder
+from samedevice.nn.memory import STATE, Memory
+from samedevice.nn.spec import VECTOR, PolicySpec, TeamSpec, image_shape
+
+CLIP = 10.0
+HIDDEN_GAIN = math.sqrt(2)
+ACTIVATIONS: dict[str, type[nn.Module]] = {
+    "tanh": nn.Tanh,
+    "relu": nn.ReLU,
+    "elu": nn.ELU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "leakyrelu": nn.LeakyReLU,
+}
+# What acting can return beside actions, from which log-probabilities and values follow.
+OUTPUTS = "outputs"
+FEATURES = "features"
+
+
+class MLP(nn.Sequential):
+    """Linear layers, with activations between them."""
+
+    as_built: list[tuple[nn.Module, type]] = []
+    """Its first layers and their classes, by which to tell that it has been modified."""
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Format version 1 held layer i as `weight{i}` [inputs, outputs] and `bias{i}`."""
+        for index in range(0, len(self), 2):
+            for name in ("weight", "bias"):
+                if (old := f"{prefix}{name}{index // 2}") in state:
+                    state[f"{prefix}{index}.{name}"] = state.pop(old).t()
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+def mlp(widths: Sequence[int], activation: str) -> MLP:
+    """`widths` are those of the input, the hidden layers and the output."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(widths):
+        layers += (linear := nn.Linear(inputs, outputs)), ACTIVATIONS[activation]()
+        # Drawn as [inputs, outputs], so that a seed gives the same network in every release.
+        linear.weight.data = linear.weight.data.view(inputs, outputs).T.contiguous()
+    network = MLP(*layers[:-1])
+    network.as_built = [(layer, type(layer)) for layer in network]
+    return network
+
+
+@torch.no_grad()
+def initialise_orthogonally(network: nn.Module, last_gain: float = HIDDEN_GAIN) -> None:
+    """The usual start for policy gradients. A small `last_gain` makes actions equally likely."""
+    weights = [parameter for parameter in network.parameters() if parameter.dim() > 1]
+    for parameter in network.parameters():
+        if parameter.dim() == 1:
+            parameter.zero_()
+        else:
+            gain = last_gain if parameter is weights[-1] else HIDDEN_GAIN
+            drawn = parameter.T if isinstance(network, MLP) else parameter  # as in `mlp`
+            # Through a copy, because a channels-last weight cannot be viewed as a matrix.
+            drawn.copy_(nn.init.orthogonal_(drawn.contiguous(), gain))
+
+
+class Normaliser(nn.Module):
+    """Raw observations to "vector" (standardised reals, then one-hot categories) and CHW images.
+
+    The statistics are buffers, so they are saved and moved with the weights. They change only
+    between iterations, from outside.
+    """
+
+    shift: Tensor
+    scale: Tensor
+    image_scale: Tensor
+    offsets: Tensor
+
+    def __init__(self, codec: ObservationCodec, frame_stack: int, standardise: bool) -> None:
+        super().__init__()
+        self.standardise = standardise
+        self.categories = sum(codec.category_counts)
+        self.width = codec.widths[REAL] + self.categories
+        self.images = {
+            image.array: (image_layout(image.space) or "", image_shape(image.space, frame_stack))
+            for image in codec.images
+        }
+        bounds = [_magnitude(image.space) for image in codec.images]
+        offsets = np.cumsum([0, *codec.category_counts], dtype=np.int64)[:-1]
+        self.register_buffer("shift", torch.zeros(codec.widths[REAL]))
+        self.register_buffer("scale", torch.ones(codec.widths[REAL]))
+        self.register_buffer("image_scale", 1 / torch.tensor(bounds))
+        self.register_buffer("offsets", torch.from_numpy(offsets), persistent=False)
+
+    def forward(self, observations: Tensors) -> Tensors:
+        """Entries that are no observation, such as the mask, pass through."""
+        inputs = dict(observations)
+        parts = []
+        if (real := inputs.pop(REAL, None)) is not None:
+            if self.standardise:
+                real = (real - self.shift).mul_(self.scale).clamp_(-CLIP, CLIP)
+            parts.append(real)
+        if (discrete := inputs.pop(DISCRETE, None)) is not None:
+            one_hot = self.scale.new_zeros((*discrete.shape[:-1], self.categories))
+            parts.append(one_hot.scatter_(-1, discrete + self.offsets, 1.0))
+        if parts:
+            inputs[VECTOR] = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+        for index, (name, (layout, shape)) in enumerate(self.images.items()):
+            image = inputs[name].movedim(-1, -3) if layout.endswith("C") else inputs[name]
+            # Convolutions are fastest channels-last, and bytes are the cheapest to rearrange.
+            image = image.reshape(-1, *shape).contiguous(memory_format=torch.channels_last)
+            inputs[name] = image.to(torch.float32, copy=True).mul_(self.image_scale[index])
+        return inputs
+
+
+def _magnitude(space: spaces.Space) -> float:
+    assert isinstance(space, spaces.Box)
+    return max(abs(float(space.low.min())), abs(float(space.high.max()))) or 1.0
+
+
+class DefaultEncoder(nn.Module):
+    """Each image's features, beside the other inputs."""
+
+    def __init__(self, normaliser: Normaliser, frame_stack: int, image_features: int) -> None:
+        super().__init__()
+        shapes = {name: shape for name, (_, shape) in normaliser.images.items()}
+        self.images = nn.ModuleDict({k: ImageEncoder(s, image_features) for k, s in shapes.items()})
+        self.widths = [normaliser.width * frame_stack + len(shapes) * image_features]
+
+    def forward(self, inputs: Tensors) -> list[Tensor]:
+        """Return one stream of features [B, width], which the policy and the value share."""
+        parts = [encoder(inputs[name]) for name, encoder in self.images.items()]
+        if (vector := inputs.get(VECTOR)) is not None:
+            parts.append(vector if vector.dim() == 2 else vector.flatten(1))
+        return parts if len(parts) == 1 else [torch.cat(parts, 1)]
+
+
+class Features(NamedTuple):
+    """[B, width] each. `policy` and `value` are one tensor unless a user's encoder returns two."""
+
+    policy: Tensor
+    value: Tensor
+    state: Tensor | None = None
+    """The memory after a single step."""
+
+
+class Trunk(nn.Module):
+    """The encoder, and a memory for each stream of features that it returns."""
+
+    def __init__(self, encoder: DefaultEncoder | CustomEncoder, spec: PolicySpec) -> None:
+        super().__init__()
+        self.encoder = encoder
+        kind, size = spec.memory, spec.memory_size
+        memories = [Memory(kind, width, size) for width in encoder.widths] if kind else []
+        self.memories = nn.ModuleList(memories)
+        self.widths = [size] * len(memories) or encoder.widths
+        self.state_shape = (len(memories), memories[0].parts, size) if memories else None
+
+    def forward(self, inputs: Tensors) -> Features:
+        """With memory, `inputs` holds its state, and a plan if the rows are whole sequences."""
+        streams = self.encoder(inputs)
+        if not self.state_shape:
+            return Features(streams[0], streams[-1])
+        each = zip(self.memories, streams, inputs[STATE].unbind(1), strict=True)
+        outputs, states = zip(*(memory(x, h, inputs) for memory, x, h in each), strict=True)
+        state = None if states[0] is None else torch.stack(states, 1)
+        return Features(outputs[0], outputs[-1], state)
+
+
+class Policy(nn.Module):
+    """Built inside `building_on_host`, and then moved whole."""
+
+    def __init__(self, spec: PolicySpec, encoder: Callable[..., nn.Module] | None = None) -> None:
+        super().__init__()
+        self.spec = spec
+        self.normaliser = Normaliser(spec.observations, spec.frame_stack, spec.norm_obs)
+        self.trunk = Trunk(
+            DefaultEncoder(self.normaliser, spec.frame_stack, spec.features_dim)
+            if encoder is None
+            else CustomEncoder(encoder, spec, self.normaliser),
+            spec,
+        )
+        self.head = ActionHead(spec.actions, spec.head)
+        widths = self.trunk.widths
+        self.actor = mlp([widths[0], *spec.actor_widths, self.head.width], spec.activation)
+        if spec.critic_widths is not None:
+            self.critic = mlp([widths[-1], *spec.critic_widths, 1], spec.activation)
+        self.eval()
+
+    @property
+    def device(self) -> torch.device:
+        return self.normaliser.scale.device
+
+    @property
+    def members(self) -> list["Policy"]:
+        return [self]
+
+    def features(self, observations: Tensors) -> Features:
+        return self.trunk(self.normaliser(observations))
+
+    def forward(self, inputs: Tensors, estimates: bool = False) -> Tensors:
+        """Act on [B, ...] observations, masks, noise and memory. Without noise it is greedy.
+
+        Return the actions and the next memory, and with `estimates` also OUTPUTS and FEATURES.
+        """
+        features = self.features(inputs)
+        outputs = self.actor(features.policy)
+        results = self.head.choose(outputs, inputs.get(MASK), inputs)
+        if features.state is not None:
+            results[STATE] = features.state
+        return results | {OUTPUTS: outputs, FEATURES: features.value} if estimates else results
+
+    def learning(self, *, repeatable: bool) -> AbstractContextManager[None]:
+        """The mode for an update: see `training_mode`. Only a user's layers have two modes."""
+        if self.spec.custom_encoder:
+            return training_mode(self.trunk.encoder, repeatable=repeatable)
+        return nullcontext()
+
+    def initialise_for_policy_gradients(self, log_std: float) -> None:
+        """Start near the uniform policy. A user's encoder keeps the weights that it came with."""
+        if not self.spec.custom_encoder:
+            initialise_orthogonally(self.trunk.encoder)
+        initialise_orthogonally(self.actor, last_gain=0.01)
+        if self.spec.critic_widths is not None:
+            initialise_orthogonally(self.critic, last_gain=1.0)
+        if self.head.reals:
+            nn.init.constant_(self.head.log_std, log_std)
+
+
+class TeamPolicy(nn.Module):
+    """A policy for each group of agents."""
+
+    def __init__(self, spec: TeamSpec, encoder: Callable[..., nn.Module] | None = None) -> None:
+        super().__init__()
+        self.spec = spec
+        self.members = [Policy(member, encoder) for member in spec.members]
+        self.kinds = nn.ModuleList(self.members)  # the name is part of the stored weights' keys
+
+    @property
+    def device(self) -> torch.device:
+        return self.members[0].device
+
+
+AnyPolicy = Policy | TeamPolicy
+
+
+def build_policy(
+    spec: PolicySpec | TeamSpec, encoder: Callable[..., nn.Module] | None
+) -> AnyPolicy:
+    return TeamPolicy(spec, encoder) if isinstance(spec, TeamSpec) else Policy(spec, encoder)

@@ -1,1 +1,0 @@
-"""The one training loop, and what surrounds it: collection, evaluation, logs and checkpoints."""

@@ -1,0 +1,1 @@
+"""What revises rollouts or replayed rewards, or adds a loss, for any algorithm."""

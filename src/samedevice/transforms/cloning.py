@@ -1,0 +1,94 @@
+"""Behavioural cloning: learning to take the expert's actions."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from samedevice.algorithms.base import Algorithm
+from samedevice.algorithms.trainable import Adam, Clock, Hyperparameters, Transform
+from samedevice.data.minibatches import WEIGHTS, Minibatch, positions_in_episodes
+from samedevice.data.rollout import Batch
+from samedevice.envs.actions import CHOICES, CONTROLS
+from samedevice.envs.masks import MASK
+from samedevice.nn.distributions import Tensors, weighted_mean
+from samedevice.nn.memory import STATE, plan_sequences
+from samedevice.nn.policy import Policy
+from samedevice.placement import HOST, Request, Storage, fetch
+
+MINIBATCH = 128
+
+
+def cloning_loss(policy: Policy, batch: Tensors) -> Tensor:
+    """Cross-entropy for choices, and the squared error of the greedy controls.
+
+    The likelihood of controls would also shrink their deviation to nothing, and end exploration.
+    """
+    head, parts = policy.head, []
+    outputs = policy.actor(policy.features(batch).policy)
+    if head.scores:
+        log_probs = head.by_branch(outputs, batch.get(MASK)).log_softmax(2)
+        parts.append(-log_probs.gather(2, batch[CHOICES][:, :, None]).sum((1, 2)))
+    if head.reals:
+        parts.append((head.choose(outputs, None, {})[CONTROLS] - batch[CONTROLS]).square().sum(1))
+    return weighted_mean(sum(parts[1:], parts[0]), batch.get(WEIGHTS))
+
+
+class Cloning(Transform):
+    """A warm start on the demonstrations, and then an auxiliary loss."""
+
+    def __init__(self, algorithm: Algorithm[Any], demonstrations: Batch) -> None:
+        self._algorithm, self._policy = algorithm, algorithm.policy
+        columns = {name: array[:-1] for name, array in demonstrations.observations.items()}
+        self._expert = Storage(HOST)
+        self._expert.load({name: a[:, 0] for name, a in (columns | demonstrations.actions).items()})
+        # With memory a sequence starts with its episode, so that its first state is the true one.
+        positions = positions_in_episodes(demonstrations.starts[:-1, 0])
+        self._count = len(positions)
+        cuts = np.flatnonzero(positions % MINIBATCH == 0)[1:]
+        self._sequences = np.split(np.arange(self._count), cuts)
+
+    @property
+    def adds_loss(self) -> bool:  # type: ignore[override]
+        return self._algorithm.options.bc_coef != 0 or self._algorithm.options.env_reward != 1
+
+    def begin_iteration(self, clock: Clock) -> None:
+        if clock.steps:
+            return
+        algorithm, adam = self._algorithm, Adam([self._policy], eps=self._algorithm.adam_eps)
+        hyper = {"learning_rate": algorithm.options.bc_learning_rate, "max_grad_norm": None}
+        with self._policy.learning(repeatable=False):
+            for _ in range(algorithm.options.bc_steps):
+                (batch,) = fetch([self._sample()], algorithm.device)
+                algorithm.minimize(self._loss(batch), [adam], hyper)
+
+    def extra_hyperparameters(self, clock: Clock) -> Hyperparameters:
+        options = self._algorithm.options
+        return {"bc_coef": clock.read(options.bc_coef), "env_reward": options.env_reward or None}
+
+    def extra_request(self, sample: Any) -> Request:
+        return {"expert": self._sample()} if self.adds_loss else {}
+
+    def revise_loss(self, loss: Tensor, batch: dict[str, Any], hyper: Hyperparameters) -> Tensor:
+        cloning = self._loss(batch["expert"])
+        if hyper["env_reward"] is None:  # with no reward, the algorithm's own loss is only noise
+            return cloning
+        return hyper["env_reward"] * loss + hyper["bc_coef"] * cloning
+
+    def _loss(self, batch: Tensors) -> Tensor:
+        self._algorithm.log(bc_loss=(loss := cloning_loss(self._policy, batch)))
+        return loss
+
+    def _sample(self) -> Request:
+        rng, shape = self._algorithm.rng, self._policy.trunk.state_shape
+        if shape is None:
+            return self._expert.take(rng.integers(self._count, size=MINIBATCH))
+        sequences: list[np.ndarray] = []
+        while sum(map(len, sequences)) < MINIBATCH:
+            sequences.append(self._sequences[rng.integers(len(self._sequences))])
+        rows, starts = (np.concatenate(x) for x in (sequences, [s == s[0] for s in sequences]))
+        is_fixed = self._algorithm.device.type == "cuda"
+        firsts, plan = plan_sequences(starts, bucketed=is_fixed)
+        memory = {STATE: np.zeros((len(firsts), *shape), np.float32), **plan}
+        minibatch = Minibatch(self._expert, rows, memory, len(rows))
+        return minibatch.padded(2 * MINIBATCH * is_fixed).request()

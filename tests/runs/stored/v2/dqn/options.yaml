@@ -1,0 +1,60 @@
+steps: 200
+seed: 0
+fused: true
+deterministic: true
+threaded: false
+workers: 0
+worker_timeout: 120.0
+runners: 0
+cpus_per_runner: 1.0
+gpus_per_runner: 0.0
+learners: 1
+max_restarts: 3
+n_envs: 2
+frame_stack: 2
+use_masking: true
+norm_obs: true
+norm_reward: true
+net_arch:
+  pi:
+  - 8
+  vf:
+  - 8
+activation: relu
+features_dim: 8
+memory: null
+memory_size: 4
+sequence_length: 4
+gamma: 0.99
+learning_rate: 0.01
+max_grad_norm: 10.0
+progress: false
+eval_every: null
+eval_episodes: 5
+checkpoint_every: null
+keep_checkpoints: 3
+env_replay: rng
+env_replay_limit: 10000
+buffer_size: 120
+buffer_device: host
+learning_starts: 40
+batch_size: 16
+train_freq: 25
+gradient_steps: 1
+n_steps: 1
+burn_in: 2
+prioritized_replay: true
+prioritized_replay_alpha: 0.6
+prioritized_replay_beta: 0.4
+double: true
+dueling: true
+tau: 1.0
+target_update_interval: 1000
+exploration_initial_eps: 1.0
+exploration_final_eps: 0.05
+exploration_fraction: 0.2
+env_kwargs:
+  action: multidiscrete
+  mask: method
+wrappers: []
+encoder: null

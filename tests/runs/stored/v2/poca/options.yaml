@@ -1,0 +1,56 @@
+steps: 200
+seed: 0
+fused: true
+deterministic: true
+threaded: true
+workers: 0
+worker_timeout: 120.0
+runners: 0
+cpus_per_runner: 1.0
+gpus_per_runner: 0.0
+learners: 1
+max_restarts: 3
+n_envs: 2
+frame_stack: 1
+use_masking: true
+norm_obs: true
+norm_reward: true
+net_arch:
+  pi:
+  - 8
+  vf:
+  - 8
+activation: relu
+features_dim: 8
+memory: null
+memory_size: 4
+sequence_length: 4
+gamma: 0.98
+learning_rate: 0.01
+max_grad_norm: 0.5
+progress: false
+eval_every: null
+eval_episodes: 5
+checkpoint_every: null
+keep_checkpoints: 3
+env_replay: rng
+env_replay_limit: 10000
+n_steps: 16
+batch_size: 16
+n_epochs: 2
+gae_lambda: 0.95
+clip_range: 0.2
+clip_range_vf: 0.2
+normalize_advantage: true
+ent_coef: 0.0
+vf_coef: 0.5
+target_kl: null
+kl_coef: 0.0
+kl_target: 0.01
+log_std_init: 0.0
+attention_size: 8
+env_kwargs:
+  mask: info
+  other_action: box
+wrappers: []
+encoder: null
