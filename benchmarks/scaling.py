@@ -17,7 +17,7 @@ from verdicts import Figure, main
 from workloads import WORKLOADS, ours, rllib
 
 import samedevice as sd
-from samedevice.algorithms.learnable import Clock
+from samedevice.algorithms.trainable import Clock
 
 QUIET = {"seed": 0, "device": "cpu", "progress": False}
 
@@ -70,16 +70,21 @@ def runners():
 def traffic():
     for name in "W1", "W4":
         work = WORKLOADS[name]
-        engine = sd.PPO(work.env, **work.options, **QUIET)._engine
-        for _ in range(3):
-            began = time.process_time()
-            rollout = engine.collector.collect(engine.learner.sampling(Clock(0, None)))
-            between = time.process_time()
-            engine.learner.update(rollout, Clock(0, None))
-        yield f"{name}: steps/s, learning", rollout.steps / (time.process_time() - between)
-        yield f"{name}: steps/s, sampling", rollout.steps / (between - began)
-        yield f"{name}: bytes a step", len(pickle.dumps(rollout)) / rollout.steps
-        yield f"{name}: kB of weights", len(pickle.dumps(engine.learner.weights())) / 1000
+        trainer, clock = sd.PPO(work.env, **work.options, **QUIET), Clock(0, None)
+        collector, learner = trainer._collector, trainer._learner
+        with trainer, learner.working(clock.steps):
+            collector.begin_iteration()
+            for _ in range(3):
+                began = time.process_time()
+                rollout = collector.collect(learner.algorithms[0].sampling(clock))
+                between = time.process_time()
+                learner.update(rollout, clock)
+            ended = time.process_time()
+        steps = rollout.batches[0].steps
+        yield f"{name}: steps/s, learning", steps / (ended - between)
+        yield f"{name}: steps/s, sampling", steps / (between - began)
+        yield f"{name}: bytes a step", len(pickle.dumps(rollout)) / steps
+        yield f"{name}: kB of weights", len(pickle.dumps(learner.weights())) / 1000
 
 
 def growth():

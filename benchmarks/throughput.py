@@ -1,11 +1,12 @@
 """Training speed and peak memory beside Stable-Baselines3, on the same work.
 
     python benchmarks/throughput.py [WORKLOAD ...] [--threads N] [--device D] [--peers rllib sbx]
+                                    [--beside OTHER_CHECKOUT]
 
 Each library trains in a process of its own. They take turns in short slices, in shuffled order, so
 that a machine's drift hits all alike. Start-up, compiling and a warm-up are left out. On one CPU
-thread rates are per CPU second, and otherwise per wall second. With a CUDA device, the copies and
-waits of each library are also counted, on the simulated GPU.
+thread rates are per CPU second, and otherwise per wall second. With a CUDA device, the calls,
+copies and waits of each library are also counted, on the simulated GPU.
 """
 
 import argparse
@@ -15,13 +16,16 @@ import random
 import sys
 import tempfile
 import time
+from functools import partial
 
 from memory_use import peak_mib
 from verdicts import apart
-from workloads import CONTENDERS, PEER_WORKLOADS, WORKLOADS
+from workloads import CONTENDERS, PEER_WORKLOADS, WORKLOADS, from_checkout
 
 MEMORY_TARGET = 1.25
 WARM_UP_STEPS = 600
+# A graph is captured at its third use, and with memory each shape of minibatch has one.
+GPU_WARM_UPS = 4
 LEAST_SLICE_SECONDS = 0.5
 
 
@@ -32,18 +36,21 @@ def serve(contender, name, threads, device, pipe):
     clock = time.process_time if threads == 1 and device == "cpu" else time.perf_counter
     with tempfile.TemporaryDirectory() as folder:
         train = contender(name, device, folder)
-        train(WARM_UP_STEPS)
+        for _ in range(1 if device == "cpu" else GPU_WARM_UPS):
+            train(WARM_UP_STEPS)
         pipe.send(None)
         while pipe.recv():
             began, steps = clock(), 0
             while clock() - began < LEAST_SLICE_SECONDS:
                 steps += train(WORKLOADS[name].slice_steps)
+            if device != "cpu":
+                torch.cuda.synchronize(device)
             pipe.send((steps, clock() - began, peak_mib()))
 
 
-def fill_kernel_cache(name):
+def fill_kernel_cache(contender, name):
     with tempfile.TemporaryDirectory() as folder:
-        CONTENDERS["fused"](name, "cpu", folder)(WARM_UP_STEPS)
+        contender(name, "cpu", folder)(WARM_UP_STEPS)
 
 
 def compare(contenders, name, rounds, threads, device="cpu"):
@@ -74,41 +81,62 @@ def compare(contenders, name, rounds, threads, device="cpu"):
 
 def print_speeds(name, args):
     """Return whether every target is met."""
-    targets = WORKLOADS[name].targets
-    labels = ["sb3", *targets, *(peer for peer in args.peers if name in PEER_WORKLOADS[peer])]
+    work, on_cpu = WORKLOADS[name], args.device == "cpu"
+    paths = list(work.targets) if on_cpu else ["fused", "unrepeatable", "eager"]
+    targets = work.targets if on_cpu else {"fused": work.gpu_target}
+    labels = ["sb3", *paths, *(peer for peer in args.peers if name in PEER_WORKLOADS[peer])]
     contenders = {label: CONTENDERS[label] for label in labels}
-    apart(fill_kernel_cache, name)
+    for label in work.targets if args.beside else ():
+        source = os.path.join(args.beside, "src")
+        contenders[f"{label} there"] = partial(from_checkout, source, CONTENDERS[label])
+    for label in {"fused", "fused there"} & contenders.keys() if on_cpu else ():
+        apart(fill_kernel_cache, contenders[label], name)
     results, are_met = compare(contenders, name, args.rounds, args.threads, args.device), True
     for label, (speed, memory) in results.items():
         faster, larger = speed / results["sb3"][0], memory / results["sb3"][1]
         verdict = ""
-        if label in targets and args.threads == 1 and args.device == "cpu":
-            is_met = faster >= targets[label] and larger <= MEMORY_TARGET
+        if targets.get(label) and args.threads == 1:
+            is_met = faster >= targets[label] and (larger <= MEMORY_TARGET or not on_cpu)
             verdict = f"target {targets[label]}x {'met' if is_met else 'MISSED'}"
             are_met &= is_met
+        if there := results.get(f"{label} there"):
+            verdict += (
+                f"; {speed / there[0]:.2f}x the speed, {memory / there[1]:.2f}x the memory there"
+            )
         print(
-            f"{name:8}{label:9}{speed:8,.0f} steps/s {faster:6.2f}x  {memory:5.0f} MiB "
+            f"{name:8}{label:13}{speed:8,.0f} steps/s {faster:6.2f}x  {memory:5.0f} MiB "
             f"{larger:5.2f}x  {verdict}",
             flush=True,
         )
     return are_met
 
 
-def print_crossings(name):
+def print_calls(name):
+    """Return whether our calls are within their limit."""
     import samedevice as sd
 
-    for label in "sb3", "fused":
+    most = WORKLOADS[name].most_calls
+    for label, warm_ups in ("sb3", 1), ("fused", GPU_WARM_UPS):
         with sd.simulate() as gpu, tempfile.TemporaryDirectory() as folder:
             train, counts = CONTENDERS[label](name, "cuda", folder), []
-            for steps in WARM_UP_STEPS, 200:
-                taken, crossed = train(steps), gpu.transfers
-                counts.append((crossed.to_device, crossed.to_host, crossed.syncs))
-        up, down, waits = (1000 * (b - a) / taken for a, b in zip(*counts, strict=True))
+            for steps in [WARM_UP_STEPS] * warm_ups + [200]:
+                taken, moved = train(steps), gpu.transfers
+                counts.append(
+                    (gpu.operators["cuda:0"], moved.to_device, moved.to_host, moved.syncs)
+                )
+        calls, up, down, waits = (1000 * (b - a) / taken for a, b in zip(*counts[-2:], strict=True))
+        is_met = label == "sb3" or not most or calls <= most
+        verdict = (
+            f"  at most {most:,} calls {'met' if is_met else 'MISSED'}"
+            if most and label != "sb3"
+            else ""
+        )
         print(
-            f"{name:8}{'sb3' if label == 'sb3' else 'ours':9} per 1,000 steps on a simulated GPU: "
-            f"{up:,.0f} uploads, {down:,.0f} downloads, {waits:,.0f} waits",
+            f"{name:8}{label:13} per 1,000 steps on a simulated GPU: {calls:,.0f} calls, "
+            f"{up:,.0f} uploads, {down:,.0f} downloads, {waits:,.0f} waits{verdict}",
             flush=True,
         )
+    return is_met
 
 
 def main():
@@ -118,16 +146,21 @@ def main():
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--peers", nargs="+", default=[], choices=PEER_WORKLOADS)
+    parser.add_argument(
+        "--beside", metavar="CHECKOUT", help="Also time our paths as they are there."
+    )
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = str(args.threads)
     import torch
 
     is_cuda, are_met = args.device.startswith("cuda"), True
+    if is_cuda and not torch.cuda.is_available():
+        print("There is no GPU, so nothing is timed.")
     for name in args.workloads or WORKLOADS:
         if torch.cuda.is_available() or not is_cuda:
             are_met &= print_speeds(name, args)
         if is_cuda:
-            print_crossings(name)
+            are_met &= print_calls(name)
     return int(not are_met)
 
 

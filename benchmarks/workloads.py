@@ -4,6 +4,7 @@ A contender returns a function that trains for at least so many steps, and retur
 """
 
 import logging
+import sys
 from functools import partial
 from typing import NamedTuple
 
@@ -16,6 +17,11 @@ class Workload(NamedTuple):
     options: dict
     slice_steps: int
     targets: dict
+    """Least multiples of Stable-Baselines3's speed on one CPU core, for each of our paths."""
+    gpu_target: float | None = None
+    """The same on one GPU, for the default path."""
+    most_calls: int | None = None
+    """Calls on a simulated GPU for each 1,000 steps, where a graph's replay is one."""
 
 
 # Stable-Baselines3's defaults, where ours differ.
@@ -43,12 +49,12 @@ W3 = {**PLAIN, "learning_rate": 3e-4, "learning_starts": 256, "buffer_size": 100
 LSTM = {**W1, "memory": "lstm", "memory_size": 64, "sequence_length": 128}
 
 WORKLOADS = {
-    "W1": Workload("PPO", "CartPole-v1", W1, 8192, {"fused": 6, "autograd": 2.8}),
-    "W1b": Workload("PPO", "CartPole-v1", W1B, 2048, {"fused": 20, "autograd": 3.5}),
-    "W1-lstm": Workload("PPO", "CartPole-v1", LSTM, 2048, {"fused": 3}),
-    "W2": Workload("DQN", "CartPole-v1", W2, 2000, {"fused": 15, "autograd": 3}),
-    "W3": Workload("SAC", "Pendulum-v1", W3, 200, {"fused": 2, "autograd": 1.4}),
-    "W4": Workload("PPO", MaskedImageEnv, W4, 512, {"fused": 1.15}),
+    "W1": Workload("PPO", "CartPole-v1", W1, 8192, {"fused": 6, "eager": 2.8}, 12, 300),
+    "W1b": Workload("PPO", "CartPole-v1", W1B, 2048, {"fused": 20, "eager": 3.5}),
+    "W1-lstm": Workload("PPO", "CartPole-v1", LSTM, 2048, {"fused": 3}, 20),
+    "W2": Workload("DQN", "CartPole-v1", W2, 2000, {"fused": 15, "eager": 3}, 15, 2500),
+    "W3": Workload("SAC", "Pendulum-v1", W3, 200, {"fused": 2, "eager": 1.4}, 20, 6000),
+    "W4": Workload("PPO", MaskedImageEnv, W4, 512, {"fused": 1.15}, 9),
 }
 
 
@@ -67,6 +73,12 @@ def ours(name, device, folder, **options):
         return trainer.steps - before
 
     return train
+
+
+def from_checkout(source, contender, *arguments):
+    """One of our paths, with the package that another checkout's `src` folder holds."""
+    sys.path.insert(0, source)
+    return contender(*arguments)
 
 
 def baselines(library, name, device, folder):
@@ -132,7 +144,8 @@ def rllib(name, device, folder, runners=0):
 CONTENDERS = {
     "sb3": partial(baselines, "stable_baselines3"),
     "fused": ours,
-    "autograd": partial(ours, fused=False),
+    "eager": partial(ours, fused=False),
+    "unrepeatable": partial(ours, deterministic=False),
     "rllib": rllib,
     "sbx": partial(baselines, "sbx"),
 }
