@@ -86,7 +86,7 @@ class _Run:
 
     def finish(self) -> None:
         environment = os.environ | self._settings.environment()
-        with self._noting_signals(), _Descendants() as descendants:
+        with self._noting_signals(), Descendants() as descendants:
             program = subprocess.Popen(self._command, env=environment, close_fds=False)
             try:
                 self._wait(program, descendants)
@@ -96,7 +96,7 @@ class _Run:
         if self.status == -signal.SIGINT and self.stopped_at is None:
             self._note_signal(signal.SIGINT)
 
-    def _wait(self, program: subprocess.Popen[bytes], descendants: _Descendants) -> None:
+    def _wait(self, program: subprocess.Popen[bytes], descendants: Descendants) -> None:
         deadline, passed_on = self._settings.deadline, False
         while program.returncode is None:
             descendants.look()
@@ -148,7 +148,7 @@ def _describe_crash(status: int) -> str:
     return f"the program crashed with status {status:#x}"
 
 
-class _Descendants:
+class Descendants:
     """Ends, on leaving, every process that this one started in the meantime, however deep."""
 
     def __enter__(self) -> Self:
