@@ -18,7 +18,7 @@ from samedevice.accelerate.kernels import compiling
 from samedevice.accelerate.kernels.network import tanh
 from samedevice.accelerate.kernels.products import (
     COLUMNS,
-    FEW_ROWS,
+    FEW,
     MOST_TILED,
     multiply,
     multiply_transposed,
@@ -158,7 +158,7 @@ def test_sac_gradients(network, prioritized_replay, ent_coef, output_scale):
     ),
     NETWORKS,
     MASKS,
-    st.sampled_from([1, FEW_ROWS, FEW_ROWS + 1]),
+    st.sampled_from([1, FEW, FEW + 1]),
 )
 def test_acting(task, network, mask, rows):
     algorithm, action = task
@@ -236,14 +236,14 @@ def test_a_product_is_right_and_writes_nothing_beside_itself(rows, depth, column
 
 
 @given(SIDES, SIDES, SIDES)
-@example(FEW_ROWS, 7, COLUMNS - 1)  # plain loops
-@example(FEW_ROWS, 128, MOST_TILED // 128)
-@example(FEW_ROWS + 1, 7, COLUMNS - 1)  # BLAS, for too few columns
+@example(FEW, 7, COLUMNS - 1)  # plain loops
+@example(FEW, 128, MOST_TILED // 128)
+@example(FEW + 1, 7, COLUMNS - 1)  # BLAS, for too few columns
 @example(1, 129, MOST_TILED // 128)  # BLAS, for too large an operand
-@example(FEW_ROWS + 1, 129, MOST_TILED // 128)
-@example(FEW_ROWS + 1, 1, COLUMNS)  # tiles
-@example(FEW_ROWS + 1, 7, COLUMNS + 1)  # tiles that overlap
-@example(FEW_ROWS + 1, 128, MOST_TILED // 128)  # tiles, with all of the spare memory
+@example(FEW + 1, 129, MOST_TILED // 128)
+@example(FEW + 1, 1, COLUMNS)  # tiles
+@example(FEW + 1, 7, COLUMNS + 1)  # tiles that overlap
+@example(FEW + 1, 128, MOST_TILED // 128)  # tiles, with all of the spare memory
 def test_a_transposed_product_is_right_and_writes_nothing_beside_itself(rows, depth, columns):
     rng = np.random.default_rng(0)
     a, b = (np.float32(rng.integers(-9, 9, shape)) for shape in [(rows, depth), (columns, depth)])
