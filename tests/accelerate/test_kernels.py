@@ -57,13 +57,13 @@ SETTINGS = st.fixed_dictionaries(
 )
 
 
-def assert_close(actual, expected):
+def assert_close(actual, expected, rounding=0.0):
     expected = expected.detach().numpy()
     scale = max(1.0, np.abs(expected).max())
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5 * scale)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=(1e-5 + rounding) * scale)
 
 
-def assert_steps_alike(algorithm, sample, metrics, **settings):
+def assert_steps_alike(algorithm, sample, metrics, rounding=0.0, **settings):
     """Compare each row's result, the gradients and each metric, with no weight moving."""
     update, noise = algorithm.accelerator, algorithm.rng.bit_generator.state
     assert isinstance(update, kernels.FusedUpdate)
@@ -79,10 +79,10 @@ def assert_steps_alike(algorithm, sample, metrics, **settings):
         (per_row,) = algorithm.gradient_steps([sample], hyper)
         results.append((per_row, algorithm.take_metrics()))
     (our_rows, our_metrics), (their_rows, their_metrics) = results
-    assert_close(our_rows, their_rows)
+    assert_close(our_rows, their_rows, rounding)
     assert our_metrics.keys() == their_metrics.keys() == metrics
     for name in metrics:
-        assert_close(our_metrics[name], torch.tensor(their_metrics[name]))
+        assert_close(our_metrics[name], torch.tensor(their_metrics[name]), rounding)
 
     ours, theirs = [], []
     for name, optimizer in algorithm.optimizers.items():
@@ -91,7 +91,7 @@ def assert_steps_alike(algorithm, sample, metrics, **settings):
         if name not in update.idle:
             ours.append(update.gradients[name])
             theirs += [each.flatten() for each in gradients]
-    assert_close(np.concatenate(ours), torch.cat(theirs))
+    assert_close(np.concatenate(ours), torch.cat(theirs), rounding)
 
 
 @given(
@@ -119,7 +119,9 @@ def test_ppo_gradients(algorithm, network, action, mask, settings, logit_scale, 
     ((minibatch,),) = Minibatches(
         batch, targets, ppo, batch_size=32, standardise=standardise
     ).epochs
-    assert_steps_alike(ppo, minibatch, metrics, **settings)
+    # Logits large enough to overflow a softmax are themselves rounded by more than the tolerance.
+    rounding = 2 * np.spacing(np.float32(128)) * (logit_scale > 1)
+    assert_steps_alike(ppo, minibatch, metrics, rounding, **settings)
 
 
 @given(
