@@ -123,6 +123,7 @@ def _specify(algorithm: type[Algorithm], options: Options, env_spec: EnvSpec) ->
             actor_widths=options.net_arch.pi,
             critic_widths=options.net_arch.vf if algorithm.has_critic(options) else None,
             head=algorithm.head,
+            critic_only=options.critic_only,
         )
 
     if not env_spec.is_team:

@@ -39,7 +39,7 @@ ELSEWHERE = {
 MAX_ENVS = 4096
 
 # Stored apart from the other options, or not at all. A cluster runs code in whoever joins it.
-NOT_PLAIN = {"env_kwargs", "wrappers", "encoder", "out", "ray_address"}
+NOT_PLAIN = {"env_kwargs", "wrappers", "encoder", "eval_env", "out", "ray_address"}
 PLACEMENT_AND_CODE = {
     *("device", "actor_device", "buffer_device", "threaded", "workers", "learners"),
     *("runners", "cpus_per_runner", "gpus_per_runner"),
@@ -157,6 +157,10 @@ class Options(Validated):
     """Arguments for the environment's constructor."""
     wrappers: Annotated[list[Any], BeforeValidator(_listed)] = []
     """Wrappers, innermost first: callables, names, or {name: arguments}."""
+    autoreset: Annotated[Literal["same_step", "next_step", "disabled"] | None, AnyCase] = None
+    """When a vector environment that does not declare it resets a finished sub-environment."""
+    critic_only: Annotated[list[str], BeforeValidator(_listed), Fixed] = []
+    """Keys of a Dict observation that the critic sees, and the agent never needs."""
     frame_stack: Annotated[Count, Field(le=1024), Fixed] = 1
     """How many of the latest observations the agent sees at once."""
     use_masking: Annotated[bool, Fixed] = True
@@ -194,6 +198,8 @@ class Options(Validated):
     """Show progress on standard error."""
     eval_every: Whole | None = None
     """Steps between evaluations; 0 for none. By default a tenth of a run that has a folder."""
+    eval_env: Any = None
+    """The environment to evaluate in. By default, a further one made as the training's is."""
     eval_episodes: Count = 5
     """Episodes in each evaluation."""
     checkpoint_every: Count | None = None
@@ -207,7 +213,8 @@ class Options(Validated):
 
     def without_code(self) -> Self:
         """These options for another process, which is sent the code that it needs apart."""
-        return self.model_copy(update={"env_kwargs": {}, "wrappers": [], "encoder": None})
+        code = {"env_kwargs": {}, "wrappers": [], "encoder": None, "eval_env": None}
+        return self.model_copy(update=code)
 
     def defaults_for(self, task: Task) -> dict[str, Any]:
         """The defaults that depend on the environment's spaces."""

@@ -1,6 +1,5 @@
-"""Making an environment from any of the ways to name one, and checking its interface."""
+"""Making an environment from any of the ways to name one."""
 
-import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +14,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from samedevice.config import references
+from samedevice.envs.interface import checked_interface, is_env
 from samedevice.errors import EnvError, OptionError, did_you_mean, warn
 
 ARGUMENTS_OF_MAKE = ("max_episode_steps", "disable_env_checker")
@@ -111,66 +111,6 @@ class EnvFactory:
             return source
         references.check_call(source, "with these env_kwargs, the environment", [], self.kwargs)
         return source(**self.kwargs)
-
-
-def is_env(value: Any) -> bool:
-    """Whether this is an environment, rather than a way to make one."""
-    return isinstance(value, gym.Env | gym.vector.VectorEnv) or is_team(value)
-
-
-def is_team(value: Any) -> bool:
-    # Whoever has a PettingZoo environment has imported it, so it need be no dependency.
-    zoo = sys.modules.get("pettingzoo")
-    return zoo is not None and isinstance(value, zoo.ParallelEnv | zoo.AECEnv)
-
-
-def checked_interface(env: Any, name: str) -> Any:
-    """Return `env`, made parallel if it is a PettingZoo AEC environment that allows that."""
-    if is_team(env):
-        return _checked_team(env, name)
-    if isinstance(env, gym.vector.VectorEnv):
-        return env
-    if hasattr(env, "step_wait"):
-        raise EnvError(
-            f"{name} is a vector environment, but not Gymnasium's. Pass what makes one copy, and "
-            "set n_envs."
-        )
-    if not isinstance(env, gym.Env):
-        raise EnvError(
-            f"expected a gymnasium.Env, but got {type(env).__module__}.{type(env).__qualname__}. "
-            "Pass a Gymnasium id, an Env class or instance, or a function that returns one."
-        )
-    if not _takes_a_seed(env.unwrapped.reset):
-        raise EnvError(
-            f"the reset() of {name} takes no seed. Write `def reset(self, *, seed=None, "
-            "options=None)`, and call `super().reset(seed=seed)` in it."
-        )
-    for space in ("observation_space", "action_space"):
-        if getattr(env, space, None) is None:
-            raise EnvError(f"{name} has no {space}. Set it in __init__.")
-    return env
-
-
-def _checked_team(env: Any, name: str) -> Any:
-    from pettingzoo import AECEnv
-    from pettingzoo.utils import aec_to_parallel
-
-    if isinstance(env, AECEnv):
-        if not env.metadata.get("is_parallelizable"):
-            raise EnvError(
-                f"{name} is turn-based: each agent sees the moves of those before it, so they "
-                "cannot all act at once (its metadata lacks is_parallelizable). Only PettingZoo "
-                "environments with a parallel form can be trained."
-            )
-        env = aec_to_parallel(env)
-    if not getattr(env, "possible_agents", None):
-        raise EnvError(f"{name} has no possible_agents. List there every agent that can appear.")
-    return env
-
-
-def _takes_a_seed(reset: Callable[..., Any]) -> bool:
-    parameters = inspect.signature(reset).parameters.values()
-    return any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def inherits(env: Any, name: str, *would_lose: object) -> bool:

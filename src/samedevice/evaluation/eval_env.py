@@ -8,7 +8,8 @@ import gymnasium as gym
 import numpy as np
 
 from samedevice.envs.base import Episode
-from samedevice.envs.factory import EnvFactory, is_team
+from samedevice.envs.factory import EnvFactory
+from samedevice.envs.interface import is_team
 from samedevice.envs.sync import AgentSlot, CheckedEnv
 from samedevice.envs.team import CheckedTeam
 from samedevice.errors import EnvError

@@ -14,7 +14,8 @@ import numpy as np
 from samedevice.accelerate import ActorAccelerator, torch_settings
 from samedevice.config import Options
 from samedevice.envs.base import Episode, mean_info
-from samedevice.envs.factory import EnvFactory, is_team
+from samedevice.envs.factory import EnvFactory
+from samedevice.envs.interface import is_team
 from samedevice.envs.spaces import Arrays
 from samedevice.errors import EnvError, OptionError, warn
 from samedevice.evaluation.eval_env import Choose, EvalEnv, choosing_at_random, choosing_with

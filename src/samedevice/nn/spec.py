@@ -46,6 +46,7 @@ class PolicySpec(BaseModel):
     """The hidden layers of the state-value function, or None for a policy without one."""
     head: HeadKind
     """How to read the outputs: see `ActionHead`."""
+    critic_only: list[str] = []
 
     @cached_property
     def observations(self) -> ObservationCodec:
