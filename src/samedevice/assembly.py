@@ -101,6 +101,7 @@ def _suited(algorithm: type[Algorithm], options: Options, env_spec: EnvSpec) -> 
         only_images=all(ObservationCodec(k.observation_space).only_images for k in env_spec.groups),
         continuous=any(codec.real_width for codec in actions),
         branches=max(len(codec.branches) for codec in actions),
+        num_envs=env_spec.num_envs,
     )
     return options.model_copy(update={"n_envs": env_spec.num_envs}).suited_to(task)
 

@@ -36,7 +36,8 @@ ELSEWHERE = {
     "normalize": ["norm_obs", "norm_reward"],
 }
 
-MAX_ENVS = 4096
+MAX_ENVS = 65_536
+MAX_WORKERS = 4096
 
 # Stored apart from the other options, or not at all. A cluster runs code in whoever joins it.
 NOT_PLAIN = {"env_kwargs", "wrappers", "encoder", "eval_env", "out", "ray_address"}
@@ -69,6 +70,7 @@ class Task(NamedTuple):
     only_images: bool
     continuous: bool
     branches: int
+    num_envs: int
 
 
 class NetArch(BaseModel):
@@ -134,7 +136,7 @@ class Options(Validated):
 
     threaded: bool = False
     """Collect the next rollout in a thread while learning from this one."""
-    workers: Annotated[Whole, Field(le=MAX_ENVS)] = 0
+    workers: Annotated[Whole, Field(le=MAX_WORKERS)] = 0
     """Processes that step the environments; 0 steps them in this one."""
     worker_timeout: Positive = 120.0
     """Seconds without an answer after which a worker counts as hung."""
@@ -159,6 +161,8 @@ class Options(Validated):
     """Wrappers, innermost first: callables, names, or {name: arguments}."""
     autoreset: Annotated[Literal["same_step", "next_step", "disabled"] | None, AnyCase] = None
     """When a vector environment that does not declare it resets a finished sub-environment."""
+    capture_env: bool = False
+    """Replay the step of an environment on the GPU as a CUDA graph, together with acting."""
     critic_only: Annotated[list[str], BeforeValidator(_listed), Fixed] = []
     """Keys of a Dict observation that the critic sees, and the agent never needs."""
     frame_stack: Annotated[Count, Field(le=1024), Fixed] = 1
