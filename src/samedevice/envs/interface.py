@@ -48,6 +48,14 @@ def checked_interface(env: Any, name: str) -> Any:
     return env
 
 
+def single_spaces(env: gym.vector.VectorEnv, name: str) -> tuple[gym.Space, gym.Space]:
+    """Return the observation and action space of one sub-environment."""
+    for space in ("single_observation_space", "single_action_space"):
+        if getattr(env, space, None) is None:
+            raise EnvError(f"{name} has no {space}. Set it in __init__.")
+    return env.single_observation_space, env.single_action_space
+
+
 def _checked_team(env: Any, name: str) -> Any:
     from pettingzoo import AECEnv
     from pettingzoo.utils import aec_to_parallel

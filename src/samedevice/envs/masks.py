@@ -1,7 +1,7 @@
 """Finding an environment's action masks, and reading them as one row of booleans."""
 
 from collections.abc import Callable, Mapping
-from functools import reduce
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
@@ -76,6 +76,19 @@ def mask_method(env: gym.Env) -> Callable[[], Any] | None:
     if callable(method := env.get_wrapper_attr("action_masks")):
         return method
     return lambda: env.get_wrapper_attr("action_masks")
+
+
+def batch_mask_method(env: Any) -> Callable[[], Any] | None:
+    """Return a function that gives a vector environment's `action_masks`, if it has any."""
+    if hasattr(env, "action_masks"):
+        return env.action_masks if callable(env.action_masks) else lambda: env.action_masks
+    if isinstance(env, gym.vector.VectorWrapper):  # which passes no attribute on
+        return batch_mask_method(env.env)
+    core = env.unwrapped
+    # Asked first, because a failed call ends an AsyncVectorEnv's workers.
+    if hasattr(core, "call") and all(core.call("has_wrapper_attr", "action_masks")):
+        return partial(core.call, "action_masks")
+    return None
 
 
 def expose_hidden_mask(env: gym.Env) -> None:

@@ -1,7 +1,7 @@
 """Nested Gymnasium spaces: their leaves, and their description as JSON."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -69,11 +69,29 @@ def assemble(space: spaces.Space, values: Mapping[Path, Any], path: Path = ()) -
     return values[path]
 
 
-def take_row(batch: Any, row: int) -> Any:
+def take_row(batch: Any, row: int | slice | np.ndarray) -> Any:
     """Index the first axis of every leaf of a nested value."""
     if isinstance(batch, Mapping):
         return {key: take_row(part, row) for key, part in batch.items()}
     return tuple(take_row(part, row) for part in batch) if isinstance(batch, tuple) else batch[row]
+
+
+def stack_rows(rows: Sequence[Any]) -> Any:
+    """The inverse of `take_row`. Raises ValueError, LookupError or TypeError if the rows differ."""
+    if isinstance(rows[0], Mapping):
+        return {key: stack_rows([row[key] for row in rows]) for key in rows[0]}
+    if isinstance(rows[0], tuple):
+        return tuple(map(stack_rows, zip(*rows, strict=True)))
+    return np.array(rows)
+
+
+def is_same(one: Any, other: Any) -> bool:
+    """Whether two nested values hold the same numbers, as float32."""
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return all(key in other and is_same(part, other[key]) for key, part in one.items())
+    if isinstance(one, tuple) and isinstance(other, tuple):
+        return all(map(is_same, one, other))
+    return np.array_equal(np.asarray(one, np.float32), np.asarray(other, np.float32))
 
 
 def replace_leaves(
