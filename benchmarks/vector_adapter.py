@@ -60,7 +60,9 @@ def figures(mode, wrapper):
     yield Figure(f"{mode}: ms added to it", added, most=1)
     yield Figure(f"{mode}: added over bare", added / own)
     growth = added_to_many / MANY / (added / FEW)
-    yield Figure(f"{mode}: cost of a copy among {MANY:,} over that among {FEW:,}", growth, most=1.25)
+    yield Figure(
+        f"{mode}: cost of a copy among {MANY:,} over that among {FEW:,}", growth, most=1.25
+    )
 
 
 def next_step():

@@ -10,6 +10,7 @@ import torch
 from samedevice.config import references
 from samedevice.config.common import NOT_PLAIN
 from samedevice.errors import DeviceError, RunError
+from samedevice.evaluation.source import EnvSource, reopened
 from samedevice.nn.agent import agent_for
 from samedevice.nn.policy import build_policy
 from samedevice.placement import HOST, building_on_host, choose, load_weights, move, resolve
@@ -39,7 +40,8 @@ def load(
     with checkpoint.blamed():
         load_weights(policy, checkpoint.weights(), HOST)
     move(policy, choose(device, policy).device)
-    return agent_for(policy, partial(manifest.env.factory, trust_code=trust_code))
+    factory = partial(manifest.env.factory, trust_code=trust_code)
+    return agent_for(policy, EnvSource(factory, manifest.options.get("autoreset")))
 
 
 def resume(
@@ -53,8 +55,9 @@ def resume(
     """Return a run's trainer as it was at its newest checkpoint, with `options` changed.
 
     It goes on writing in `path`, or in `out` if that is given. Code that the run names is
-    imported only with `trust_code`, or is given again as `env`, `wrappers` or `encoder`.
-    `trainer_type` is needed only where the run's algorithm cannot be told by its name and class.
+    imported only with `trust_code`, or is given again as `env`, `eval_env`, `wrappers` or
+    `encoder`. `trainer_type` is needed only where the run's algorithm cannot be told by its name
+    and class.
     """
     folder = RunFolder(path)
     checkpoint = folder.newest(whole=True)
@@ -81,7 +84,7 @@ def resume(
     stored |= {"out": folder.path, "encoder": _encoder(manifest, code["encoder"], trust_code)}
     given = {
         name: code[name]
-        for name in ("env_kwargs", "wrappers", "ray_address")
+        for name in ("env_kwargs", "wrappers", "eval_env", "ray_address")
         if code[name] is not None
     }
     changed = trainer_type.algorithm.options_type.parse(stored).changed(options | given)
@@ -91,6 +94,10 @@ def resume(
     )
     factory = manifest.env.factory(env, kwargs, wrappers, trust_code=trust_code)
     changed = changed.changed({"env_kwargs": factory.kwargs, "wrappers": factory.wrappers})
+    if (eval_env := manifest.eval_env) and changed.eval_env is None:
+        # A run that does not evaluate carries the record on, and need not be trusted with it.
+        opened = eval_env if changed.eval_every == 0 else reopened(eval_env, trust_code=trust_code)
+        changed = changed.changed({"eval_env": opened})
     return trainer_type._resumed(factory, changed, checkpoint, folder)
 
 

@@ -27,8 +27,9 @@ from samedevice.data.statistics import History
 from samedevice.envs.base import Episode
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.stored import StoredEnv
-from samedevice.errors import DivergedError, LearnerLost, OptionError, RunError, warn
-from samedevice.evaluation.evaluate import PeriodicEvaluation
+from samedevice.errors import DivergedError, EnvError, LearnerLost, OptionError, RunError, warn
+from samedevice.evaluation.periodic import PeriodicEvaluation
+from samedevice.evaluation.source import EnvSource
 from samedevice.nn.agent import agent_for
 from samedevice.nn.spec import AnySpec
 from samedevice.runs.callbacks import Metrics, ProgressDisplay, as_callbacks
@@ -73,17 +74,34 @@ class Trainer:
         if self._thread:
             self._closing.callback(self._thread.shutdown, wait=False)
         with self._closed_on_failure():
+            if options.autoreset and not self._collector.spec.is_vector and not options.eval_env:
+                raise OptionError(
+                    f"autoreset is for a vector environment, which {self._collector.spec.name} is "
+                    "not. Leave it out.",
+                    "autoreset",
+                )
+            vector_env = getattr(getattr(self._collector, "envs", None), "made", None)
             self._evaluation = PeriodicEvaluation(
-                factory, options, is_vector=self._collector.spec.is_vector
+                factory, vector_env, self._learner.policy, options
             )
         self._closing.callback(self._evaluation.close)
-        self.agent: Any = agent_for(self._learner.policy, self._lend_environment, options.seed)
+        self.agent: Any = self._new_agent()
         """The `Agent` or `TeamAgent` being trained. It shares the trainer's weights."""
+
+    def _new_agent(self) -> Any:
+        source = EnvSource(self._lend_environment, self.options.autoreset)
+        return agent_for(self._learner.policy, source, self.options.seed)
 
     def _lend_environment(self, *given: Any) -> EnvFactory:
         """Evaluating in the very instance that trains ends the episode in progress there."""
         factory = self._factory.amended(*given)
-        if factory.is_instance and factory.source is self._factory.source:
+        is_same = factory.source is self._factory.source
+        if is_same and self._evaluation.is_singleton and not factory.is_instance:
+            raise EnvError(
+                f"{self._collector.spec.name} cannot be made twice in a process. Name another "
+                "environment, or save the run and use `samedevice eval`."
+            )
+        if is_same and factory.is_instance:
             self._needs_new_episodes = True
         return factory
 
@@ -119,8 +137,7 @@ class Trainer:
         learner: Any = self._learner  # only a data-parallel one can be lost
         learner.reset()
         self._collector.attach(learner.policy, self.options)
-        agent = agent_for(learner.policy, self._lend_environment, self.options.seed)
-        vars(self.agent).update(vars(agent))  # in place, since the caller may have a reference
+        vars(self.agent).update(vars(self._new_agent()))  # the caller may have a reference to it
         self._history, self._logger, self._needs_new_episodes = History(), RunLogger(folder), False
         checkpoint = folder.newest(whole=True)
         self._restore(checkpoint, checkpoint.state())
@@ -152,7 +169,7 @@ class Trainer:
 
     def set(self, **options: Any) -> None:
         """Change options. They hold from the next gradient step."""
-        if refused := sorted(PLACEMENT_AND_CODE & options.keys()):
+        if refused := sorted({*PLACEMENT_AND_CODE, "autoreset"} & options.keys()):
             raise OptionError(
                 f"{refused[0]} cannot be set on a trainer. Save it and use sd.resume."
             )
@@ -219,7 +236,7 @@ class Trainer:
         try:
             every, total = self._evaluation.interval, self.options.steps or 0
             if every and (self.steps // every > before // every or before < total <= self.steps):
-                metrics["eval_return"] = self._evaluate()
+                metrics |= self._evaluate()
         except Exception as error:
             error.add_note("This was in a periodic evaluation, which eval_every=0 turns off.")
             is_due = True  # the training itself is sound
@@ -279,11 +296,13 @@ class Trainer:
             wait([collecting])
         self._ahead = collecting.result()
 
-    def _evaluate(self) -> float:
-        score = self._evaluation.run(self.agent).mean_return
+    def _evaluate(self) -> Metrics:
+        if (result := self._evaluation.run(self.agent)) is None:
+            return {}
+        score = result.mean_return
         if self._logger:
             self._logger.keep_if_best(self._manifest(score), self._learner.weights())
-        return score
+        return {"eval_return": score}
 
     @contextmanager
     def _first_checkpoint(self, logger: RunLogger) -> Iterator[None]:
@@ -345,7 +364,8 @@ class Trainer:
 
     def _names_code(self) -> bool:
         """Whether opening this run will take trust."""
-        return self.options.encoder is not None or StoredEnv.of(self._factory).needs_trust
+        envs = StoredEnv.of(self._factory), self._evaluation.stored
+        return self.options.encoder is not None or any(env and env.needs_trust for env in envs)
 
     def _plain_options(self) -> dict[str, Any]:
         return self.options.model_dump(mode="json", exclude=NOT_PLAIN)
@@ -358,6 +378,7 @@ class Trainer:
             steps=self.steps,
             options=self._plain_options(),
             env=StoredEnv.of(self._factory),
+            eval_env=self._evaluation.stored,
             policy=self._learner.policy.spec,
             encoder=references.name_of(self.options.encoder),
             eval_return=eval_return,

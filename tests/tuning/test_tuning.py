@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from samedevice.runs.trial_history import TrialHistory
 from samedevice.tuning.schedulers import first_configs, perturbed
 from tests.support.envs import Counter, Faulty
 from tests.support.training import COMMON, ON_POLICY, ROOT, assert_same_weights, command
+from tests.support.vector_envs import Counters, Only
 
 SMALL = COMMON | ON_POLICY | {"device": "auto"}
 SPACE = {"learning_rate": "log:1e-5:1e-3", "gamma": "0.9:0.999"}
@@ -152,6 +154,27 @@ def test_asha_stops_trials_and_searches_what_pbt_cannot(local_ray, tmp_path):
     sd.tune("ppo", "CartPole-v1", space, scheduler="asha", population=6, out=tmp_path, **options)
     ledger = TrialHistory.read(tmp_path)
     assert 6 <= len(ledger.rounds) < 30 and not ledger.exploits
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("more", "best_return"),
+    [({}, 2.5), ({"eval_env": partial(Counter, length=7), "eval_every": 32}, 7)],
+    ids=["its own", "eval_env"],
+)
+def test_a_vector_environment_is_tuned(local_ray, tmp_path, more, best_return):
+    options = SMALL | more | {"steps": 128, "rounds": 2, "population": 2, "scheduler": "pbt"}
+    result = sd.tune("ppo", Counters, SPACE, out=tmp_path, **options)
+    assert result.best_return == best_return and result.exploits
+    if more:
+        with pytest.raises(sd.SamedeviceError, match="--eval-env"):
+            sd.resume_tuning(tmp_path, Counters)
+    assert sd.resume_tuning(tmp_path, trust_code=True).best_return == best_return
+
+
+def test_a_singleton_is_refused_before_ray_starts(tmp_path):
+    with pytest.raises(sd.SamedeviceError, match="cannot be made twice"):
+        sd.tune("ppo", Only, SPACE, out=tmp_path, steps=640, **SMALL)
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ from contextlib import redirect_stdout
 
 from samedevice.cli.flags import PlayParser
 from samedevice.cli.running import load_agent, run
+from samedevice.config import Options
 
 DESCRIPTION = "Play episodes with a run's last agent, or with its best as DIR/best."
 
@@ -21,6 +22,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--video", metavar="FILE", help="Film the episodes, by default 3, as .mp4, .webm or .gif."
     )
+    parser.add_options({"autoreset": Options.model_fields["autoreset"]})
     flags = parser.read(argv)
     if "video" in flags:
         flags.setdefault("episodes", 3)
@@ -31,7 +33,8 @@ def main(argv: list[str]) -> int:
         # What an environment prints would spoil the JSON.
         with redirect_stdout(sys.stderr if "json" in flags else sys.stdout):
             agent, playing = load_agent(flags)
-            result = evaluate(agent, **playing, video=flags.get("video"))
+            own = {name: flags.get(name) for name in ("video", "autoreset")}
+            result = evaluate(agent, **playing, **own)
         if "json" in flags:
             names = "mean_return", "std_return", "mean_length", "returns", "info"
             summary = {name: getattr(result, name) for name in names}

@@ -19,7 +19,7 @@ from samedevice.errors import OptionError, did_you_mean
 DEFAULT_STEPS = 100_000
 CODE = ("env_kwargs", "wrappers", "encoder")
 # Taken as they are typed: a folder may well be called 2024 or none.
-TEXT = {"out", "encoder", "demos", "ray_address"}
+TEXT = {"out", "encoder", "eval_env", "demos", "ray_address"}
 WIDTHS = ("net_arch", "discriminator_arch")
 LISTS = {**dict.fromkeys(WIDTHS, "WIDTH"), "wrappers": "NAME", "env_kwargs": "KEY=VALUE"}
 

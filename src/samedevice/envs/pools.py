@@ -10,16 +10,21 @@ from samedevice.errors import EnvError
 
 # ale-py seeds sub-environment i with seed + i, as a signed 32-bit integer.
 ALE_SEEDS = 2**31
+LONGEST_GAME = 27_000  # 108,000 frames, of which the agent sees every fourth
 ROW_NUMBERS = ("env_id", "players")
 ENVPOOL_ATARI = {"lives", "reward", "terminated"}
 
 
-def is_envpool(env: VectorEnv) -> bool:
-    return hasattr(env.unwrapped, "all_env_ids")
+def is_envpool(env: Any) -> bool:
+    return isinstance(env, VectorEnv) and hasattr(env.unwrapped, "all_env_ids")
 
 
-def is_ale(env: VectorEnv) -> bool:
-    return hasattr(env.unwrapped, "ale") and hasattr(env.unwrapped, "recv")
+def is_ale(env: Any) -> bool:
+    return isinstance(env, VectorEnv) and all(hasattr(env.unwrapped, n) for n in ("ale", "recv"))
+
+
+def is_atari(env: Any) -> bool:
+    return is_ale(env) or (is_envpool(env) and "episodic_life" in env.unwrapped.config)
 
 
 def require_whole_batches(env: VectorEnv, name: str) -> None:

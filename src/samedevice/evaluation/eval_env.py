@@ -7,14 +7,16 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from samedevice.envs.base import Episode
+from samedevice.config import Options
+from samedevice.envs.base import Episode, SubEnv
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.interface import is_team
 from samedevice.envs.sync import AgentSlot, CheckedEnv
 from samedevice.envs.team import CheckedTeam
+from samedevice.envs.vector import VectorEnvAdapter
 from samedevice.errors import EnvError
 from samedevice.nn.agent import Agent, TeamAgent
-from samedevice.nn.policy import AnyPolicy, Policy, TeamPolicy
+from samedevice.nn.policy import AnyPolicy, TeamPolicy
 from samedevice.runs.demonstrations import Demonstration
 
 Choose = Callable[[Any, AgentSlot], Any]
@@ -22,37 +24,63 @@ Choose = Callable[[Any, AgentSlot], Any]
 
 
 class EvalEnv:
-    """An environment, for one agent or a team."""
+    """An environment, for one agent or a team. A vector environment is played through `batch`."""
 
-    def __init__(self, factory: EnvFactory, role: str, *, use_masking: bool) -> None:
+    def __init__(
+        self, factory: EnvFactory, role: str, *, use_masking: bool, in_use: Any = None
+    ) -> None:
+        """`in_use` is the training's environment, which this one must not be."""
         self._factory, self.env = factory, factory.make()
-        self.name = factory.name_for(self.env)
-        if isinstance(self.env, gym.vector.VectorEnv):
-            factory.close(self.env)
+        self.name, self._use_masking = factory.name_for(self.env), use_masking
+        if _core(self.env) is _core(in_use):
             raise EnvError(
-                f"{self.name} is a vector environment, whose copies cannot be given an episode "
-                "each. Name one copy, as in evaluate(agent, 'CartPole-v1')."
+                f"an evaluation would play in the very {self.name} that is training, and spoil its "
+                "episodes. Make a new one for it."
             )
-        checked = CheckedTeam if is_team(self.env) else CheckedEnv
-        self.checked: Any = checked(self.env, f"{self.name} ({role})", use_masking=use_masking)
+        self.is_vector = isinstance(self.env, gym.vector.VectorEnv)
+        if not self.is_vector:
+            checked = CheckedTeam if is_team(self.env) else CheckedEnv
+            self.checked: Any = checked(self.env, f"{self.name} ({role})", use_masking=use_masking)
 
     @classmethod
-    def for_policy(cls, policy: AnyPolicy, factory: EnvFactory, role: str) -> "EvalEnv":
-        eval_env = cls(factory, role, use_masking=policy.spec.members[0].use_masking)
-        env = eval_env.env
+    def for_policy(
+        cls, policy: AnyPolicy, factory: EnvFactory, role: str, *, in_use: Any = None
+    ) -> "EvalEnv":
+        eval_env = cls(factory, role, use_masking=policy.spec.members[0].use_masking, in_use=in_use)
+        try:
+            eval_env._check_suits(policy)
+        except BaseException:
+            eval_env.close()
+            raise
+        return eval_env
+
+    def _check_suits(self, policy: AnyPolicy) -> None:
+        env = self.env
         if is_team(env) != isinstance(policy, TeamPolicy):
             trained = "alone" if is_team(env) else "as a team, in a PettingZoo environment"
-            raise EnvError(
-                f"{eval_env.name} does not suit this agent, which was trained {trained}."
-            )
-        if isinstance(policy, Policy):
-            policy.spec.check_spaces(eval_env.name, env.observation_space, env.action_space)
-            return eval_env
-        for name in env.possible_agents:
-            member = policy.spec.members[policy.spec.member_for(name)]
-            spaces = env.observation_space(name), env.action_space(name)
-            member.check_spaces(f"{name} in {eval_env.name}", *spaces)
-        return eval_env
+            raise EnvError(f"{self.name} does not suit this agent, which was trained {trained}.")
+        if isinstance(policy, TeamPolicy):
+            for name in env.possible_agents:
+                member = policy.spec.members[policy.spec.member_for(name)]
+                spaces = env.observation_space(name), env.action_space(name)
+                member.check_spaces(f"{name} in {self.name}", *spaces)
+        elif self.is_vector:
+            (group,) = self.batch(0).spec.groups
+            policy.spec.check_spaces(self.name, group.observation_space, group.action_space)
+            if policy.spec.masked and not group.masked:
+                raise EnvError(f"{self.name} lacks the action masks that this agent needs.")
+        else:
+            policy.spec.check_spaces(self.name, env.observation_space, env.action_space)
+
+    def batch(
+        self, seed: int, frame_stack: int = 1, autoreset: str | None = None
+    ) -> VectorEnvAdapter:
+        """Reset a vector environment with `seed`, and return it ready to step."""
+        options = Options.parse(
+            {"use_masking": self._use_masking, "frame_stack": frame_stack, "autoreset": autoreset}
+        )
+        first = SubEnv(0, int(seed), is_only=False)
+        return VectorEnvAdapter(self._factory, self.env, first, options, training=False)
 
     def play(
         self, choose: Choose, seed: int, max_steps: int, watch: Callable[[], object] | None = None
@@ -86,6 +114,10 @@ class EvalEnv:
 
     def close(self) -> None:
         self._factory.close(self.env)
+
+
+def _core(env: Any) -> Any:
+    return getattr(env, "unwrapped", env)
 
 
 def choosing_with(agent: Agent | TeamAgent, *, deterministic: bool) -> Choose:

@@ -1,7 +1,7 @@
 """Playing whole episodes: to measure an agent, or to record them as a Minari dataset."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
@@ -18,14 +18,13 @@ from samedevice.envs.factory import EnvFactory
 from samedevice.envs.interface import is_team
 from samedevice.envs.spaces import Arrays
 from samedevice.errors import EnvError, OptionError, warn
+from samedevice.evaluation.batch_play import BatchAgent, play_batch
 from samedevice.evaluation.eval_env import Choose, EvalEnv, choosing_at_random, choosing_with
 from samedevice.evaluation.video import Video, rendering
 from samedevice.nn.agent import Agent, TeamAgent, agent_for
 from samedevice.placement import is_small
 from samedevice.runs.demonstrations import Demonstration, write_demonstrations
 
-EVALUATIONS_IN_A_RUN = 10
-LEAST_DEFAULT_INTERVAL = 5_000
 # A greedy agent can walk in circles for ever where there is no time limit.
 PERIODIC_MAX_STEPS = 10_000
 
@@ -73,18 +72,22 @@ def evaluate(
     wrappers: Sequence[Any] | None = None,
     max_steps: int = 100_000,
     video: str | os.PathLike[str] | None = None,
+    autoreset: str | None = None,
 ) -> Evaluation:
     """Play episodes reset with `seed`, `seed + 1`, ..., cutting each at `max_steps`.
 
-    A team's return is each step's mean reward over the agents present, summed.
+    A vector environment is reset once, with `seed`, and its N sub-environments play the episodes in
+    turn. A team's return is each step's mean reward over the agents present, summed.
 
     `env` is by default the environment that the agent was trained on. That one also gets the
     `env_kwargs` and `wrappers` of the training, unless others are given. `video` names an .mp4,
-    .webm or .gif file for the episodes.
+    .webm or .gif file for the episodes. `autoreset` is as in training, and by default the same.
     """
     if not isinstance(agent, Agent | TeamAgent):
         raise OptionError("evaluate takes an agent: trainer.agent, or what sd.load returns.")
     check_episodes(episodes, seed, max_steps)
+    autoreset = autoreset or getattr(agent.env_factory, "autoreset", None)
+    options = Options.parse({"fused": False, "autoreset": autoreset})
     factory = agent.env_factory(env, env_kwargs, wrappers)
     with ExitStack() as closer:
         camera = video and closer.enter_context(Video(Path(video).expanduser()))
@@ -92,14 +95,36 @@ def evaluate(
             agent.policy, rendering(factory) if video else factory, "evaluation"
         )
         closer.callback(stage.close)
-        choose = choosing_with(_twin(agent, seed), deterministic=deterministic)
         watch = partial(camera.film, stage.env, stage.name) if camera else None
-        with torch_settings(small=is_small(agent.policy)):
-            seeds = range(seed, seed + episodes)
-            result = Evaluation([stage.play(choose, each, max_steps, watch) for each in seeds])
+        result = play(
+            agent, stage, options, episodes, seed, max_steps, watch, deterministic=deterministic
+        )
     if cut := sum(episode.length == max_steps for episode in result.episodes):
         warn(f"{cut} of {episodes} episodes were cut at max_steps, {max_steps:,} steps.")
     return result
+
+
+def play(
+    agent: Agent | TeamAgent,
+    stage: EvalEnv,
+    options: Options,
+    episodes: int,
+    seed: int,
+    max_steps: int,
+    watch: Callable[[], object] | None = None,
+    *,
+    deterministic: bool = True,
+) -> Evaluation:
+    if stage.is_vector:
+        assert isinstance(agent, Agent)
+        envs = stage.batch(seed, agent.policy.spec.frame_stack, options.autoreset)
+        player = BatchAgent(agent.policy, envs, seed, deterministic=deterministic)
+        with torch_settings(small=is_small(agent.policy)):
+            return Evaluation(play_batch(envs, player, episodes, max_steps, watch))
+    choose = choosing_with(_twin(agent, seed, options), deterministic=deterministic)
+    with torch_settings(small=is_small(agent.policy)):
+        seeds = range(seed, seed + episodes)
+        return Evaluation([stage.play(choose, each, max_steps, watch) for each in seeds])
 
 
 def check_episodes(episodes: int, seed: int, max_steps: int) -> None:
@@ -132,41 +157,6 @@ def _twin(agent: Agent | TeamAgent, seed: int, options: Options | None = None) -
 
         twin._choose = choose
     return twin
-
-
-class PeriodicEvaluation:
-    """Evaluates during training, always on the same episodes, in an environment of its own."""
-
-    def __init__(self, factory: EnvFactory, options: Options, *, is_vector: bool) -> None:
-        self._factory = factory
-        self._is_possible = not (factory.is_instance or is_vector)
-        self._stage: EvalEnv | None = None
-        self.set_options(options)
-
-    def set_options(self, options: Options) -> None:
-        if options.eval_every and not self._is_possible:
-            raise OptionError(
-                "eval_every needs a further copy of the environment, which an instance or a vector "
-                "environment cannot give. Pass its class, or call sd.evaluate from a callback."
-            )
-        self._options, self.interval = options, options.eval_every
-        """Steps between evaluations, if there are any."""
-        if self.interval is None and options.out and self._is_possible:
-            total = options.steps or 0
-            self.interval = max(total // EVALUATIONS_IN_A_RUN, LEAST_DEFAULT_INTERVAL)
-
-    def run(self, agent: Agent | TeamAgent) -> Evaluation:
-        if self._stage is None:
-            self._stage = EvalEnv.for_policy(agent.policy, self._factory, "evaluation")
-        first = self._options.seed or 0
-        seeds = range(first, first + self._options.eval_episodes)
-        choose = choosing_with(_twin(agent, first, self._options), deterministic=True)
-        with torch_settings(small=is_small(agent.policy)):
-            return Evaluation([self._stage.play(choose, s, PERIODIC_MAX_STEPS) for s in seeds])
-
-    def close(self) -> None:
-        if self._stage is not None:
-            self._stage.close()
 
 
 def record(
@@ -208,6 +198,11 @@ def record(
             played.append(eval_env.checked.stats.episode())
 
     with closing(eval_env):
+        if eval_env.is_vector:
+            raise EnvError(
+                f"{eval_env.name} is a vector environment, and episodes are recorded one at a "
+                "time. Name one copy with --env (env= in Python)."
+            )
         if is_team(eval_env.env):
             raise EnvError(
                 f"a Minari dataset holds one agent's steps, and {eval_env.name} has a team."

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 
 from samedevice.envs.factory import EnvFactory
 from samedevice.errors import EnvError, OptionError, require_extra
@@ -76,7 +77,10 @@ class Video:
 
 def _render(env: Any, name: str) -> np.ndarray:
     try:
-        image = np.asarray(env.render())
+        drawn = env.render()
+        # A vector environment draws a frame for each sub-environment.
+        is_batch = isinstance(env, VectorEnv) and drawn is not None and np.ndim(drawn[0]) == 3
+        image = np.asarray(drawn[0] if is_batch else drawn)
     except NotImplementedError:
         image = np.asarray(None)
     except Exception as error:

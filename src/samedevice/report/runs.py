@@ -16,6 +16,7 @@ import numpy as np
 
 from samedevice.envs.stored import StoredEnv
 from samedevice.errors import RunError
+from samedevice.evaluation.batch_play import choosing_batches_at_random, play_batch
 from samedevice.evaluation.eval_env import EvalEnv, choosing_at_random
 from samedevice.evaluation.evaluate import PERIODIC_MAX_STEPS
 from samedevice.runs.checkpoint import Manifest
@@ -152,6 +153,12 @@ def random_return(env: StoredEnv, *, trust_code: bool) -> float | str:
     try:
         factory = env.factory(trust_code=trust_code)
         with closing(EvalEnv(factory, "report", use_masking=True)) as eval_env:
+            if eval_env.is_vector:
+                envs = eval_env.batch(0)
+                at_random = choosing_batches_at_random(envs.spec.groups[0], 0)
+                count = min(envs.spec.num_envs, EPISODES)  # at most one each, to bound the time
+                played = play_batch(envs, at_random, count, PERIODIC_MAX_STEPS)
+                return fmean(episode.total_reward for episode in played)
             while not returns or (len(returns) < EPISODES and monotonic() < deadline):
                 episode = eval_env.play(choose, len(returns), PERIODIC_MAX_STEPS)
                 returns.append(episode.total_reward)

@@ -5,7 +5,8 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -56,6 +57,8 @@ class Manifest(BaseModel):
     steps: NonNegativeInt
     options: dict[str, Any]
     env: StoredEnv
+    eval_env: StoredEnv | None = None
+    """Written only if the run has one."""
     policy: AnySpec
     encoder: str | None
     """The name of a custom encoder, if it has one."""
@@ -65,7 +68,7 @@ class Manifest(BaseModel):
     version: int = Field(default=VERSION, exclude=True)
 
     def encode(self) -> bytes:
-        content = self.model_dump(mode="json")
+        content = self.model_dump(mode="json", exclude=None if self.eval_env else {"eval_env"})
         whole = {"format": FORMAT, "version": VERSION, "content": content}
         return json.dumps(whole | {"sha256": _digest(whole)}, indent=1).encode()
 
@@ -199,19 +202,27 @@ class Checkpoint:
 
     def state(self) -> dict[str, Any]:
         """Arrays in a list called "chunks" are given as `StoredArray`."""
+        # Each file is opened once: that reads its header, which may list an array for each of
+        # thousands of sub-environments.
+        path_of, files = cache(self._path), ExitStack()
+        opened = cache(lambda path: files.enter_context(safe_open(path, "numpy")))
+
+        def read(value: Any) -> Any:
+            if isinstance(value, list):
+                return [read(item) for item in value]
+            is_array = isinstance(value, StoredArray)
+            return opened(value.path).get_tensor(value.key) if is_array else value
 
         def restore(node: dict[str, Any]) -> Any:
             if ARRAY not in node:
-                return {
-                    key: value if key == "chunks" else _read_arrays(value)
-                    for key, value in node.items()
-                }
+                return {key: each if key == "chunks" else read(each) for key, each in node.items()}
             name, key = node[ARRAY]
             if name not in self.manifest.files:
                 raise DamagedError(f"{self.folder / STATE} names a file that the manifest does not")
-            return StoredArray(self._path(name), key)
+            return StoredArray(path_of(name), key)
 
-        return json.loads(self._read_json(STATE), object_hook=restore)
+        with files:
+            return json.loads(self._read_json(STATE), object_hook=restore)
 
     def _path(self, name: str) -> Path:
         path = self.folder / name
@@ -233,9 +244,3 @@ class Checkpoint:
         with path.open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() != record.sha256:
                 raise DamagedError(f"{name} does not match its checksum")
-
-
-def _read_arrays(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_read_arrays(item) for item in value]
-    return np.asarray(value) if isinstance(value, StoredArray) else value

@@ -168,7 +168,8 @@ class RunLogger:
         assert manifest.eval_return is not None
         try:
             best = self._best.newest().manifest
-            to_beat = best.eval_return if best.env == manifest.env else None
+            is_comparable = (best.eval_env or best.env) == (manifest.eval_env or manifest.env)
+            to_beat = best.eval_return if is_comparable else None
         except RunError:
             to_beat = None
         if to_beat is None or manifest.eval_return >= to_beat:
@@ -180,4 +181,9 @@ def _reusable_options(manifest: Manifest) -> str:
     env = manifest.env
     options = manifest.options | with_tuples({"env_kwargs": env.kwargs, "wrappers": env.wrappers})
     options["encoder"] = manifest.encoder
+    if other := manifest.eval_env:
+        # A name can say only this much: made as the training's is, or with no arguments at all.
+        implied = (env.kwargs, env.wrappers) if other.name == env.name else ({}, [])
+        if other.source and (other.kwargs, other.wrappers) == implied:
+            options["eval_env"] = other.source
     return write_yaml({k: v for k, v in options.items() if k not in DEVICES})

@@ -43,6 +43,8 @@ class TrialHistory(BaseModel):
 
     algorithm: str
     env: StoredEnv
+    eval_env: StoredEnv | None = None
+    """Written only if the search has one."""
     has_encoder: bool
     encoder: str | None
     options: dict[str, Any]
@@ -91,7 +93,8 @@ class TrialHistory(BaseModel):
         return [each for each in self.rounds if each.parent != each.trial]
 
     def write(self, folder: Path) -> None:
-        whole = {"format": FORMAT, "version": VERSION, "content": self.model_dump(mode="json")}
+        content = self.model_dump(mode="json", exclude=None if self.eval_env else {"eval_env"})
+        whole = {"format": FORMAT, "version": VERSION, "content": content}
         trials = range(self.search.population)
         lines = [{"of_trial": t} | _row(each) for t in trials for each in self.schedule(t)]
         with writing(f"in {folder}"):

@@ -13,6 +13,7 @@ from samedevice.config.search import SearchOptions, parse_space
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.stored import StoredEnv
 from samedevice.errors import OptionError, RunError, did_you_mean, require_extra
+from samedevice.evaluation.source import eval_factory, reopened
 from samedevice.loading import trainer_named, trusted_encoder
 from samedevice.runs.folder import RunFolder
 from samedevice.runs.trial_history import HISTORY_FILE, TrialHistory
@@ -49,7 +50,8 @@ def trainable(
     if not isinstance(steps_per_report, int) or steps_per_report < 1:
         raise OptionError("steps_per_report has to be a whole number from 1.")
     factory = EnvFactory(env, parsed.env_kwargs, parsed.wrappers)
-    job = Job(trainer_type, factory, _explicit(parsed), parsed.encoder, steps_per_report)
+    eval_env = _eval_factory(factory, parsed)
+    job = Job(trainer_type, factory, _explicit(parsed), parsed.encoder, steps_per_report, eval_env)
     return trial_class(job, remote=True)
 
 
@@ -82,16 +84,18 @@ def tune(
 
     factory = EnvFactory(env, parsed.env_kwargs, parsed.wrappers)
     seed = secrets.randbelow(2**31) if parsed.seed is None else parsed.seed
+    eval_env = _eval_factory(factory, parsed)
     history = TrialHistory(
         algorithm=trainer_type.algorithm.name,
         env=StoredEnv.of(factory),
+        eval_env=StoredEnv.of(eval_env) if eval_env else None,
         has_encoder=parsed.encoder is not None,
         encoder=references.name_of(parsed.encoder),
         options=_explicit(parsed) | {"seed": seed},
         search=search,
         space=dimensions,
     )
-    return _run(history, folder, trainer_type, factory, parsed, callbacks)
+    return _run(history, folder, trainer_type, factory, eval_env, parsed, callbacks)
 
 
 def resume_tuning(
@@ -119,7 +123,11 @@ def resume_tuning(
     parsed = _parsed(trainer_type, history.options | options)
     code = (getattr(parsed, k) if k in options else None for k in ("env_kwargs", "wrappers"))
     factory = history.env.factory(env, *code, trust_code=trust_code)
-    return _run(history, folder, trainer_type, factory, parsed, callbacks)
+    if eval_env := _eval_factory(factory, parsed):
+        history.eval_env = StoredEnv.of(eval_env)
+    elif history.eval_env:
+        eval_env = reopened(history.eval_env, trust_code=trust_code)
+    return _run(history, folder, trainer_type, factory, eval_env, parsed, callbacks)
 
 
 def _run(
@@ -127,6 +135,7 @@ def _run(
     folder: RunFolder,
     trainer_type: type[Trainer],
     factory: EnvFactory,
+    eval_env: EnvFactory | None,
     options: Options,
     callbacks: Sequence[Any],
 ) -> Tuning:
@@ -141,7 +150,7 @@ def _run(
     from samedevice.tuning.trial import Job
 
     per_round = history.options["steps"] / history.search.rounds
-    job = Job(trainer_type, factory, history.options, options.encoder, per_round)
+    job = Job(trainer_type, factory, history.options, options.encoder, per_round, eval_env)
     Population(job, history, folder, options.ray_address).run(callbacks)
     trial, best_return, path = history.best_trial, history.best_return, folder.path
     if trial is None or best_return is None:
@@ -166,6 +175,10 @@ def _parsed(trainer_type: type[Trainer], options: Mapping[str, Any]) -> Options:
             "out of its own. It can be threaded, and have workers."
         )
     return parsed
+
+
+def _eval_factory(training: EnvFactory, options: Options) -> EnvFactory | None:
+    return None if options.eval_env is None else eval_factory(training, options.eval_env)
 
 
 def _explicit(options: Options) -> dict[str, Any]:

@@ -24,7 +24,6 @@ from samedevice.distributed.session import (
     require_room,
 )
 from samedevice.errors import EnvError, RunError, warn
-from samedevice.evaluation.evaluate import PERIODIC_MAX_STEPS, evaluate
 from samedevice.runs.files import retrying
 from samedevice.runs.folder import RunFolder
 from samedevice.runs.trial_history import Round, TrialHistory
@@ -53,7 +52,9 @@ class Population(tune.Callback):
 
     def run(self, callbacks: Sequence[Any]) -> None:
         history = self._history
-        trial = trial_class(self._job, remote=is_remote(self._address))
+        # Trials are ranked by their training episodes, and evaluate only if told how often.
+        job = self._job if history.options.get("eval_every") else self._job._replace(eval_env=None)
+        trial = trial_class(job, remote=is_remote(self._address))
         self._try_out()
         if configs := self._remaining():
             with closing(Session(self._address)):
@@ -71,10 +72,10 @@ class Population(tune.Callback):
         """Meet here, before Ray starts, what would stop or spoil every trial."""
         with self._job.trainer(self._firsts[0], None, device="cpu", actor_device=None) as trainer:
             spec, algorithm = trainer._collector.spec, trainer._learner.algorithms[0]
-        if spec.is_vector:
+        if trainer._evaluation.is_singleton:
             raise EnvError(
-                f"{spec.name} is a vector environment, in which the best agent could not be "
-                "chosen. Pass what makes one copy, and set n_envs."
+                f"{spec.name} cannot be made twice in a process, which a trial does whenever it "
+                "takes over another's weights. Compare separate runs of `samedevice train`."
             )
         batch = algorithm.sampling(Clock(0, None)).steps * spec.num_envs
         least = max(batch, algorithm.iteration_steps)
@@ -194,7 +195,7 @@ class Population(tune.Callback):
                 continue  # it diverged
             placement = {"device": "cpu", "actor_device": None, "workers": 0}
             with self._job.trainer(last.config, self._checkpoint(last), **placement) as trainer:
-                result = evaluate(trainer.agent, None, FINAL_EPISODES, max_steps=PERIODIC_MAX_STEPS)
+                result = trainer._evaluation.score(trainer.agent, FINAL_EPISODES, seed=0)
                 returns[last.trial] = result.mean_return, last.steps
                 if max(returns, key=returns.__getitem__) == last.trial:
                     shutil.rmtree(best.with_name(".best"), ignore_errors=True)

@@ -35,6 +35,7 @@ class Job(NamedTuple):
     options: dict[str, Any]
     encoder: Any
     steps_per_round: float
+    eval_env: EnvFactory | None = None
 
     def searched(self, config: Mapping[str, Any]) -> dict[str, Any]:
         return options_in(config, self.trainer_type.algorithm.options_type)
@@ -43,6 +44,7 @@ class Job(NamedTuple):
         """Start, or resume `run`. The config overrides all but the options that are fixed."""
         factory, options_type = self.factory, self.trainer_type.algorithm.options_type
         code = {"env_kwargs": factory.kwargs, "wrappers": factory.wrappers, "encoder": self.encoder}
+        code["eval_env"] = self.eval_env
         options = self.options | code | self.searched(config) | placement
         factory.register()
         if run is None:
@@ -58,7 +60,10 @@ class Job(NamedTuple):
 def trial_class(job: Job, *, remote: bool) -> type["Trial"]:
     what = f"the environment {job.factory.name}, or the encoder,"
     encoder = references.resolved(job.encoder) if remote else job.encoder
-    job = job._replace(factory=job.factory.portable(remote=remote), encoder=encoder)
+    eval_env = job.eval_env and job.eval_env.portable(remote=remote)
+    job = job._replace(
+        factory=job.factory.portable(remote=remote), encoder=encoder, eval_env=eval_env
+    )
     pickled_job = CloudpickleWrapper.of(what, job, remote=remote)
     return type(job.trainer_type.__name__, (Trial,), {"pickled_job": pickled_job})
 

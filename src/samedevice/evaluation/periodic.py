@@ -1,0 +1,122 @@
+"""Evaluating during training, always on the same episodes, in an environment of its own."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from samedevice.config import Options
+from samedevice.envs import pools
+from samedevice.envs.factory import EnvFactory
+from samedevice.envs.stored import StoredEnv
+from samedevice.errors import OptionError, warn
+from samedevice.evaluation.eval_env import EvalEnv
+from samedevice.evaluation.evaluate import PERIODIC_MAX_STEPS, Evaluation, play
+from samedevice.evaluation.source import eval_factory
+from samedevice.nn.agent import Agent, TeamAgent
+from samedevice.nn.policy import AnyPolicy
+from samedevice.placement import seeded_torch
+
+EVALUATIONS_IN_A_RUN = 10
+LEAST_DEFAULT_INTERVAL = 5_000
+REMEDY = "Pass eval_env= (--eval-env) to name one"
+
+
+class PeriodicEvaluation:
+    def __init__(
+        self, training: EnvFactory, vector_env: Any, policy: AnyPolicy, options: Options
+    ) -> None:
+        """`vector_env` is the training's own, or None if it has none."""
+        self._stage: EvalEnv | None = None
+        self._is_vector, self._is_named = vector_env is not None, options.eval_env is not None
+        self._in_use = vector_env if self._is_vector else training.source
+        self.is_singleton = getattr(vector_env, "is_singleton", False)
+        self._factory = training
+        self.stored: StoredEnv | None = None
+        """`eval_env`, as the run records it."""
+        self._obstacle: str | None = None
+        """Why there is nothing to evaluate in."""
+        if isinstance(options.eval_env, StoredEnv):
+            self.stored = options.eval_env
+            self._obstacle = "the run was resumed with eval_every=0, so its eval_env stayed closed"
+        elif self._is_named:
+            self._factory = eval_factory(training, options.eval_env)
+            self.stored = StoredEnv.of(self._factory)
+        elif training.is_instance:
+            self._obstacle = f"{training.name} was given as an instance, not as what makes one"
+        elif self.is_singleton:
+            self._obstacle = f"{training.name_for(vector_env)} cannot be made twice in a process"
+        self.set_options(options)
+
+        if self._is_named and self.interval:  # a mistake in it should not wait for the training
+            with _global_generators_kept(policy, options):
+                self._stage = self._open(policy)
+        elif self._obstacle and self._is_vector and options.out and options.eval_every is None:
+            self._give_up(self._obstacle)
+
+    def set_options(self, options: Options) -> None:
+        if options.eval_every and self._obstacle:
+            raise OptionError(
+                f"eval_every needs a further copy of the environment, but {self._obstacle}. "
+                f"{REMEDY}."
+            )
+        self._options, self.interval = options, options.eval_every
+        """Steps between evaluations, if there are any."""
+        if self.interval is None and (options.out or self._is_named) and not self._obstacle:
+            total = options.steps or 0
+            self.interval = max(total // EVALUATIONS_IN_A_RUN, LEAST_DEFAULT_INTERVAL)
+
+    def run(self, agent: Agent | TeamAgent) -> Evaluation | None:
+        """Return None if nobody asked for evaluations, and there turns out to be no environment."""
+        options = self._options
+        with _global_generators_kept(agent.policy, options):
+            try:
+                self._stage = self._stage or self._open(agent.policy)
+            except Exception as error:
+                # A simulator may well be able to run only once, and the training itself is sound.
+                if self._is_named or options.eval_every or not self._is_vector:
+                    raise
+                self._give_up(f"a further {self._factory.name} cannot be made ({error!s:.300})")
+                return None
+            return self.score(agent, options.eval_episodes, options.seed or 0, fused=options.fused)
+
+    def score(
+        self, agent: Agent | TeamAgent, episodes: int, seed: int, *, fused: bool = False
+    ) -> Evaluation:
+        """Play greedily. Unless `fused`, the result is exactly that of `evaluate`."""
+        options = self._options.model_copy(update={"fused": fused})
+        stage = self._stage = self._stage or self._open(agent.policy)
+        limit = pools.LONGEST_GAME if pools.is_atari(stage.env) else PERIODIC_MAX_STEPS
+        result = play(agent, stage, options, episodes, seed, limit)
+        if pools.is_envpool(stage.env):  # which takes no seed: only a new one repeats its episodes
+            self.close()
+        return result
+
+    def _open(self, policy: AnyPolicy) -> EvalEnv:
+        return EvalEnv.for_policy(policy, self._factory, "evaluation", in_use=self._in_use)
+
+    def _give_up(self, obstacle: str) -> None:
+        self._obstacle, self.interval = obstacle, None
+        warn(
+            f"there is no environment to evaluate in, so the run keeps no best agent: {obstacle}. "
+            f"{REMEDY}, or eval_every=0 to silence this."
+        )
+
+    def close(self) -> None:
+        if self._stage is not None:
+            self._stage.close()
+        self._stage = None
+
+
+@contextmanager
+def _global_generators_kept(policy: AnyPolicy, options: Options) -> Iterator[None]:
+    """An environment that seeds them in its reset would have the training's repeat itself."""
+    states: Any = random.getstate(), np.random.get_state()
+    try:
+        with seeded_torch(options.seed or 0, policy.device):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
