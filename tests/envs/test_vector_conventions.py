@@ -1,5 +1,6 @@
 """The ways in which vector environments differ: autoreset, final observations, info, pools."""
 
+import gc
 from functools import partial
 
 import gymnasium as gym
@@ -190,7 +191,7 @@ def test_the_calls_in_a_step_do_not_grow_with_the_episodes_that_end(mode):
         envs, ends = opened(Ending(count, mode), frame_stack=2), []
         actions = {"choices": np.zeros((count, 1), np.int64)}
         counted = calls_into_envs(lambda: ends.extend(envs.step([actions], [np.empty(count)])))
-        assert len(ends) == count
+        assert len(ends) == count and gc.isenabled()
         return counted
 
     assert calls(8) == calls(512)

@@ -2,6 +2,7 @@
 
 import json
 import random
+import warnings
 from functools import partial
 
 import gymnasium as gym
@@ -119,6 +120,17 @@ def test_eval_env_gets_the_trainings_arguments_only_under_its_name():
     assert (score(COUNTERS), score(partial(Counters, pay=3.0)), score(Counter)) == (10, 15, 3)
 
 
+def test_a_large_batch_is_by_default_evaluated_less_often(tmp_path):
+    many = partial(Counters, lengths=(2,) * 100)
+
+    def interval(env, **options):
+        trainer = small("PPO", env, n_envs=None, steps=60_000, out=tmp_path, **options)
+        return trainer._evaluation.interval
+
+    assert interval(many) == interval(Counter, eval_env=many) == 50_000
+    assert interval(Counters) == interval(many, eval_env=Counter) == 6_000
+
+
 def test_a_wrong_eval_env_is_refused_before_training():
     env = Counters()
     for training, eval_env, message in [
@@ -170,13 +182,13 @@ def test_an_evaluation_leaves_the_global_generators_alone():
     assert draws(eval_every=1) == draws(eval_every=1, eval_env=Seeding) == draws()
 
 
-@pytest.mark.filterwarnings("default::samedevice.SamedeviceWarning")
 def test_the_command_line_trains_evaluates_and_resumes(tmp_path, capsys):
     def returns(*words):
         capsys.readouterr()
         assert main(["eval", *words, "--episodes", "3", "--json"]) == 0
         return json.loads(capsys.readouterr().out)["returns"]
 
+    warnings.filterwarnings("ignore", ".*(no final observation|not bit for bit)")
     out, kwargs = str(tmp_path), ["--env-kwargs", "resets=same", "declares=null"]
     train = ["train", "ppo", COUNTERS, *kwargs, "--steps", "64", "--n-steps", "16", "--out", out]
     assert main([*train, "--autoreset", "same_step", "--eval-env", COUNTER]) == 0

@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from samedevice.config.files import read_options
 from samedevice.data import replay
 from samedevice.nn.policy import MLP
 from samedevice.runs import checkpoint
+from samedevice.runs.folder import RunFolder
 from tests.support.encoders import Normed
 from tests.support.envs import Counter, Strict
 from tests.support.teams import Crew
@@ -359,3 +361,11 @@ def test_an_older_checkpoint_resumes_into_a_new_folder(tmp_path):
     with pytest.raises(sd.SamedeviceError, match="--out"):
         sd.resume(older, Counter)
     assert sd.resume(older, Counter, out=tmp_path / "fork").steps == 32
+
+
+def test_a_file_of_state_is_opened_once_however_many_arrays_it_holds(tmp_path, monkeypatch):
+    small("PPO", Counter, n_envs=20, memory="gru").save(tmp_path)
+    opened = mock.Mock(wraps=checkpoint.safe_open)
+    monkeypatch.setattr(checkpoint, "safe_open", opened)
+    assert len(RunFolder(tmp_path).newest().state()["collector"]["copies"]) == 20
+    assert opened.call_count == 1

@@ -4,8 +4,9 @@ Rows are visited one by one only to report an episode that has ended, where the 
 a Python object for each, or to find the row that failed a check.
 """
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -101,12 +102,8 @@ class VectorEnvAdapter:
             self._observe_finals(rows, truncated_rows)
         if len(rows):  # before the final observations are overwritten; their masks may be empty
             buffer.check(masks=False)
-        finals = dict(
-            zip(truncated_rows.tolist(), buffer.final_observations(truncated_rows), strict=True)
-        )
-        scored = rows[self._score(checked, acted, ended, truncated)[rows]]
-        episodes = dict(zip(scored.tolist(), self.stats.so_far(scored), strict=True))
-        self.stats.begin_episodes(scored)
+        is_over = self._score(checked, acted, ended, truncated)
+        ends = self._end_episodes(rows, truncated_rows, rows[is_over[rows]]) if len(rows) else []
 
         if mode is AutoresetMode.SAME_STEP:
             self._observe(first=ended, final=~acted)
@@ -115,11 +112,22 @@ class VectorEnvAdapter:
         elif len(rows):
             self._reset_rows(rows, ended)
         buffer.check()
-        return [EpisodeEnd(0, row, finals.get(row), episodes.get(row)) for row in rows.tolist()]
+        return ends
+
+    def _end_episodes(
+        self, rows: np.ndarray, truncated: np.ndarray, over: np.ndarray
+    ) -> list[EpisodeEnd]:
+        """`truncated` and `over`, for the logs, are each some of the `rows` that have ended."""
+        with _garbage_collector_paused():
+            finals = self._buffer.final_observations(truncated)
+            final_of = dict(zip(truncated.tolist(), finals, strict=True)).get
+            episode_of = dict(zip(over.tolist(), self.stats.so_far(over), strict=True)).get
+            self.stats.begin_episodes(over)
+            return [EpisodeEnd(0, row, final_of(row), episode_of(row)) for row in rows.tolist()]
 
     def _receive_reset(self, result: Any) -> None:
         try:
-            observations, info = result if isinstance(result, tuple) else ()
+            observations, info = result if isinstance(result, tuple | list) else ()
             info = as_columns(info, self._count)
         except (TypeError, ValueError):
             raise EnvError(
@@ -188,10 +196,11 @@ class VectorEnvAdapter:
             for row in range(self._count):
                 self._buffer.observe(row, self._slot(row), first=first[row], final=final[row])
 
-    def _observe_finals(self, rows: np.ndarray, truncated_rows: np.ndarray) -> None:
+    def _observe_finals(self, ended_rows: np.ndarray, truncated_rows: np.ndarray) -> None:
         """Same-step mode. A row without a final observation keeps its previous one in its place."""
-        rows, finals = final_observations(self._info, rows)
-        if self._warns_of_finals and not np.isin(truncated_rows, rows).all():
+        rows, finals = final_observations(self._info, ended_rows)
+        misses_some = len(rows) < len(ended_rows) and not np.isin(truncated_rows, rows).all()
+        if misses_some and self._warns_of_finals:
             self._warns_of_finals = False
             warn(
                 f"{self._name} truncated an episode and gave no final observation, so the value "
@@ -233,7 +242,7 @@ class VectorEnvAdapter:
         """Combine the masks of K `rows` into [K, mask_width]. `observations`, `final` have K."""
         if not self._use_masking:
             return None
-        by_row = [(info.get(key), info.get(f"_{key}", self._all)) for key in MASK_KEYS]
+        by_row = [(info[key], info.get(f"_{key}", self._all)) for key in info.keys() & MASK_KEYS]
         by_row.append((from_method, self._all))
         sources = [(mask, self._all[rows]) for mask in find_masks(observations)]
         sources += [
@@ -289,6 +298,20 @@ class VectorEnvAdapter:
 
     def close(self) -> None:
         self._factory.close(self.made)
+
+
+@contextmanager
+def _garbage_collector_paused() -> Iterator[None]:
+    """Thousands of new objects would start it again and again, so that each cost more the more
+    there are. These hold no cycles.
+    """
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _mask_rows(masks: Any, rows: np.ndarray | slice) -> Any:

@@ -21,6 +21,8 @@ from samedevice.placement import seeded_torch
 
 EVALUATIONS_IN_A_RUN = 10
 LEAST_DEFAULT_INTERVAL = 5_000
+# An evaluation steps every sub-environment for a whole episode, and should not outlast training.
+LEAST_DEFAULT_INTERVAL_PER_COPY = 500
 REMEDY = "Pass eval_env= (--eval-env) to name one"
 
 
@@ -48,12 +50,13 @@ class PeriodicEvaluation:
             self._obstacle = f"{training.name} was given as an instance, not as what makes one"
         elif self.is_singleton:
             self._obstacle = f"{training.name_for(vector_env)} cannot be made twice in a process"
-        self.set_options(options)
-
-        if self._is_named and self.interval:  # a mistake in it should not wait for the training
-            with _global_generators_kept(policy, options):
+        if self._is_named and not self._obstacle and options.eval_every != 0:
+            with _global_generators_kept(policy, options):  # now, to find a mistake in it early
                 self._stage = self._open(policy)
-        elif self._obstacle and self._is_vector and options.out and options.eval_every is None:
+            vector_env = self._stage.env if self._stage.is_vector else None
+        self._copies = 1 if vector_env is None else vector_env.num_envs
+        self.set_options(options)
+        if self._obstacle and self._is_vector and options.out and options.eval_every is None:
             self._give_up(self._obstacle)
 
     def set_options(self, options: Options) -> None:
@@ -65,8 +68,8 @@ class PeriodicEvaluation:
         self._options, self.interval = options, options.eval_every
         """Steps between evaluations, if there are any."""
         if self.interval is None and (options.out or self._is_named) and not self._obstacle:
-            total = options.steps or 0
-            self.interval = max(total // EVALUATIONS_IN_A_RUN, LEAST_DEFAULT_INTERVAL)
+            least = max(LEAST_DEFAULT_INTERVAL, LEAST_DEFAULT_INTERVAL_PER_COPY * self._copies)
+            self.interval = max((options.steps or 0) // EVALUATIONS_IN_A_RUN, least)
 
     def run(self, agent: Agent | TeamAgent) -> Evaluation | None:
         """Return None if nobody asked for evaluations, and there turns out to be no environment."""
