@@ -228,17 +228,22 @@ def test_an_asynchronous_pool_is_refused(env):
         small("PPO", env)
 
 
+@pytest.fixture
+def envpool():
+    return pytest.importorskip("envpool")
+
+
 @pytest.mark.filterwarnings("error:EnvPool seeds")
-def test_envpool_itself_trains_and_is_evaluated(device, tmp_path):
-    make = partial(pytest.importorskip("envpool").make_gymnasium, "CartPole-v1", num_envs=2)
+def test_envpool_itself_trains_and_is_evaluated(envpool, device, tmp_path):
+    make = partial(envpool.make_gymnasium, "CartPole-v1", num_envs=2)
     with small("DQN", make(), eval_env=make, out=tmp_path, device=device).learn(100) as trainer:
         assert_stepped_on(trainer, device)
         best = trainer._evaluation.run(trainer.agent).mean_return
     assert sd.evaluate(sd.load(tmp_path / "best", device), make, 5).mean_return == best > 5
 
 
-def test_envpools_own_atari_is_logged_by_whole_games():
-    make = partial(pytest.importorskip("envpool").make_gymnasium, "SpaceInvaders-v5", num_envs=1)
+def test_envpools_own_atari_is_logged_by_whole_games(envpool):
+    make = partial(envpool.make_gymnasium, "SpaceInvaders-v5", num_envs=1)
 
     def play(**settings):
         row = transitions(opened(make(noop_max=1, use_fire_reset=False, **settings)), 1200)[0]

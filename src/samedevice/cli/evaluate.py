@@ -33,8 +33,8 @@ def main(argv: list[str]) -> int:
         # What an environment prints would spoil the JSON.
         with redirect_stdout(sys.stderr if "json" in flags else sys.stdout):
             agent, playing = load_agent(flags)
-            own = {name: flags.get(name) for name in ("video", "autoreset")}
-            result = evaluate(agent, **playing, **own)
+            playing |= {name: flags.get(name) for name in ("video", "autoreset")}
+            result = evaluate(agent, **playing)
         if "json" in flags:
             names = "mean_return", "std_return", "mean_length", "returns", "info"
             summary = {name: getattr(result, name) for name in names}
