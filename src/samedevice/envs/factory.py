@@ -40,7 +40,8 @@ class EnvFactory:
             return self.source.rpartition(":")[2]
         if self.is_instance:
             core = getattr(self.source, "unwrapped", self.source)
-            return core.spec.id if getattr(core, "spec", None) else type(core).__name__
+            # EnvPool's `spec` is of a kind of its own, with no id.
+            return getattr(getattr(core, "spec", None), "id", type(core).__name__)
         return getattr(getattr(self.source, "func", self.source), "__name__", "<factory>")
 
     def name_for(self, env: Any) -> str:

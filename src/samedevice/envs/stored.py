@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Self
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 from pydantic import BaseModel, ConfigDict
 
 from samedevice.config import references
@@ -32,7 +33,8 @@ class StoredEnv(BaseModel):
         if isinstance(source, partial) and not source.args:
             kwargs, source = source.keywords | kwargs, source.func
         spec = source.spec if isinstance(source, gym.Env) else None
-        if spec and spec.id in gym.registry and not spec.additional_wrappers:
+        is_registered = isinstance(spec, EnvSpec) and spec.id in gym.registry  # not so in EnvPool
+        if spec and is_registered and not spec.additional_wrappers:
             limit = {"max_episode_steps": spec.max_episode_steps} if spec.max_episode_steps else {}
             source, kwargs = spec.id, {**spec.kwargs, **limit}
         wrappers = [_describe_wrapper(wrapper) for wrapper in factory.wrappers]
