@@ -6,8 +6,9 @@ from itertools import pairwise
 from samedevice.algorithms.base import Algorithm
 from samedevice.algorithms.trainable import Clock
 from samedevice.collector import Collector
-from samedevice.config import Options
+from samedevice.config import OffPolicyOptions, Options
 from samedevice.config.common import MAX_ENVS, Task
+from samedevice.data.replay import default_size
 from samedevice.data.rollout import Batch
 from samedevice.envs.actions import ActionCodec
 from samedevice.envs.base import EnvSpec, PolicyGroup, draw_sub_envs
@@ -41,6 +42,8 @@ def assemble(
         spec = _specify(algorithm, options, env_spec)
         if stored:
             _check_still_fits(stored[0], spec, env_spec)
+        elif isinstance(options, OffPolicyOptions) and options.buffer_size is None:
+            options = options.model_copy(update={"buffer_size": default_size(spec.members)})
         spec, demonstrations = stored or (spec, _demonstrations(options, spec))
         _require_room_for_networks(spec, options)
 

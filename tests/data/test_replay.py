@@ -1,15 +1,21 @@
+import warnings
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import samedevice as sd
-from samedevice.data.replay import PENDING_SHARE, ReplayBuffer, SumTree
+from samedevice.data import frame_ring
+from samedevice.data import replay as replay_module
+from samedevice.data.replay import PENDING_SHARE, ReplayBuffer
+from samedevice.data.sum_tree import SumTree
+from samedevice.envs.frames import FrameStack
 from samedevice.placement import HOST, fetch
 from tests.support.envs import Counter, Strict
 from tests.support.teams import Crew
@@ -188,6 +194,115 @@ def test_images_are_kept_once_as_bytes():
         "image0": 202 * 12 * 10 * 3,
         "choices": 202 * 8,
     }
+
+
+def whole_stacks(policy, options, n_envs):
+    """The reference: a buffer that takes each stack for one observation, and so stores it whole."""
+    spec = policy.spec
+    stack = FrameStack(spec.observations.allocate(1), spec.frame_stack).arrays
+    codec = SimpleNamespace(allocate=lambda rows: dict(stack))
+    plain = SimpleNamespace(
+        observations=codec, frame_stack=1, actions=spec.actions, masked=spec.masked
+    )
+    policy = SimpleNamespace(spec=plain, trunk=policy.trunk, device=policy.device)
+    return ReplayBuffer(policy, options.model_copy(update={"buffer_device": "host"}), n_envs)
+
+
+def assert_same_minibatches(replay, reference, options, device):
+    def drawn(buffer):
+        buffer.flush()
+        draw = buffer.sample(options, np.random.default_rng(0))
+        every = buffer.transitions(np.flatnonzero(buffer.is_step))
+        return next(fetch([buffer.request(draw, options) | {"every": every}], device))
+
+    torch.testing.assert_close(drawn(replay), drawn(reference), rtol=0, atol=0)
+
+
+def autoresetting():
+    return gym.vector.SyncVectorEnv([Ledger] * 2)
+
+
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    env=st.sampled_from(
+        [Ledger, autoresetting, partial(Strict, "nested", mask="info"), partial(Crew, mask="info")]
+    ),
+    depth=st.integers(2, 5),
+    n_steps=st.integers(1, 3),
+    memory=st.sampled_from([None, "gru"]),
+    prioritized=st.booleans(),
+    home=st.sampled_from(["host", "device"]),
+    length=st.integers(7, 25),
+    skipped=st.integers(0, 1),
+    restarts=st.sets(st.integers(1, 19), max_size=3),
+    reopened=st.tuples(st.integers(0, 19), st.sampled_from(["own state", "whole stacks"])),
+    seed=st.integers(0, 99),
+)
+def test_frames_stored_once_give_the_stacks_of_whole_storage(
+    device, monkeypatch, env, depth, n_steps, memory, prioritized, home, length, skipped, restarts,
+    reopened, seed,
+):  # fmt: skip
+    """Across ends, truncations, padding, restarts and the wrap, and from either stored form."""
+    for module in replay_module, frame_ring:
+        monkeypatch.setattr(module, "CHUNK_BYTES", 2000)
+    options = {"memory": memory, "prioritized_replay": prioritized, "n_steps": n_steps}
+    options |= {"frame_stack": depth, "train_freq": 3, "batch_size": 64, "buffer_device": home}
+    trainer = small("DQN", env, seed=seed, device=device, fused=False, **options)
+    dqn = algorithm_of(trainer)
+    options = trainer.options.model_copy(update={"buffer_size": length * dqn.n_envs})
+    replay, reference = (m(dqn.policy, options, dqn.n_envs) for m in (ReplayBuffer, whole_stacks))
+    for _ in range(skipped):  # so that the buffer begins in the middle of an episode
+        next_batch(trainer)
+    for index in range(20):
+        if index in restarts:
+            collector_of(trainer).restart()
+        batch = next_batch(trainer)
+        replay.add(batch)
+        reference.add(batch)
+        if index == reopened[0]:
+            state = (replay if reopened[1] == "own state" else reference).state()
+            replay = ReplayBuffer(dqn.policy, options, dqn.n_envs)
+            replay.restore(state)
+        if (index % 3 == 1 or index == reopened[0]) and reference.is_step.any():
+            assert_same_minibatches(replay, reference, options, dqn.device)
+    assert reference.state()["newest"].min() > 2 * length
+
+
+@pytest.mark.parametrize(("algorithm", "env"), [("DQN", "CartPole-v1"), ("SAC", "Pendulum-v1")])
+@pytest.mark.parametrize("home", ["host", "device"])
+def test_kernels_and_graphs_learn_from_stacks_as_autograd_does(algorithm, env, home, device):
+    options = {"frame_stack": 3, "n_steps": 2, "buffer_size": 120, "gradient_steps": 3}
+    fused = small(algorithm, env, device=device, buffer_device=home, **options).learn(200)
+    assert "fused kernels" in repr(fused) or "CUDA graphs" in repr(fused)
+    plain = small(algorithm, env, device=device, fused=False, **options).learn(200)
+    assert_same_weights(fused.agent, plain.agent, tolerance=1e-4)
+
+
+def test_a_run_with_stacks_resumes_exactly(tmp_path):
+    env = partial(Strict, "nested", mask="info")
+    trainer = small("DQN", env, frame_stack=3, buffer_size=120, steps=400)
+    trainer.learn(callback=lambda trainer, metrics: False).save(tmp_path)
+    assert_same_weights(sd.resume(tmp_path, env).learn().agent, trainer.learn().agent)
+
+
+def test_a_default_size_that_was_cut_is_announced_and_stored(tmp_path, monkeypatch):
+    env = partial(Strict, "image")
+    monkeypatch.setattr(replay_module, "DEFAULT_BYTES", 384 * 500)
+    with pytest.warns(sd.SamedeviceWarning, match="buffer_size is 500, which at 384 bytes a step"):
+        trainer = small("DQN", env, buffer_size=None, frame_stack=4)
+    assert trainer.options.buffer_size == algorithm_of(trainer).replay.size == 500
+    trainer.save(tmp_path)
+    monkeypatch.undo()
+    with warnings.catch_warnings(action="error", category=sd.SamedeviceWarning):
+        assert algorithm_of(sd.resume(tmp_path, env)).replay.size == 500
+        assert small("DQN", env, buffer_size=None).options.buffer_size == 1_000_000
+
+
+def test_a_run_that_stored_no_size_keeps_the_one_chosen_for_whole_stacks(monkeypatch):
+    monkeypatch.setattr(replay_module, "DEFAULT_BYTES", (4 * 360 + 24) * 200)
+    trainer = small("DQN", partial(Strict, "image"), frame_stack=4)
+    options = trainer.options.model_copy(update={"buffer_size": None})
+    assert ReplayBuffer(trainer.agent.policy, options, 2).size == 200
 
 
 @pytest.mark.parametrize("algorithm", ["DQN", "SAC"])

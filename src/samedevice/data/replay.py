@@ -3,30 +3,33 @@
 A row is an observation, and the transition from it if there is one. Each agent fills its own ring,
 in which the next row is what the transition led to, so no observation is stored twice. Three kinds
 of row have no transition: the final observation of a truncated episode, padding, and the newest.
+Stacked observations are kept apart from their rows, in a `FrameRing`.
 """
 
+from collections.abc import Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from samedevice.config import OffPolicyOptions
+from samedevice.data.frame_ring import CHUNK_BYTES, FrameRing
 from samedevice.data.minibatches import WEIGHTS
 from samedevice.data.parallel import DataParallelGroup
 from samedevice.data.rollout import Batch
+from samedevice.data.sum_tree import SumTree
 from samedevice.envs.actions import CHOICES, CONTROLS
-from samedevice.envs.frames import FrameStack
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
-from samedevice.errors import OptionError
+from samedevice.errors import OptionError, warn
 from samedevice.nn.memory import STATE, plan_sequences
 from samedevice.nn.policy import Policy
+from samedevice.nn.spec import PolicySpec
 from samedevice.placement import HOST, Request, Storage, require_room
 
 DEFAULT_SIZE = 1_000_000
 DEFAULT_BYTES = 2 * 2**30
-CHUNK_BYTES = 16 * 2**20
-# A reward, three flags and a priority.
+# A reward, three flags, a priority and a stack's reach.
 BOOKKEEPING_BYTES = 16
 BOOKKEEPING = ("rewards", "is_step", "is_first", "is_terminal")
 MIN_PRIORITY = 1e-6
@@ -35,8 +38,6 @@ TERMINAL = "terminal"
 # transitions wait until they are this share of the stored ones, and this many are drawn at once.
 PENDING_SHARE = 0.1
 SAMPLED_AT_ONCE = 4096
-# A wide tree is shallow, and each level costs a few NumPy calls whatever its width.
-FAN_OUT = 32
 
 
 class ReplaySample(NamedTuple):
@@ -65,13 +66,19 @@ class ReplayBuffer:
 
     def __init__(self, policy: Policy, options: OffPolicyOptions, n_envs: int) -> None:
         self.n_envs, self._bucketed = n_envs, policy.device.type == "cuda"
-        example = _example_row(policy)
+        spec, depth = policy.spec, policy.spec.frame_stack
+        example, frame = _example_row(spec, policy.trunk.state_shape), spec.observations.allocate(1)
+        self._row_bytes = _bytes_of(example) + BOOKKEEPING_BYTES
+        # Only a run that an earlier release began has no size. It has to keep the one that it had,
+        # which was chosen for whole stacks.
+        whole_bytes = self._row_bytes + (depth - 1) * _bytes_of(frame)
+        self.size = options.buffer_size or min(DEFAULT_SIZE, DEFAULT_BYTES // whole_bytes)
+        if depth > 1:
+            example = {name: array for name, array in example.items() if name not in frame}
         self._has_memory = STATE in example
         self._observed = [k for k in example if k not in (CHOICES, CONTROLS, MASK, STATE)]
         self._masks = [MASK] * (MASK in example)
         self._transition = [name for name in example if name != STATE]
-        self._row_bytes = sum(array.nbytes for array in example.values()) + BOOKKEEPING_BYTES
-        self.size = options.buffer_size or min(DEFAULT_SIZE, DEFAULT_BYTES // self._row_bytes)
         self.check(options)
         home = policy.device if options.buffer_device == "device" else HOST
         what = f"buffer_size {self.size:,}, at {self._row_bytes:,} bytes a step,"
@@ -81,6 +88,7 @@ class ReplayBuffer:
         self._rows = self._length * n_envs
         self.storage = Storage(home)
         self.storage.allocate(example, self._rows)
+        self.frames = FrameRing(frame, depth, self._length, n_envs, home) if depth > 1 else None
         self.rewards = np.zeros(self._rows, np.float32)
         self.is_step, self.is_first, self.is_terminal = np.zeros((3, self._rows), bool)
         self._newest, self.rows_in_use = np.zeros(n_envs, np.int64), 0
@@ -133,11 +141,16 @@ class ReplayBuffer:
         self.is_first[rows] = batch.starts
         self.is_step[steps] = True if batch.present is None else batch.present[:-1]
         self.is_step[rows[-1]] = self.is_step[finals] = self.is_first[finals] = False
-        self.storage.write(rows, batch.observations)
+        observations, last_observations = batch.observations, batch.last_observations
+        if self.frames:
+            self.frames.write(positions, batch)
+            observations, last_observations = map(_masks_in, (observations, last_observations))
+        if observations:
+            self.storage.write(rows, observations)
         memory = {} if batch.memory is None else {STATE: batch.memory}
         self.storage.write(steps, batch.actions | memory)
-        if len(finals):
-            self.storage.write(finals, batch.last_observations)
+        if len(finals) and last_observations:
+            self.storage.write(finals, last_observations)
         if self._tree is not None:
             changed = np.concatenate([rows.ravel(), finals])
             self._tree.set(changed, self._top_priority * self.is_step[changed])
@@ -221,6 +234,9 @@ class ReplayBuffer:
         """
         now = self.storage.take(sample.rows, self._transition)
         after = self.storage.take(sample.next_rows, self._observed + self._masks)
+        if self.frames and not self._has_memory:
+            now |= self._stacks(sample.rows)
+            after |= self._stacks(sample.next_rows)
         request: Request = {"now": now, "next": after}
         request["rewards"], request["discounts"] = sample.rewards, sample.discounts
         if sample.importance is None or sample.firsts is None:
@@ -236,7 +252,23 @@ class ReplayBuffer:
 
     def transitions(self, rows: np.ndarray) -> Request:
         """Single transitions: observations, masks, actions, and which are terminal."""
-        return self.storage.take(rows, self._transition) | {TERMINAL: self.is_terminal[rows]}
+        taken = self.storage.take(rows, self._transition) | self._stacks(rows)
+        return taken | {TERMINAL: self.is_terminal[rows]}
+
+    def gather(self, rows: np.ndarray) -> Arrays:
+        """Copy the observations, masks and actions of some rows out of a buffer on the host."""
+        taken = self.storage.take(rows, self._transition) | self._stacks(rows)
+        return {name: column.take(indices, 0) for name, (column, indices) in taken.items()}
+
+    def _stacks(self, rows: np.ndarray) -> Request:
+        """Nothing, if the observations are not stacked and so lie in the rows themselves."""
+        return self.frames.take(*self._locate(rows)) if self.frames else {}
+
+    def _locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's position, counted without wrapping round, and its agent."""
+        wrapped, agents = np.divmod(rows, self.n_envs)
+        newest = self._newest[agents]
+        return newest - (newest - wrapped) % self._length, agents
 
     def _windows(
         self, firsts: np.ndarray, wanted: np.ndarray, length: int, burn_in: int
@@ -255,7 +287,7 @@ class ReplayBuffer:
         cells, rows = windows * rows.shape[1] + burn_in + wanted, rows.ravel()
         begins, plan = plan_sequences(starts.ravel(), cells, bucketed=self._bucketed)
         states = self.storage.take(rows[begins], [STATE])
-        return self.storage.take(rows, self._observed) | states | plan
+        return self.storage.take(rows, self._observed) | self._stacks(rows) | states | plan
 
     def update_priorities(self, sample: ReplaySample, errors: np.ndarray, alpha: float) -> None:
         """A sequence's priority is the mean TD error of its transitions."""
@@ -277,7 +309,10 @@ class ReplayBuffer:
             if self._tree is not None:
                 chunk["priorities"] = self._tree.leaves[rows]
             chunks.append(chunk | self.storage.on_host(rows))
-        return {"chunks": chunks, "newest": self._newest, "top_priority": self._top_priority}
+        state = {"chunks": chunks, "newest": self._newest, "top_priority": self._top_priority}
+        if self.frames:
+            state["frames"] = self.frames.state(int(self._newest.max()))
+        return state
 
     def restore(self, state: dict[str, Any]) -> None:
         self._move_to(state["newest"])
@@ -290,7 +325,46 @@ class ReplayBuffer:
                 getattr(self, name)[rows] = chunk.pop(name)
             if self._tree is not None:
                 self._tree.set(rows, chunk.pop("priorities"))
+            if self.frames and "frames" not in state:
+                self._restore_stacks(self.frames, rows, chunk)
             self.storage.write(rows, chunk)
+        if self.frames and "frames" in state:
+            self.frames.restore(state["frames"])
+        elif self.frames:
+            positions = self._oldest() + np.arange(self._length)[:, None]
+            rows = positions % self._length * self.n_envs + np.arange(self.n_envs)
+            self.frames.find_reach(positions, self.is_first[rows])
+
+    def _restore_stacks(self, frames: FrameRing, rows: np.ndarray, chunk: Arrays) -> None:
+        """Take out of a chunk the whole stacks that earlier releases stored in every row."""
+        positions, agents = self._locate(rows)
+        is_used = positions >= 0  # one ring can be shorter than the others
+        stacks = {name: chunk.pop(name)[is_used] for name in frames.storage.columns}
+        positions, agents = positions[is_used], agents[is_used]
+        frames.restore_stacks(positions, agents, stacks, positions == self._oldest()[agents])
+
+    def _oldest(self) -> np.ndarray:
+        """The oldest position that each ring holds."""
+        return np.maximum(self._newest + 1 - self._length, 0)
+
+
+def default_size(specs: Sequence[PolicySpec]) -> int:
+    """A million steps, or as many as fit in DEFAULT_BYTES for every policy group."""
+
+    def row_bytes(spec: PolicySpec) -> int:
+        # A user's encoder, which is not built yet, may return two streams, each with a memory.
+        state = 1 + spec.custom_encoder, 1 + (spec.memory == "lstm"), spec.memory_size
+        return _bytes_of(_example_row(spec, state if spec.memory else None)) + BOOKKEEPING_BYTES
+
+    largest = max(map(row_bytes, specs))
+    size = max(min(DEFAULT_SIZE, DEFAULT_BYTES // largest), 1)
+    if size < DEFAULT_SIZE:
+        warn(
+            f"buffer_size is {size:,}, which at {largest:,} bytes a step is what fits in "
+            f"{DEFAULT_BYTES / 2**30:g} GiB. Set buffer_size for another size: the usual "
+            f"{DEFAULT_SIZE:,} would take {DEFAULT_SIZE * largest / 2**30:,.1f} GiB."
+        )
+    return size
 
 
 def _in_sequence(batches: list[Batch]) -> Batch:
@@ -311,38 +385,20 @@ def _in_sequence(batches: list[Batch]) -> Batch:
     return Batch(**fields, last_observations=joined(finals or [{}]))
 
 
-def _example_row(policy: Policy) -> Arrays:
-    spec, actions = policy.spec, policy.spec.actions
-    row = FrameStack(spec.observations.allocate(1), spec.frame_stack).arrays
+def _masks_in(observations: Arrays) -> Arrays:
+    return {MASK: observations[MASK]} if MASK in observations else {}
+
+
+def _bytes_of(arrays: Arrays) -> int:
+    return sum(array.nbytes for array in arrays.values())
+
+
+def _example_row(spec: PolicySpec, state_shape: tuple[int, ...] | None) -> Arrays:
+    """What one step adds to the buffer, which of a stack is one frame."""
+    row, actions = spec.observations.allocate(1), spec.actions
     if spec.masked:
         row[MASK] = np.zeros((1, actions.mask_width), bool)
     row |= actions.allocate(1)
-    if policy.trunk.state_shape is not None:
-        row[STATE] = np.zeros((1, *policy.trunk.state_shape), np.float32)
+    if state_shape is not None:
+        row[STATE] = np.zeros((1, *state_shape), np.float32)
     return row
-
-
-class SumTree:
-    """For prioritized replay. Sums are recomputed from children, so depend on the leaves alone."""
-
-    def __init__(self, size: int) -> None:
-        self._levels: list[np.ndarray] = []
-        while not self._levels or size > 1:
-            size = -(-size // FAN_OUT)
-            self._levels.append(np.zeros((size, FAN_OUT)))
-        self.leaves = self._levels[0].reshape(-1)
-
-    def set(self, rows: np.ndarray, priorities: np.ndarray | float) -> None:
-        self.leaves[rows] = priorities
-        for children, parents in zip(self._levels, self._levels[1:], strict=False):
-            rows = np.unique(rows // FAN_OUT)
-            parents.reshape(-1)[rows] = children[rows].sum(axis=1)
-
-    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Each level is a draw of its own, so rounding can never lead to an empty leaf."""
-        rows = np.zeros(count, np.int64)
-        for level in reversed(self._levels):
-            cumulative = level[rows].cumsum(axis=1)
-            point = (1 - rng.random((count, 1))) * cumulative[:, -1:]
-            rows = rows * FAN_OUT + (cumulative < point).sum(axis=1)
-        return rows
