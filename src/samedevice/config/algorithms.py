@@ -116,7 +116,18 @@ class ClippedOptions(Options):
 
 
 class PPOOptions(ClippedOptions, ImitationOptions):
-    pass
+    # RL Zoo's recipe, and Stable-Baselines3's defaults where that is silent.
+    atari_defaults = Options.atari_defaults | {
+        "steps": 10_000_000,
+        "n_steps": 128,
+        "n_epochs": 4,
+        "batch_size": 256,
+        "learning_rate": "lin_2.5e-4",
+        "clip_range": "lin_0.1",
+        "ent_coef": 0.01,
+        "gamma": 0.99,
+        "gae_lambda": 0.95,
+    }
 
 
 class POCAOptions(ClippedOptions):
@@ -184,6 +195,19 @@ class OffPolicyOptions(Options):
 
 
 class DQNOptions(OffPolicyOptions):
+    # RL Zoo's recipe, for Stable-Baselines3's DQN, which is neither double nor dueling.
+    atari_defaults = Options.atari_defaults | {
+        "steps": 10_000_000,
+        "buffer_size": 100_000,
+        "learning_starts": 100_000,
+        "batch_size": 32,
+        "learning_rate": 1e-4,
+        "exploration_fraction": 0.1,
+        "exploration_final_eps": 0.01,
+        "double": False,
+        "dueling": False,
+    }
+
     learning_rate: Scheduled = "lin_1e-3"
     """Adam's step size. lin_X falls linearly from X to 0 over the run."""
     double: bool = True

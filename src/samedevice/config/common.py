@@ -1,9 +1,9 @@
 """The options that every algorithm has."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from samedevice.config.values import (
     AnyCase,
@@ -38,6 +38,7 @@ ELSEWHERE = {
 
 MAX_ENVS = 65_536
 MAX_WORKERS = 4096
+ATARI_FRAME_SKIP = 4
 
 # Stored apart from the other options, or not at all. A cluster runs code in whoever joins it.
 NOT_PLAIN = {"env_kwargs", "wrappers", "encoder", "eval_env", "out", "ray_address"}
@@ -121,6 +122,15 @@ class Validated(BaseModel):
 class Options(Validated):
     """An algorithm's options extend these."""
 
+    # Stable-Baselines3's CnnPolicy, which divides frames by 255 and leaves rewards as they are.
+    atari_defaults: ClassVar[dict[str, Any]] = {
+        "frame_stack": 4,
+        "features_dim": 512,
+        "activation": "relu",
+        "norm_obs": False,
+        "norm_reward": False,
+    }
+
     steps: Count | None = None
     """Environment steps in the whole run, over which schedules run their course."""
     seed: Annotated[Annotated[Whole, Field(lt=2**63)] | None, Fixed] = None
@@ -159,6 +169,8 @@ class Options(Validated):
     """Arguments for the environment's constructor."""
     wrappers: Annotated[list[Any], BeforeValidator(_listed)] = []
     """Wrappers, innermost first: callables, names, or {name: arguments}."""
+    atari: Annotated[bool, Fixed] = False
+    """Preprocess an Atari game in the standard way, and take the published defaults for it."""
     autoreset: Annotated[Literal["same_step", "next_step", "disabled"] | None, AnyCase] = None
     """When a vector environment that does not declare it resets a finished sub-environment."""
     capture_env: bool = False
@@ -215,9 +227,25 @@ class Options(Validated):
     env_replay_limit: Whole = 10_000
     """Longest episode, in steps, that a resumed run rebuilds."""
 
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Atari's defaults are filled in here, since they need no look at the environment."""
+        options = super().parse(values)
+        return super().parse({**cls.atari_defaults, **values}) if options.atari else options
+
+    @model_validator(mode="after")
+    def _frames_are_skipped_once(self) -> Self:
+        skip = self.env_kwargs.get("frameskip")
+        if self.atari and isinstance(skip, int) and skip not in (1, ATARI_FRAME_SKIP):
+            raise ValueError(
+                f"atari=True skips {ATARI_FRAME_SKIP} frames, but env_kwargs has frameskip={skip}. "
+                "For another skip, leave atari out and use the AtariPreprocessing wrapper."
+            )
+        return self
+
     def without_code(self) -> Self:
         """These options for another process, which is sent the code that it needs apart."""
-        code = {"env_kwargs": {}, "wrappers": [], "encoder": None, "eval_env": None}
+        code: dict[str, Any] = {"env_kwargs": {}, "wrappers": [], "encoder": None, "eval_env": None}
         return self.model_copy(update=code)
 
     def defaults_for(self, task: Task) -> dict[str, Any]:

@@ -136,7 +136,7 @@ class EpisodeEnd(NamedTuple):
     final_observation: Arrays | None
     """Kept if the episode was truncated, to bootstrap from."""
     episode: Episode | None
-    """None while the rest of its team goes on."""
+    """None while the rest of its team goes on, or an Atari game does after a lost life."""
 
 
 class VecEnv(Protocol):

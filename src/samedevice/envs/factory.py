@@ -14,6 +14,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from samedevice.config import references
+from samedevice.envs import atari
 from samedevice.envs.interface import checked_interface, is_env
 from samedevice.errors import EnvError, OptionError, did_you_mean, warn
 
@@ -29,6 +30,8 @@ class EnvFactory:
     wrappers: Sequence[Any] = ()
     registered: Sequence[EnvSpec] = ()
     """The sender's own entries in Gymnasium's registry, which a factory may use."""
+    atari: bool = False
+    """Whether the game gets the standard preprocessing, inside the wrappers."""
 
     @property
     def is_instance(self) -> bool:
@@ -57,22 +60,40 @@ class EnvFactory:
         if not inherits(
             env, self.name, self.kwargs and kwargs is None, self.wrappers and wrappers is None
         ):
-            return EnvFactory(env, kwargs or {}, wrappers or ())
+            return EnvFactory.other(env, kwargs, wrappers, for_atari=self.atari)
         return EnvFactory(
             self.source if env is None else env,
             {**self.kwargs, **(kwargs or {})},
             self.wrappers if wrappers is None else wrappers,
+            atari=self.atari,
         )
+
+    @classmethod
+    def other(
+        cls,
+        env: Any,
+        kwargs: Mapping[str, Any] | None,
+        wrappers: Sequence[Any] | None,
+        *,
+        for_atari: bool,
+    ) -> "EnvFactory":
+        """An environment that is not the training's. An Atari agent still cannot see raw frames."""
+        preprocesses = for_atari and (not is_env(env) or atari.has_raw_frames(env))
+        return cls(env, kwargs or {}, wrappers or (), atari=preprocesses)
 
     def make(self) -> Any:
         """Return a Gymnasium environment or vector environment, or a PettingZoo parallel one."""
         self.register()
         env = self._make_unwrapped()
+        if self.atari:
+            env = atari.preprocessed(checked_interface(env, self.name), self.name_for(env))
         for wrapper in self.wrappers:
             env = _resolve_wrapper(wrapper)(checked_interface(env, self.name))
-        return checked_interface(env, self.name)
+        return atari.as_whole_games(checked_interface(env, self.name), self.name_for(env))
 
     def register(self) -> None:
+        if isinstance(self.source, str):
+            atari.register_games(self.source, is_game=self.atari)
         for spec in self.registered:
             gym.registry.setdefault(spec.id, spec)
 
@@ -83,6 +104,7 @@ class EnvFactory:
                 f"an instance of {self.name} lives in this process alone. For workers, runners or "
                 "tuning, pass its id, its class or a function that makes one."
             )
+        self.register()
         source = self.source
         if isinstance(source, str) and _names_code(source):
             source = references.load(source) if remote else source
@@ -91,7 +113,7 @@ class EnvFactory:
                 references.import_source(module)
             source = _Registered(self.name) if self.name in gym.registry else source
         wrappers = [*map(_resolve_wrapper, self.wrappers)] if remote else self.wrappers
-        return EnvFactory(source, self.kwargs, wrappers, _added_to_the_registry())
+        return EnvFactory(source, self.kwargs, wrappers, _added_to_the_registry(), self.atari)
 
     def close(self, env: Any) -> None:
         if not self.is_instance:  # an instance is its owner's to close
@@ -201,7 +223,7 @@ def _explained(name: str) -> Iterator[None]:
             raise
         if isinstance(error, gym.error.DeprecatedEnv):
             raise EnvError(str(error)) from None
-        package = "ale_py" if name.startswith("ALE/") else re.split(r"\W", name.lower())[0]
+        package = re.split(r"\W", name.lower())[0]
         is_installed = package.isidentifier() and package not in sys.modules and find_spec(package)
         hint = f" Did you mean {package}:{name}?" if is_installed else ""
         raise EnvError(

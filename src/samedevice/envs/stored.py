@@ -25,6 +25,7 @@ class StoredEnv(BaseModel):
     source: str | None
     kwargs: dict[str, Any] | None
     wrappers: list[Any] | None
+    atari: bool = False
 
     @classmethod
     def of(cls, factory: EnvFactory) -> Self:
@@ -41,6 +42,7 @@ class StoredEnv(BaseModel):
             source=references.name_of(source),
             kwargs=_as_json(kwargs),
             wrappers=None if None in wrappers else _as_json(wrappers),
+            atari=factory.atari,
         )
 
     @property
@@ -58,7 +60,7 @@ class StoredEnv(BaseModel):
         """As `EnvFactory.amended`, but a stored part that is code needs trust."""
         would_lose = self.kwargs != {} and kwargs is None, self.wrappers != [] and wrappers is None
         if not inherits(env, self.name, *would_lose):
-            return EnvFactory(env, kwargs or {}, wrappers or ())
+            return EnvFactory.other(env, kwargs, wrappers, for_atari=self.atari)
 
         def stored(option: str, value: Any, is_code: bool) -> Any:
             flag = f"--{option.replace('_', '-')} ({option}= in Python)"
@@ -81,7 +83,7 @@ class StoredEnv(BaseModel):
             kwargs = {**stored("env_kwargs", kept, _names_a_file(kept)), **(kwargs or {})}
         if wrappers is None:
             wrappers = stored("wrappers", self.wrappers, bool(self.wrappers))
-        return EnvFactory(env, kwargs, wrappers)
+        return EnvFactory(env, kwargs, wrappers, atari=self.atari)
 
 
 def _describe_wrapper(wrapper: Any) -> Any:

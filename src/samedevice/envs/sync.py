@@ -14,7 +14,7 @@ import gymnasium as gym
 import numpy as np
 
 from samedevice.config import Options
-from samedevice.envs import masks
+from samedevice.envs import atari, masks
 from samedevice.envs.actions import CHOICES, ActionCodec
 from samedevice.envs.base import (
     ContractError,
@@ -273,6 +273,7 @@ class SyncVectorEnv(ReplayableVecEnv):
         env, masked = first.env, first.mask() is not None
         if first.use_masking:
             masks.warn_of_doubtful_masks(env, first.observation, first.info, found=masked)
+        atari.warn_of_raw_frames(env, self._name)
         inner = [type(layer) for layer in masks.layers(env) if type(layer) not in ADDED_BY_MAKE]
         # Gymnasium's own environments check a Python int faster. Others may need NumPy's methods.
         is_builtin = all(layer.__module__.startswith("gymnasium.envs.") for layer in inner)
@@ -321,8 +322,27 @@ class SyncVectorEnv(ReplayableVecEnv):
             legal = buffer.decode_if_legal(actions, self._rows(0, index))
             if legal is None or any(env.step(legal[0])[1:]):
                 return False
-            buffer.observe(index, env)
+            buffer.observe(index, env, first=self._has_lost_a_life(index))
         return True
+
+    def _has_lost_a_life(self, index: int) -> bool:
+        return False
+
+
+class AtariVecEnv(SyncVectorEnv):
+    """`WholeGame`s. Learning sees clipped rewards and lives, while an `Episode` is a game."""
+
+    def step(self, actions: Sequence[Arrays], rewards: Sequence[np.ndarray]) -> list[EpisodeEnd]:
+        ends = super().step(actions, rewards)
+        for row, env in enumerate(self._envs):
+            rewards[0][row] = env.checked_reward(env.env.learning_reward)
+            if self._has_lost_a_life(row):
+                self._buffers[0].observe(row, env, first=True)
+                ends.append(EpisodeEnd(0, row, None, None))
+        return ends
+
+    def _has_lost_a_life(self, index: int) -> bool:
+        return self._envs[index].env.lost_life
 
 
 def _bit_generator(env: gym.Env) -> np.random.BitGenerator | None:
@@ -332,4 +352,7 @@ def _bit_generator(env: gym.Env) -> np.random.BitGenerator | None:
 
 def _has_hidden_generator(env: gym.Env) -> bool:
     core, types = env.unwrapped, (random.Random, np.random.RandomState, np.random.Generator)
-    return any(isinstance(v, types) and v is not core.np_random for v in vars(core).values())
+    # The emulator's is in C++, and only a reset with a seed sets it.
+    return atari.is_game(env) or any(
+        isinstance(v, types) and v is not core.np_random for v in vars(core).values()
+    )

@@ -18,11 +18,12 @@ import gymnasium as gym
 import numpy as np
 
 from samedevice.config import Options
+from samedevice.envs.atari import WholeGame
 from samedevice.envs.base import EnvSpec, EpisodeEnd, SubEnv, VecEnv, View, spans
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.pickling import CloudpickleWrapper, Replier
 from samedevice.envs.spaces import Arrays
-from samedevice.envs.sync import SyncVectorEnv
+from samedevice.envs.sync import AtariVecEnv, SyncVectorEnv
 from samedevice.envs.team import TeamVecEnv
 from samedevice.envs.vector import VectorEnvAdapter
 from samedevice.errors import EnvError, OptionError, Restarts
@@ -68,6 +69,8 @@ def open_in_process(factory: EnvFactory, sub_envs: Sequence[SubEnv], options: Op
             "the factory returns the same environment every time. Make a new one on each call, or "
             "set n_envs=1."
         )
+    if isinstance(first, WholeGame):
+        return AtariVecEnv(factory, envs, sub_envs, options)
     vec_env_type = SyncVectorEnv if isinstance(first, gym.Env) else TeamVecEnv
     return vec_env_type(factory, envs, sub_envs, options)
 
