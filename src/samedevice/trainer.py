@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -63,6 +64,7 @@ class Trainer:
     ) -> None:
         if options.seed is None:
             options = options.model_copy(update={"seed": secrets.randbelow(2**31)})
+        factory = replace(factory, atari=options.atari)
         self._factory, self._run_id, self._history = factory, secrets.token_hex(8), History()
         self._collector, self._learner = assemble(self.algorithm, factory, options, stored)
         self._closing = ExitStack()

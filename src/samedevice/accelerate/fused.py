@@ -149,13 +149,24 @@ class FusedUpdate:
         """Write `gradients` and `per_row[0]`, and return the `metrics`."""
         raise NotImplementedError
 
+    def replay_columns(self, rows: int) -> Columns:
+        """Replay holds no whole stacks, so `replayed` copies a minibatch's into `_gathered`."""
+        replay = self.algorithm.replay
+        self._gathered = replay.gather(np.zeros(2 * rows, np.int64)) if replay.frames else {}
+        return _columns(self._gathered or replay.storage.columns)
+
     def replayed(self, sample: ReplaySample, hyper: Hyperparameters) -> tuple[np.ndarray, ...]:
         rewards, weights = sample.rewards, sample.importance
         for transform in self.algorithm.transforms:
             (batch,) = fetch([transform.extra_request(sample) | {"rewards": rewards}], HOST)
             rewards = transform.revise_rewards(batch, hyper).numpy()
         weights = self._ones if weights is None else weights[sample.shard]
-        return sample.rows, sample.next_rows, rewards, sample.discounts, weights
+        now, after = sample.rows, sample.next_rows
+        if self._gathered:
+            for name, array in self.algorithm.replay.gather(np.concatenate([now, after])).items():
+                self._gathered[name][: len(array)] = array
+            now, after = np.arange(2 * len(now)).reshape(2, -1)
+        return now, after, rewards, sample.discounts, weights
 
 
 class FusedPPO(FusedUpdate):
@@ -184,7 +195,7 @@ class FusedDQN(FusedUpdate):
     metrics = ("value_loss",)
 
     def allocate(self, rows: int) -> None:
-        algorithm, replay = self.algorithm, _columns(self.algorithm.replay.storage.columns)
+        algorithm, replay = self.algorithm, self.replay_columns(rows)
         online = _model(algorithm.policy, rows, self.gradients["policy"])
         bound = online, _model(algorithm.target, rows), replay, self.per_row[0]
         self._kernel = partial(self._compile(dqn.backpropagate, *bound, NO_SAMPLE, True), *bound)
@@ -201,7 +212,7 @@ class FusedSAC(FusedUpdate):
         pairs = (algorithm.critics, self.gradients["critics"]), (algorithm.target_critics, NOTHING)
         twins = tuple(tuple(_net(q, _buffer(c), g, rows) for q in c.twins) for c, g in pairs)
         model = _model(algorithm.policy, rows, self.gradients["policy"])
-        bound = model, twins, _columns(algorithm.replay.storage.columns)
+        bound = model, twins, self.replay_columns(rows)
         example = NO_SAMPLE, NOTHING.reshape(0, 0, 0), 0.0, self.per_row
         self._kernel = partial(self._compile(sac.backpropagate, *bound, *example), *bound)
 

@@ -10,7 +10,6 @@ from samedevice.errors import EnvError
 
 # ale-py seeds sub-environment i with seed + i, as a signed 32-bit integer.
 ALE_SEEDS = 2**31
-LONGEST_GAME = 27_000  # 108,000 frames, of which the agent sees every fourth
 ROW_NUMBERS = ("env_id", "players")
 ENVPOOL_ATARI = {"lives", "reward", "terminated"}
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from samedevice.config import Options
 from samedevice.envs import pools
+from samedevice.envs.atari import LONGEST_GAME, WholeGame
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.stored import StoredEnv
 from samedevice.errors import OptionError, warn
@@ -91,7 +92,8 @@ class PeriodicEvaluation:
         """Play greedily. Unless `fused`, the result is exactly that of `evaluate`."""
         options = self._options.model_copy(update={"fused": fused})
         stage = self._stage = self._stage or self._open(agent.policy)
-        limit = pools.LONGEST_GAME if pools.is_atari(stage.env) else PERIODIC_MAX_STEPS
+        is_game = isinstance(stage.env, WholeGame) or pools.is_atari(stage.env)
+        limit = LONGEST_GAME if is_game else PERIODIC_MAX_STEPS
         result = play(agent, stage, options, episodes, seed, limit)
         if pools.is_envpool(stage.env):  # which takes no seed: only a new one repeats its episodes
             self.close()

@@ -141,6 +141,7 @@ class Rows(NamedTuple):
 
     column: Any
     indices: np.ndarray
+    """[B], or [B, depth] for stacks of frames."""
 
 
 class Storage:
@@ -224,8 +225,14 @@ class Staged(NamedTuple):
             for name in path[:-1]:
                 branch = branch.setdefault(name, {})
             column = self.columns.get(path)
-            branch[path[-1]] = tensor if column is None else column.index_select(0, tensor)
+            branch[path[-1]] = tensor if column is None else _select(column, tensor)
         return nested
+
+
+def _select(column: Tensor, indices: Tensor) -> Tensor:
+    if indices.dim() == 1:
+        return column.index_select(0, indices)
+    return column.index_select(0, indices.view(-1)).unflatten(0, indices.shape)
 
 
 def stage(requests: Sequence[Request], device: torch.device) -> list[Staged]:

@@ -82,7 +82,7 @@ def tune(
     folder = RunFolder(out)
     folder.require_unused()
 
-    factory = EnvFactory(env, parsed.env_kwargs, parsed.wrappers)
+    factory = EnvFactory(env, parsed.env_kwargs, parsed.wrappers, atari=parsed.atari)
     seed = secrets.randbelow(2**31) if parsed.seed is None else parsed.seed
     eval_env = _eval_factory(factory, parsed)
     history = TrialHistory(
