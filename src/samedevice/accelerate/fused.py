@@ -21,6 +21,7 @@ from samedevice.envs.actions import CHOICES, CONTROLS, GUMBEL, NORMAL
 from samedevice.envs.masks import MASK
 from samedevice.envs.observations import DISCRETE, REAL
 from samedevice.envs.spaces import Arrays
+from samedevice.nn.encoders import AsymmetricEncoder
 from samedevice.nn.policy import CLIP, FEATURES, OUTPUTS, Policy
 from samedevice.placement import HOST, fetch
 
@@ -58,10 +59,27 @@ def _net(mlp: Any, weights: np.ndarray, gradients: np.ndarray, rows: int) -> Net
     return Net(weights, gradients, stages, len(layers), is_tanh, rows, scratch)
 
 
+def _actor_columns(policy: Policy) -> tuple[np.ndarray, int]:
+    """Return `Model.actor_columns`, and the width of the inputs that they are picked from."""
+    spec, encoder = policy.spec, policy.trunk.encoder
+    frame = sum(map(len, spec.observations.vector_columns.values()))
+    own = (encoder.actor if isinstance(encoder, AsymmetricEncoder) else encoder).columns
+    starts = frame * np.arange(spec.frame_stack, dtype=np.int64)
+    columns = (starts[:, None] + own.numpy()).ravel() if isinstance(own, Tensor) else starts[:0]
+    return columns, frame * spec.frame_stack
+
+
 def _model(policy: Policy, rows: int, gradients: np.ndarray = NOTHING) -> Model:
     spec, normaliser, head, weights = policy.spec, policy.normaliser, policy.head, _buffer(policy)
     actor = _net(policy.actor, weights, gradients, rows)
-    has_critic = spec.critic_widths is not None
+    columns, width = _actor_columns(policy)
+    if spec.critic_widths is not None:
+        critic = _net(policy.critic, weights, gradients, rows)
+    elif columns.size:
+        scratch = np.zeros(2 * rows * width, np.float32)
+        critic = actor._replace(depth=0, stages=np.array([[-1, width, 0]], "i8"), scratch=scratch)
+    else:
+        critic = actor._replace(depth=0)
     return Model(
         Normalisation(
             normaliser.shift.numpy(),
@@ -70,7 +88,8 @@ def _model(policy: Policy, rows: int, gradients: np.ndarray = NOTHING) -> Model:
             np.cumsum([0, *spec.observations.category_counts], dtype=np.int64),
         ),
         actor,
-        _net(policy.critic, weights, gradients, rows) if has_critic else actor._replace(depth=0),
+        critic,
+        columns,
         int(head.log_std.storage_offset()) if hasattr(head, "log_std") else -1,
         np.cumsum([0, *spec.actions.branches], dtype=np.int64),
     )
@@ -92,9 +111,10 @@ def acting(policy: Policy, inputs: Arrays, *, announce: bool) -> Callable[[], Ar
     noise = _matrix(inputs, GUMBEL), _matrix(inputs, NORMAL)
     arguments = model, _columns(inputs | results), *noise, np.arange(rows)
     kernel = partial(compiled(network.act, *arguments, announce=announce), *arguments)
-    for name, stage in (FEATURES, 0), (OUTPUTS, -1):
-        _, width, before = model.actor.stages[stage]
-        results[name] = model.actor.scratch[2 * before * rows :][: rows * width].reshape(rows, -1)
+    valuing = model.critic if policy.spec.is_asymmetric else model.actor
+    for name, net, stage in (FEATURES, valuing, 0), (OUTPUTS, model.actor, -1):
+        _, width, before = net.stages[stage]
+        results[name] = net.scratch[2 * before * rows :][: rows * width].reshape(rows, -1)
 
     def run() -> Arrays:
         kernel()

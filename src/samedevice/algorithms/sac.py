@@ -102,7 +102,8 @@ class SACAlgorithm(OffPolicyAlgorithm[SACOptions]):
 
     def td_targets(self, batch: dict[str, Any], hyper: Hyperparameters) -> Tensor:
         after = self.policy.normaliser(batch["next"])
-        features = Features(self.policy.trunk(after).policy, self.target_trunk(after).value)
+        acting = self.policy.trunk(after, actor_only=True)
+        features = Features(acting.policy, self.target_trunk(after).value)
         value, entropy = self._evaluate(features, after, batch[NORMAL][0], self.target_critics)
         soft_value = value + self._temperature(hyper) * entropy
         return batch["rewards"].addcmul(batch["discounts"], soft_value)

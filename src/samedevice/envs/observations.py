@@ -7,7 +7,7 @@ image, which stays as it came. Everything downstream sees only these.
 
 import hashlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -77,7 +77,8 @@ def image_layout(space: Leaf) -> str | None:
 class ObservationCodec:
     """Writes observations into rows of arrays, and checks them on the way."""
 
-    def __init__(self, space: spaces.Space) -> None:
+    def __init__(self, space: spaces.Space, skipped: Collection[Path] = ()) -> None:
+        """Entries under the `skipped` paths keep their columns, but are no fields: never read."""
         self.space = space
         self.fields: list[Field] = []
         self.images: list[Field] = []
@@ -89,7 +90,6 @@ class ObservationCodec:
         if not self.images and not any(self.widths.values()):
             raise EnvError(f"the observation space {space} holds nothing to act on.")
 
-        self._expected = [(f, f.space.shape or (), f.space.dtype) for f in self.fields]
         self.is_one_vector = space.shape == (self.widths[REAL],)
         self.only_images = len(self.images) == len(self.fields)
         discrete = [choices(field.space) for field in self.fields if field.array == DISCRETE]
@@ -103,6 +103,22 @@ class ObservationCodec:
         for field in self.fields:
             if field.array == REAL and isinstance(field.space, spaces.Box):
                 self._bound(field, field.space.low, field.space.high)
+
+        self.vector_columns = self._vector_columns()
+        """Where each entry that is no image lies among the reals and then one-hot categories."""
+        self.fields = [f for f in self.fields if all(f.path[: len(p)] != p for p in skipped)]
+        self.images = [f for f in self.fields if f.array not in (REAL, DISCRETE)]
+        self._expected = [(f, f.space.shape or (), f.space.dtype) for f in self.fields]
+
+    def _vector_columns(self) -> dict[Path, range]:
+        columns, end = {}, self.widths[REAL]
+        for field in self.fields:
+            if field.array == REAL:
+                columns[field.path] = range(field.columns.start, field.columns.stop)
+            elif field.array == DISCRETE:
+                start, end = end, end + sum(self.category_counts[field.columns])
+                columns[field.path] = range(start, end)
+        return columns
 
     def _add(self, path: Path, leaf: Leaf) -> None:
         if 0 in (leaf.shape or ()):

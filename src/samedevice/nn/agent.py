@@ -41,7 +41,7 @@ class Agent:
         self.env_factory = env_factory
         self._choose: Callable[[Arrays], Arrays] = partial(act, policy)
         self._rng = np.random.default_rng(seed)
-        self._latest = policy.spec.observations.allocate(1)
+        self._latest = policy.spec.actor_observations.blank()
         self._frames = FrameStack(self._latest, policy.spec.frame_stack)
         self.reset()
 
@@ -51,7 +51,8 @@ class Agent:
 
     @property
     def observation_space(self) -> spaces.Space:
-        return self.policy.spec.observations.space
+        """What the agent needs: the environment's space, less any critic-only keys."""
+        return self.policy.spec.actor_space
 
     @property
     def action_space(self) -> spaces.Space:
@@ -59,7 +60,7 @@ class Agent:
 
     def reset(self) -> None:
         """Forget the episode so far."""
-        shape = self.policy.trunk.state_shape
+        shape = self.policy.trunk.agent_state_shape
         self._memory = {STATE: np.zeros((1, *shape), np.float32)} if shape else {}
         self._is_first = True
 
@@ -70,7 +71,7 @@ class Agent:
 
         The mask is `mask`, or else the `action_mask` in `obs` or in `info`.
         """
-        policy, codec = self.policy, self.policy.spec.observations
+        policy, codec = self.policy, self.policy.spec.actor_observations
         arrays = self._legal(obs, info, mask)
         codec.write(obs, self._latest, 0)
         if not codec.fits(self._latest):

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from samedevice.envs.observations import DISCRETE, REAL, Field
-from samedevice.envs.spaces import Path, assemble, choices, replace_leaves
-from samedevice.errors import warn
+from samedevice.envs.spaces import Path, assemble, replace_leaves
+from samedevice.errors import NetworkError, warn
 from samedevice.nn.distributions import Tensors
 from samedevice.nn.preflight import try_encoder
 from samedevice.nn.spec import VECTOR, PolicySpec, image_shape
@@ -23,7 +23,8 @@ PREFLIGHT_ROWS = 3
 
 
 class CustomEncoder(nn.Module):
-    """The module is built with the observation space, less masks and with images channels-first.
+    """The module is built with the observation space, less masks and critic-only keys, and with
+    images channels-first.
 
     It then gets float32 tensors with a batch axis: images scaled to at most 1, Discrete and
     MultiDiscrete one-hot, and the rest in their own shape.
@@ -33,24 +34,28 @@ class CustomEncoder(nn.Module):
         self, factory: Callable[..., nn.Module], spec: PolicySpec, normaliser: nn.Module
     ) -> None:
         super().__init__()
-        codec, self.frame_stack = spec.observations, spec.frame_stack
+        codec, self.frame_stack = spec.actor_observations, spec.frame_stack
         self.images = {image.path: image.array for image in codec.images}
         self.columns: dict[Path, tuple[slice, tuple[int, ...]]] = {}
-        one_hot_start = codec.widths[REAL]
         for field in codec.fields:
-            if field.array == REAL:
-                self.columns[field.path] = field.columns, field.space.shape or ()
-            elif field.array == DISCRETE:
-                width = int(choices(field.space)[1].sum())
-                self.columns[field.path] = slice(one_hot_start, one_hot_start + width), (width,)
-                one_hot_start += width
+            if at := codec.vector_columns.get(field.path):
+                shape = (field.space.shape or ()) if field.array == REAL else (len(at),)
+                self.columns[field.path] = slice(at.start, at.stop), shape
         seen = {field.path: self._space_as_seen(field) for field in codec.fields}
-        self._source_space = codec.space
+        self._source_space = spec.actor_space
 
         sample = self._nest(normaliser(upload(random_observations(spec), HOST)))
-        self.module, self.widths = try_encoder(
-            factory, replace_leaves(codec.space, seen.get), sample
-        )
+        try:
+            self.module, self.widths = try_encoder(
+                factory, replace_leaves(spec.actor_space, seen.get), sample
+            )
+        except KeyError as error:
+            if not any(key in path for path in spec.critic_paths for key in error.args):
+                raise
+            raise NetworkError(
+                f"the encoder reads the key {error}, which critic_only keeps from it. Leave that "
+                "key out of the encoder: the critic gets it beside the encoder's features."
+            ) from error
 
         has_embedding = any(isinstance(layer, nn.Embedding) for layer in self.module.modules())
         for field in codec.fields if has_embedding and spec.norm_obs else ():

@@ -1,7 +1,11 @@
-"""The convolutional network that the default encoder gives each image."""
+"""Parts of encoders: the network for an image, and separate encoders for actor and critic."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from samedevice.nn.distributions import Tensors
 
 # (channels, kernel, stride) of the network of Mnih et al. (2015), and the least side it can take.
 NATURE_LAYERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
@@ -42,3 +46,28 @@ class ImageEncoder(nn.Module):
         # Flattened in the order in which it lies in memory, which needs no copy.
         maps = self.convolutions(image).permute(0, 2, 3, 1).flatten(1)
         return self.linear(maps).relu_()
+
+
+class AsymmetricEncoder(nn.Module):
+    """An encoder for the actor, and one or more, side by side, for the critic.
+
+    They share no weight, so the critic's loss cannot carry its keys into the actor's features.
+    """
+
+    def __init__(self, actor: Any, *critic: Any) -> None:
+        super().__init__()
+        self.actor, self.critic = actor, nn.ModuleList(critic)
+        self.widths = [actor.widths[0], sum(part.widths[-1] for part in critic)]
+
+    @property
+    def module(self) -> nn.Module:
+        """The user's module, as a `CustomEncoder` has it."""
+        return self.actor.module
+
+    def forward(self, inputs: Tensors, actor_only: bool = False) -> list[Tensor]:
+        """Return the policy's features and, unless `actor_only`, the value's."""
+        streams = self.actor(inputs)[:1]
+        if actor_only:
+            return streams
+        parts = [part(inputs)[-1] for part in self.critic]
+        return [*streams, parts[0] if len(parts) == 1 else torch.cat(parts, 1)]

@@ -40,7 +40,7 @@ class GreedyAgent(nn.Module):
         super().__init__()
         self.policy = policy
         spec = policy.spec
-        self.fields, self.codec = spec.observations.fields, spec.actions
+        self.fields, self.codec = spec.actor_observations.fields, spec.actions
         self.leading = (spec.frame_stack,) if spec.frame_stack > 1 else ()
         self.examples = {_name(f.path, "observation"): self._example(f) for f in self.fields}
         if spec.masked:
@@ -48,7 +48,7 @@ class GreedyAgent(nn.Module):
             dtype = declared.get((MASK_KEYS[0],), np.dtype(bool))
             self.examples[MASK_KEYS[0]] = np.ones((EXAMPLE_ROWS, self.codec.mask_width), dtype)
         self.outputs = [self._unused(_name(field.path, "action")) for field in self.codec.fields]
-        if shape := policy.trunk.state_shape:
+        if shape := policy.trunk.agent_state_shape:
             name = self._unused(STATE)
             self.examples[name] = np.zeros((EXAMPLE_ROWS, *shape), np.float32)
             self.outputs.append(self._unused(f"next_{STATE}"))
@@ -64,8 +64,12 @@ class GreedyAgent(nn.Module):
     def forward(self, *given: Tensor) -> tuple[Tensor, ...]:
         policy, rest = self.policy, list(given[len(self.fields) :])
         parts: dict[str, list[Tensor]] = {}
-        for field, value in zip(self.fields, given, strict=False):
-            parts.setdefault(field.array, []).append(self._pack(field, value))
+        by_path = {field.path: value for field, value in zip(self.fields, given, strict=False)}
+        for field in policy.spec.observations.fields:
+            if field.path in by_path:
+                parts.setdefault(field.array, []).append(self._pack(field, by_path[field.path]))
+            elif field.array in (REAL, DISCRETE):
+                parts.setdefault(field.array, []).append(self._blank(field, given[0]))
         inputs = {name: torch.cat(values, -1) for name, values in parts.items()}
         if policy.trunk.state_shape:
             inputs[STATE] = rest.pop()
@@ -83,6 +87,11 @@ class GreedyAgent(nn.Module):
         if field.array == REAL:
             return value.float()
         return value.long() - _constant(choices(field.space)[0])
+
+    def _blank(self, field: Field, like: Tensor) -> Tensor:
+        """Zeros that hold the place of a critic-only entry, which the actor passes over."""
+        shape = like.shape[0], *self.leading, field.columns.stop - field.columns.start
+        return like.new_zeros(shape, dtype=torch.float32 if field.array == REAL else torch.int64)
 
     def _unpack(self, field: Field, chosen: Tensor) -> Tensor:
         codec, at, space = self.codec, field.columns, field.space

@@ -1,9 +1,10 @@
 """The one policy: observations → normaliser → encoder → memory → actor and critic."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +13,12 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from samedevice.envs.masks import MASK
-from samedevice.envs.observations import DISCRETE, REAL, ObservationCodec, image_layout
+from samedevice.envs.observations import DISCRETE, REAL, Field, ObservationCodec, image_layout
 from samedevice.nn.custom import CustomEncoder, training_mode
 from samedevice.nn.distributions import ActionHead, Tensors
-from samedevice.nn.encoders import ImageEncoder
+from samedevice.nn.encoders import AsymmetricEncoder, ImageEncoder
 from samedevice.nn.memory import STATE, Memory
-from samedevice.nn.spec import VECTOR, PolicySpec, TeamSpec, image_shape
+from samedevice.nn.spec import VECTOR, PolicySpec, TeamSpec, check_critic_only, image_shape
 
 CLIP = 10.0
 HIDDEN_GAIN = math.sqrt(2)
@@ -91,7 +92,6 @@ class Normaliser(nn.Module):
         super().__init__()
         self.standardise = standardise
         self.categories = sum(codec.category_counts)
-        self.width = codec.widths[REAL] + self.categories
         self.images = {
             image.array: (image_layout(image.space) or "", image_shape(image.space, frame_stack))
             for image in codec.images
@@ -117,6 +117,8 @@ class Normaliser(nn.Module):
         if parts:
             inputs[VECTOR] = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
         for index, (name, (layout, shape)) in enumerate(self.images.items()):
+            if name not in inputs:  # an agent has no image that is for the critic alone
+                continue
             image = inputs[name].movedim(-1, -3) if layout.endswith("C") else inputs[name]
             # Convolutions are fastest channels-last, and bytes are the cheapest to rearrange.
             image = image.reshape(-1, *shape).contiguous(memory_format=torch.channels_last)
@@ -132,22 +134,54 @@ def _magnitude(space: spaces.Space) -> float:
 class DefaultEncoder(nn.Module):
     """Each image's features, beside the other inputs."""
 
-    def __init__(self, normaliser: Normaliser, frame_stack: int, image_features: int) -> None:
+    columns: Tensor | None
+    """Those of "vector" that it reads, or None for all."""
+
+    def __init__(self, spec: PolicySpec, fields: Sequence[Field] | None = None) -> None:
+        """It reads `fields`, or by default the whole observation."""
         super().__init__()
-        shapes = {name: shape for name, (_, shape) in normaliser.images.items()}
-        self.images = nn.ModuleDict({k: ImageEncoder(s, image_features) for k, s in shapes.items()})
-        self.widths = [normaliser.width * frame_stack + len(shapes) * image_features]
+        codec, frames, features = spec.observations, spec.frame_stack, spec.features_dim
+        paths = {field.path for field in (codec.fields if fields is None else fields)}
+        shapes = {i.array: image_shape(i.space, frames) for i in codec.images if i.path in paths}
+        self.images = nn.ModuleDict({k: ImageEncoder(s, features) for k, s in shapes.items()})
+        spans = [span for path, span in codec.vector_columns.items() if path in paths]
+        self.reads_vector = bool(spans)
+        is_part = 0 < len(spans) < len(codec.vector_columns)
+        columns = torch.tensor(sorted(chain(*spans))) if is_part else None
+        self.register_buffer("columns", columns, persistent=False)
+        self.widths = [sum(map(len, spans)) * frames + len(shapes) * features]
 
     def forward(self, inputs: Tensors) -> list[Tensor]:
         """Return one stream of features [B, width], which the policy and the value share."""
         parts = [encoder(inputs[name]) for name, encoder in self.images.items()]
-        if (vector := inputs.get(VECTOR)) is not None:
+        if self.reads_vector:
+            vector = inputs[VECTOR]
+            vector = vector if self.columns is None else vector.index_select(-1, self.columns)
             parts.append(vector if vector.dim() == 2 else vector.flatten(1))
         return parts if len(parts) == 1 else [torch.cat(parts, 1)]
 
 
+AnyEncoder = DefaultEncoder | CustomEncoder | AsymmetricEncoder
+
+
+def build_encoder(
+    spec: PolicySpec, factory: Callable[..., nn.Module] | None, normaliser: Normaliser
+) -> AnyEncoder:
+    seen = spec.actor_observations.fields
+    if factory is None:
+        default = DefaultEncoder(spec, seen)
+        return AsymmetricEncoder(default, DefaultEncoder(spec)) if spec.is_asymmetric else default
+    custom = CustomEncoder(factory, spec, normaliser)
+    if not spec.is_asymmetric:
+        return custom
+    # A user's encoder may read only the keys that it knows, so the critic's go around it.
+    paths = {field.path for field in seen}
+    others = [field for field in spec.observations.fields if field.path not in paths]
+    return AsymmetricEncoder(custom, copy.deepcopy(custom), DefaultEncoder(spec, others))
+
+
 class Features(NamedTuple):
-    """[B, width] each. `policy` and `value` are one tensor unless a user's encoder returns two."""
+    """[B, width] each. `policy` and `value` are one tensor unless the encoder returns two."""
 
     policy: Tensor
     value: Tensor
@@ -158,7 +192,7 @@ class Features(NamedTuple):
 class Trunk(nn.Module):
     """The encoder, and a memory for each stream of features that it returns."""
 
-    def __init__(self, encoder: DefaultEncoder | CustomEncoder, spec: PolicySpec) -> None:
+    def __init__(self, encoder: AnyEncoder, spec: PolicySpec) -> None:
         super().__init__()
         self.encoder = encoder
         kind, size = spec.memory, spec.memory_size
@@ -166,13 +200,22 @@ class Trunk(nn.Module):
         self.memories = nn.ModuleList(memories)
         self.widths = [size] * len(memories) or encoder.widths
         self.state_shape = (len(memories), memories[0].parts, size) if memories else None
+        self.is_asymmetric = spec.is_asymmetric
+        self.agent_state_shape = self.state_shape
+        """An agent keeps no state for a critic whose keys it does not get."""
+        if self.state_shape and self.is_asymmetric:
+            self.agent_state_shape = (1, *self.state_shape[1:])
 
-    def forward(self, inputs: Tensors) -> Features:
-        """With memory, `inputs` holds its state, and a plan if the rows are whole sequences."""
-        streams = self.encoder(inputs)
+    def forward(self, inputs: Tensors, *, actor_only: bool = False) -> Features:
+        """With memory, `inputs` holds its state, and a plan if the rows are whole sequences.
+
+        `actor_only` skips an asymmetric critic's stream, and `value` is then not to be used.
+        """
+        skips = actor_only and self.is_asymmetric
+        streams = self.encoder(inputs, actor_only=True) if skips else self.encoder(inputs)
         if not self.state_shape:
             return Features(streams[0], streams[-1])
-        each = zip(self.memories, streams, inputs[STATE].unbind(1), strict=True)
+        each = zip(self.memories, streams, inputs[STATE].unbind(1), strict=not skips)
         outputs, states = zip(*(memory(x, h, inputs) for memory, x, h in each), strict=True)
         state = None if states[0] is None else torch.stack(states, 1)
         return Features(outputs[0], outputs[-1], state)
@@ -185,12 +228,7 @@ class Policy(nn.Module):
         super().__init__()
         self.spec = spec
         self.normaliser = Normaliser(spec.observations, spec.frame_stack, spec.norm_obs)
-        self.trunk = Trunk(
-            DefaultEncoder(self.normaliser, spec.frame_stack, spec.features_dim)
-            if encoder is None
-            else CustomEncoder(encoder, spec, self.normaliser),
-            spec,
-        )
+        self.trunk = Trunk(build_encoder(spec, encoder, self.normaliser), spec)
         self.head = ActionHead(spec.actions, spec.head)
         widths = self.trunk.widths
         self.actor = mlp([widths[0], *spec.actor_widths, self.head.width], spec.activation)
@@ -206,15 +244,17 @@ class Policy(nn.Module):
     def members(self) -> list["Policy"]:
         return [self]
 
-    def features(self, observations: Tensors) -> Features:
-        return self.trunk(self.normaliser(observations))
+    def features(self, observations: Tensors, *, actor_only: bool = False) -> Features:
+        return self.trunk(self.normaliser(observations), actor_only=actor_only)
 
     def forward(self, inputs: Tensors, estimates: bool = False) -> Tensors:
         """Act on [B, ...] observations, masks, noise and memory. Without noise it is greedy.
 
         Return the actions and the next memory, and with `estimates` also OUTPUTS and FEATURES.
         """
-        features = self.features(inputs)
+        # The critic's memory has to follow the episode too, if the caller keeps a state for it.
+        keeps_both = STATE in inputs and inputs[STATE].shape[1] > 1
+        features = self.features(inputs, actor_only=not (estimates or keeps_both))
         outputs = self.actor(features.policy)
         results = self.head.choose(outputs, inputs.get(MASK), inputs)
         if features.state is not None:
@@ -229,8 +269,9 @@ class Policy(nn.Module):
 
     def initialise_for_policy_gradients(self, log_std: float) -> None:
         """Start near the uniform policy. A user's encoder keeps the weights that it came with."""
-        if not self.spec.custom_encoder:
-            initialise_orthogonally(self.trunk.encoder)
+        for encoder in self.trunk.modules():
+            if isinstance(encoder, DefaultEncoder):
+                initialise_orthogonally(encoder)
         initialise_orthogonally(self.actor, last_gain=0.01)
         if self.spec.critic_widths is not None:
             initialise_orthogonally(self.critic, last_gain=1.0)
@@ -258,4 +299,5 @@ AnyPolicy = Policy | TeamPolicy
 def build_policy(
     spec: PolicySpec | TeamSpec, encoder: Callable[..., nn.Module] | None
 ) -> AnyPolicy:
+    check_critic_only(spec)
     return TeamPolicy(spec, encoder) if isinstance(spec, TeamSpec) else Policy(spec, encoder)

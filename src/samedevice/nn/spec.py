@@ -10,8 +10,9 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 from samedevice.config.common import Activation
 from samedevice.envs.actions import ActionCodec
 from samedevice.envs.observations import REAL, ObservationCodec, image_layout
-from samedevice.envs.spaces import Leaf, describe, rebuild
+from samedevice.envs.spaces import Leaf, Path, describe, rebuild
 from samedevice.errors import EnvError
+from samedevice.nn.critic_only import check_keys, named_paths, refusal, without
 
 HeadKind = Literal["gaussian", "squashed", "values"]
 
@@ -47,10 +48,34 @@ class PolicySpec(BaseModel):
     head: HeadKind
     """How to read the outputs: see `ActionHead`."""
     critic_only: list[str] = []
+    """Keys that the actor never sees. In a team, some may be in other members' spaces alone."""
 
     @cached_property
     def observations(self) -> ObservationCodec:
         return ObservationCodec(rebuild(self.observation_space))
+
+    @cached_property
+    def critic_paths(self) -> list[Path]:
+        paths = named_paths(self.observations.space)
+        return [paths[key] for key in self.critic_only if key in paths]
+
+    @cached_property
+    def actor_observations(self) -> ObservationCodec:
+        """The arrays of `observations`, with only the fields that the actor sees."""
+        if not self.critic_paths:
+            return self.observations
+        return ObservationCodec(self.observations.space, self.critic_paths)
+
+    @cached_property
+    def actor_space(self) -> spaces.Space:
+        return without(self.observations.space, self.critic_paths)
+
+    @property
+    def is_asymmetric(self) -> bool:
+        """Whether the trunk has a stream for the critic's keys. A central critic has its own."""
+        has_central_critic = self.head == "gaussian" and self.critic_widths is None
+        hides_some = len(self.actor_observations.fields) < len(self.observations.fields)
+        return hides_some and not has_central_critic
 
     @cached_property
     def actions(self) -> ActionCodec:
@@ -60,17 +85,28 @@ class PolicySpec(BaseModel):
     def members(self) -> list["PolicySpec"]:
         return [self]
 
-    def check_spaces(self, name: str, observations: spaces.Space, actions: spaces.Space) -> None:
-        """Refuse an environment that this policy cannot act in."""
+    def check_spaces(
+        self, name: str, observations: spaces.Space, actions: spaces.Space, *, learns: bool = False
+    ) -> None:
+        """Refuse an environment that this policy cannot act in or, if it `learns`, train in."""
         # A flat mask follows the order of a Dict's keys.
-        if difference := self.difference(observations, actions, "training", ordered=self.masked):
+        if difference := self.difference(
+            observations, actions, "training", ordered=self.masked, actor_only=not learns
+        ):
             raise EnvError(f"{name} does not suit this agent: {difference}. {SAME_AS_TRAINING}")
 
     def difference(
-        self, observations: spaces.Space, actions: spaces.Space, here: str, *, ordered: bool
+        self,
+        observations: spaces.Space,
+        actions: spaces.Space,
+        here: str,
+        *,
+        ordered: bool,
+        actor_only: bool = False,
     ) -> str | None:
         """Say how other spaces differ from the policy's. Dict keys are matched by name."""
-        ours, theirs = _inputs(self.observations), _inputs(ObservationCodec(observations))
+        ours = _inputs(self.actor_observations if actor_only else self.observations)
+        theirs = _inputs(ObservationCodec(observations, self.critic_paths if actor_only else ()))
         for key in ours | theirs:
             if ours.get(key) != theirs.get(key):
                 found, wanted = theirs.get(key, "missing"), ours.get(key, "missing")
@@ -82,16 +118,17 @@ class PolicySpec(BaseModel):
 
     def least_parameters(self) -> int:
         """A lower bound on the policy's size, to hold a stored spec against its stored weights."""
-        codec = self.observations
-        inputs = sum(codec.widths.values()) + sum(codec.category_counts)
-        inputs -= len(codec.category_counts)
-        inputs = inputs * self.frame_stack + len(codec.images) * self.features_dim
-        trunk = [1 if self.custom_encoder else inputs]
-        if self.memory:
-            trunk += [self.memory_size, self.memory_size]
+        trunk = self._least_trunk(self.actor_observations)
         actor = [*trunk, *self.actor_widths, self.actions.mask_width + self.actions.real_width]
-        critic = [trunk[-1], *(self.critic_widths or ())]
+        trunk = self._least_trunk(self.observations) if self.is_asymmetric else trunk[-1:]
+        critic = [*trunk, *(self.critic_widths or ())]
         return sum(a * b for widths in (actor, critic) for a, b in pairwise(widths))
+
+    def _least_trunk(self, codec: ObservationCodec) -> list[int]:
+        columns = [codec.vector_columns.get(field.path, range(0)) for field in codec.fields]
+        inputs = sum(each.stop - each.start for each in columns) * self.frame_stack
+        inputs += len(codec.images) * self.features_dim
+        return [1 if self.custom_encoder else inputs] + [self.memory_size] * 2 * bool(self.memory)
 
 
 class TeamSpec(BaseModel):
@@ -125,6 +162,17 @@ class TeamSpec(BaseModel):
 
 
 AnySpec = PolicySpec | TeamSpec
+
+
+def check_critic_only(spec: AnySpec) -> None:
+    if not (keys := [key for member in spec.members for key in member.critic_only]):
+        return
+    if spec.members[0].head == "values":
+        raise refusal(
+            "needs a critic apart from the actor, but DQN acts by its Q network, so the agent "
+            "would need those keys too. Use PPO, or SAC, which also takes discrete actions."
+        )
+    check_keys(keys, [member.observations.space for member in spec.members])
 
 
 def _inputs(codec: ObservationCodec) -> dict[str, str]:

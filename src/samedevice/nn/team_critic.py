@@ -20,7 +20,7 @@ class Embedding(nn.Module):
     def __init__(self, policy: Policy, size: int) -> None:
         super().__init__()
         spec, memory = policy.spec, policy.trunk.state_shape
-        self.encoder = DefaultEncoder(policy.normaliser, spec.frame_stack, spec.features_dim)
+        self.encoder = DefaultEncoder(spec)
         width = self.encoder.widths[0] + (memory[0] * memory[2] if memory else 0)
         self.seen = mlp([width, size, size], "silu")
         self.acted = mlp([width + policy.head.action_width, size, size], "silu")

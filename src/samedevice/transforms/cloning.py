@@ -25,7 +25,7 @@ def cloning_loss(policy: Policy, batch: Tensors) -> Tensor:
     The likelihood of controls would also shrink their deviation to nothing, and end exploration.
     """
     head, parts = policy.head, []
-    outputs = policy.actor(policy.features(batch).policy)
+    outputs = policy.actor(policy.features(batch, actor_only=True).policy)
     if head.scores:
         log_probs = head.by_branch(outputs, batch.get(MASK)).log_softmax(2)
         parts.append(-log_probs.gather(2, batch[CHOICES][:, :, None]).sum((1, 2)))

@@ -39,7 +39,7 @@ class Discriminator(nn.Module):
         super().__init__()
         spec, hidden = policy.spec, options.discriminator_arch
         self.sees_actions, self.has_bottleneck = options.use_actions, options.use_vail
-        self.encoder = DefaultEncoder(policy.normaliser, spec.frame_stack, spec.features_dim)
+        self.encoder = DefaultEncoder(spec)
         width = self.encoder.widths[0] + policy.head.action_width * options.use_actions
         self.body = mlp([width, *hidden, CODE_SIZE if options.use_vail else 1], "silu")
         if options.use_vail:

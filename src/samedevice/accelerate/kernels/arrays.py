@@ -39,6 +39,9 @@ class Model(NamedTuple):
     normalisation: Normalisation
     actor: Net
     critic: Net
+    """Where the policy has none, still a place for the whole observation, as stage 0."""
+    actor_columns: ndarray
+    """With critic-only keys, which of the critic's inputs are the actor's. Otherwise empty."""
     log_std: int
     """Where a "gaussian" head's deviations begin in the buffer. -1 for any other head."""
     branches: ndarray

@@ -69,6 +69,18 @@ def read(net: Net, normalisation: Normalisation, steps: Columns, rows: ndarray) 
                 x[i, frame * width + reals + category] = ONE
 
 
+@inner
+def read_actor(model: Model, steps: Columns, rows: ndarray) -> None:
+    """Write the actor's inputs. With critic-only keys they are picked from the critic's."""
+    columns = model.actor_columns
+    read(model.critic if columns.size else model.actor, model.normalisation, steps, rows)
+    if columns.size:
+        x, whole = stage(model.actor, 0, len(rows))[0], stage(model.critic, 0, len(rows))[0]
+        for i in range(len(rows)):
+            for j in range(len(columns)):
+                x[i, j] = whole[i, columns[j]]
+
+
 @vectorised
 def forward(net: Net, count: int) -> tuple[ndarray, ndarray]:
     """Run the inputs through. Return the outputs, and the memory for their gradients."""
@@ -134,7 +146,7 @@ def best(scores: ndarray, mask: ndarray, row: int, first: int, end: int) -> int:
 @kernel
 def act(model: Model, steps: Columns, gumbel: ndarray, normal: ndarray, rows: ndarray) -> None:
     """Fill in the actions of `rows`. The inputs and the outputs stay in the actor's scratch."""
-    read(model.actor, model.normalisation, steps, rows)
+    read_actor(model, steps, rows)
     (outputs, noisy), branches = forward(model.actor, len(rows)), model.branches
     scores, reals = branches[-1], steps.controls.shape[1]
     for row in range(len(rows)):

@@ -5,7 +5,7 @@ from numpy import float32, ndarray
 
 from samedevice.accelerate.kernels.arrays import Columns, LossSettings, Model
 from samedevice.accelerate.kernels.compiling import inner, kernel
-from samedevice.accelerate.kernels.network import backward, clamp, forward, read
+from samedevice.accelerate.kernels.network import backward, clamp, forward, read, read_actor
 from samedevice.nn.distributions import LOG_SQRT_TAU
 
 FORBIDDEN = float32(-1e30)
@@ -26,7 +26,7 @@ def backpropagate(
     `advantages` has an entry for each of `rows`; `targets` have one for each of `steps`.
     """
     (old_log_probs, returns, old_values), actor, branches = targets, model.actor, model.branches
-    read(actor, model.normalisation, steps, rows)
+    read_actor(model, steps, rows)
     outputs, grads = forward(actor, len(rows))
     share, scores, reals = 1 / len(rows), branches[-1], steps.controls.shape[1]
     log_std = actor.weights[model.log_std : model.log_std + reals]

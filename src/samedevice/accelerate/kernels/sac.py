@@ -6,7 +6,13 @@ from numpy import ndarray
 
 from samedevice.accelerate.kernels.arrays import Columns, Model, Net, Sample
 from samedevice.accelerate.kernels.compiling import inner, kernel, vectorised
-from samedevice.accelerate.kernels.network import backward, backward_layer, forward, read, stage
+from samedevice.accelerate.kernels.network import (
+    backward,
+    backward_layer,
+    forward,
+    read_actor,
+    stage,
+)
 from samedevice.nn.distributions import LOG_SQRT_TAU, LOG_STD_RANGE
 
 Twins = tuple[Net, Net]
@@ -29,17 +35,17 @@ def backpropagate(
     """
     (twins, targets), (now, after, rewards, discounts, weights) = critics, sample
     errors, td_targets, log_probs = results[0], results[1], results[2]
-    count, reals, width = len(now), replay.controls.shape[1], model.actor.stages[0, 1]
+    count, reals, width = len(now), replay.controls.shape[1], model.critic.stages[0, 1]
 
-    read(model.actor, model.normalisation, replay, after)
-    first, second = _evaluate(model.actor, targets, normal[0], log_probs)
+    read_actor(model, replay, after)
+    first, second = _evaluate(model, targets, normal[0], log_probs)
     for i in range(count):
         least = first[i, 0] if first[i, 0] < second[i, 0] else second[i, 0]
         td_targets[i] = rewards[i] + discounts[i] * (least - temperature * log_probs[i])
         errors[i] = 0
 
-    read(model.actor, model.normalisation, replay, now)
-    first, second = _evaluate(model.actor, twins, normal[1], log_probs)
+    read_actor(model, replay, now)
+    first, second = _evaluate(model, twins, normal[1], log_probs)
     outputs, grads = stage(model.actor, model.actor.depth, count)
     value_loss = policy_loss = entropy = 0.0
     for twin, critic in enumerate(twins):
@@ -78,11 +84,11 @@ def backpropagate(
 
 @inner
 def _evaluate(
-    actor: Net, twins: Twins, normal: ndarray, log_probs: ndarray
+    model: Model, twins: Twins, normal: ndarray, log_probs: ndarray
 ) -> tuple[ndarray, ndarray]:
-    """Return both values of a = tanh(μ + σ·normal) for the actor's inputs, and write log π(a)."""
+    """Return both values of a = tanh(μ + σ·normal) for the inputs read, and write log π(a)."""
     count, reals = normal.shape
-    x, outputs = stage(actor, 0, count)[0], forward(actor, count)[0]
+    x, outputs = stage(model.critic, 0, count)[0], forward(model.actor, count)[0]
     first, second, width = stage(twins[0], 0, count)[0], stage(twins[1], 0, count)[0], x.shape[1]
     for i in range(count):
         for j in range(width):
