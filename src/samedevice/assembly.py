@@ -140,7 +140,7 @@ def _check_still_fits(stored: AnySpec, now: AnySpec, env_spec: EnvSpec) -> None:
     if getattr(stored, "agents", None) != getattr(now, "agents", None):
         raise EnvError(f"{env_spec.name} does not suit this run: its agents have changed.")
     for before, group in zip(stored.members, env_spec.groups, strict=True):
-        before.check_spaces(env_spec.name, group.observation_space, group.action_space)
+        before.check_spaces(env_spec.name, group.observation_space, group.action_space, learns=True)
         codecs = before.actions, ActionCodec(group.action_space)
         paths = [[field.path for field in codec.fields] for codec in codecs]
         if before.masked != group.masked or paths[0] != paths[1]:
