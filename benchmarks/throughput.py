@@ -1,4 +1,4 @@
-"""Training speed and peak memory beside Stable-Baselines3, on the same work.
+"""Training speed and peak memory beside Stable-Baselines3 or rsl_rl, on the same work.
 
     python benchmarks/throughput.py [WORKLOAD ...] [--threads N] [--device D] [--peers rllib sbx]
                                     [--beside OTHER_CHECKOUT]
@@ -25,8 +25,9 @@ from workloads import CONTENDERS, PEER_WORKLOADS, WORKLOADS, from_checkout
 MEMORY_TARGET = 1.25
 WARM_UP_STEPS = 600
 # A graph is captured at its third use, and with memory each shape of minibatch has one.
-GPU_WARM_UPS = 4
+GPU_WARM_UPS = 6
 LEAST_SLICE_SECONDS = 0.5
+MOST_WAITS, MOST_CALLS = 4, 3
 
 
 def serve(contender, name, threads, device, pipe):
@@ -84,7 +85,10 @@ def print_speeds(name, args):
     work, on_cpu = WORKLOADS[name], args.device == "cpu"
     paths = list(work.targets) if on_cpu else ["fused", "unrepeatable", "eager"]
     targets = work.targets if on_cpu else {"fused": work.gpu_target}
-    labels = ["sb3", *paths, *(peer for peer in args.peers if name in PEER_WORKLOADS[peer])]
+    if work.captured_target and not on_cpu:
+        paths.append("captured")
+        targets["captured"] = work.captured_target
+    labels = [work.baseline, *paths, *(peer for peer in args.peers if name in PEER_WORKLOADS[peer])]
     contenders = {label: CONTENDERS[label] for label in labels}
     for label in work.targets if args.beside else ():
         source = os.path.join(args.beside, "src")
@@ -93,7 +97,7 @@ def print_speeds(name, args):
         apart(fill_kernel_cache, contenders[label], name)
     results, are_met = compare(contenders, name, args.rounds, args.threads, args.device), True
     for label, (speed, memory) in results.items():
-        faster, larger = speed / results["sb3"][0], memory / results["sb3"][1]
+        faster, larger = speed / results[work.baseline][0], memory / results[work.baseline][1]
         verdict = ""
         if targets.get(label) and args.threads == 1:
             is_met = faster >= targets[label] and (larger <= MEMORY_TARGET or not on_cpu)
@@ -139,6 +143,40 @@ def print_calls(name):
     return is_met
 
 
+def print_tensor_calls(name):
+    """Return whether we keep to MOST_WAITS an iteration, and MOST_CALLS between two steps."""
+    import samedevice as sd
+
+    work, are_met = WORKLOADS[name], True
+    for capture_env in False, True:
+        with sd.simulate() as gpu:
+            env, marks = work.env("cuda"), []
+
+            def step(actions, step=env.step, gpu=gpu, marks=marks):
+                marks.append(gpu.operators["cuda:0"])
+                result = step(actions)
+                marks.append(gpu.operators["cuda:0"])
+                return result
+
+            env.step = step
+            trainer = sd.PPO(env, **work.options, capture_env=capture_env, progress=False)
+            for _ in range(GPU_WARM_UPS + 1):
+                marks.clear()
+                before = gpu.operators["cuda:0"], gpu.transfers.syncs
+                trainer.step()
+            calls, waits = gpu.operators["cuda:0"] - before[0], gpu.transfers.syncs - before[1]
+        calls -= sum(marks[1::2]) - sum(marks[::2])
+        between = max((b - a for a, b in zip(marks[1::2], marks[2::2], strict=False)), default=0)
+        are_met &= (is_met := waits <= MOST_WAITS and between <= MOST_CALLS)
+        print(
+            f"{name:8}{'captured' if capture_env else 'fused':13} per iteration on a simulated "
+            f"GPU: {waits} waits and {calls} calls of ours, {between} of them between two steps  "
+            f"at most {MOST_WAITS} and {MOST_CALLS} {'met' if is_met else 'MISSED'}",
+            flush=True,
+        )
+    return are_met
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
@@ -160,7 +198,9 @@ def main():
         if torch.cuda.is_available() or not is_cuda:
             are_met &= print_speeds(name, args)
         if is_cuda:
-            are_met &= print_calls(name)
+            are_met &= (print_tensor_calls if WORKLOADS[name].captured_target else print_calls)(
+                name
+            )
     return int(not are_met)
 
 

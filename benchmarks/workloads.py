@@ -6,8 +6,10 @@ A contender returns a function that trains for at least so many steps, and retur
 import logging
 import sys
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
+import rsl_workload
 from sb3_workloads import MaskedImageEnv, build
 
 
@@ -17,11 +19,20 @@ class Workload(NamedTuple):
     options: dict
     slice_steps: int
     targets: dict
-    """Least multiples of Stable-Baselines3's speed on one CPU core, for each of our paths."""
+    """Least multiples of the baseline's speed on one CPU core, for each of our paths."""
     gpu_target: float | None = None
     """The same on one GPU, for the default path."""
     most_calls: int | None = None
     """Calls on a simulated GPU for each 1,000 steps, where a graph's replay is one."""
+    baseline: str = "sb3"
+    captured_target: float | None = None
+    """For a tensor environment, the target on a GPU with `capture_env`."""
+
+
+def swarm(device):
+    from samedevice.config.references import load
+
+    return load(f"{Path(__file__).parents[1]}/examples/envs/swarm.py:SwarmEnv")(4096, device)
 
 
 # Stable-Baselines3's defaults, where ours differ.
@@ -47,6 +58,8 @@ W2 = {
 }
 W3 = {**PLAIN, "learning_rate": 3e-4, "learning_starts": 256, "buffer_size": 100_000}
 LSTM = {**W1, "memory": "lstm", "memory_size": 64, "sequence_length": 128}
+W5 = {"n_steps": 24, "n_epochs": 5, "batch_size": 4096 * 24 // 4}
+W5 |= {"net_arch": [256, 128, 64], "activation": "elu"}
 
 WORKLOADS = {
     "W1": Workload("PPO", "CartPole-v1", W1, 8192, {"fused": 6, "eager": 2.8}, 12, 300),
@@ -55,6 +68,8 @@ WORKLOADS = {
     "W2": Workload("DQN", "CartPole-v1", W2, 2000, {"fused": 15, "eager": 3}, 15, 2500),
     "W3": Workload("SAC", "Pendulum-v1", W3, 200, {"fused": 2, "eager": 1.4}, 20, 6000),
     "W4": Workload("PPO", MaskedImageEnv, W4, 512, {"fused": 1.15}, 9),
+    # On a CPU the arithmetic binds, and the target is to be level, within the noise.
+    "W5": Workload("PPO", swarm, W5, 1, {"fused": 0.95}, 5, None, "rsl_rl", 11),
 }
 
 
@@ -64,7 +79,8 @@ def ours(name, device, folder, **options):
 
     work = WORKLOADS[name]
     common = {"seed": 0, "device": device, "out": folder, "eval_every": 0, "progress": False}
-    trainer = getattr(sd, work.algorithm)(work.env, **work.options | common | options)
+    env = swarm(device) if work.env is swarm else work.env
+    trainer = getattr(sd, work.algorithm)(env, **work.options | common | options)
 
     def train(steps):
         before = trainer.steps
@@ -88,6 +104,18 @@ def baselines(library, name, device, folder):
         before = model.num_timesteps
         model.learn(steps, reset_num_timesteps=False)
         return model.num_timesteps - before
+
+    return train
+
+
+def rsl_rl(name, device, folder):
+    env, options = swarm(device), WORKLOADS[name].options
+    iterate, size = rsl_workload.build(env, options), env.num_envs * options["n_steps"]
+
+    def train(steps):
+        for _ in range(count := -(-steps // size)):
+            iterate()
+        return count * size
 
     return train
 
@@ -146,6 +174,8 @@ CONTENDERS = {
     "fused": ours,
     "eager": partial(ours, fused=False),
     "unrepeatable": partial(ours, deterministic=False),
+    "captured": partial(ours, capture_env=True),
+    "rsl_rl": rsl_rl,
     "rllib": rllib,
     "sbx": partial(baselines, "sbx"),
 }

@@ -2,6 +2,9 @@
 
 from contextlib import ExitStack
 from itertools import pairwise
+from typing import Any, cast
+
+from gymnasium import spaces
 
 from samedevice.algorithms.base import Algorithm
 from samedevice.algorithms.trainable import Clock
@@ -15,12 +18,14 @@ from samedevice.envs.base import EnvSpec, PolicyGroup, draw_sub_envs
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.observations import ObservationCodec
 from samedevice.envs.spaces import describe
+from samedevice.envs.tensor.conventions import TensorEnv
 from samedevice.envs.workers import open_envs
 from samedevice.errors import EnvError, OptionError, require_extra, warn
 from samedevice.learner import Learner, LearnerSpec, Streams
 from samedevice.nn.spec import AnySpec, PolicySpec, TeamSpec
 from samedevice.placement import HOST, require_room, resolve
 from samedevice.runs.demonstrations import read_demonstrations
+from samedevice.tensor_collector import TensorCollector, stays_on_device
 
 # The weight, its gradient and Adam's two moments.
 BYTES_PER_PARAMETER = 16
@@ -38,7 +43,10 @@ def assemble(
         collector = _collector(factory, options, algorithm.default_n_envs)
         undo.callback(collector.close)
         env_spec = collector.spec
-        options = _suited(algorithm, options, env_spec)
+        tensor_env = getattr(getattr(collector, "envs", None), "tensor_env", None)
+        options = _suited(algorithm, options, env_spec, is_tensor_env=bool(tensor_env))
+        if on_tensors := stays_on_device(tensor_env, algorithm, options):
+            collector = TensorCollector(collector.envs, cast(TensorEnv, tensor_env), collector.rng)
         spec = _specify(algorithm, options, env_spec)
         if stored:
             _check_still_fits(stored[0], spec, env_spec)
@@ -48,7 +56,8 @@ def assemble(
         _require_room_for_networks(spec, options)
 
         slots = [group.slots for group in env_spec.groups]
-        learner_spec = LearnerSpec(algorithm, spec, slots, demonstrations)
+        env_device = tensor_env.device if tensor_env and tensor_env.device.type == "cuda" else None
+        learner_spec = LearnerSpec(algorithm, spec, slots, demonstrations, env_device, on_tensors)
         if options.learners > 1:
             from samedevice.distributed.learners import DataParallelLearner
 
@@ -96,7 +105,9 @@ def _collector(factory: EnvFactory, options: Options, default_count: int) -> Col
     return Collector(open_envs(factory, sub_envs, options), rng)
 
 
-def _suited(algorithm: type[Algorithm], options: Options, env_spec: EnvSpec) -> Options:
+def _suited(
+    algorithm: type[Algorithm], options: Options, env_spec: EnvSpec, *, is_tensor_env: bool
+) -> Options:
     actions = [ActionCodec(group.action_space) for group in env_spec.groups]
     for codec in actions:
         algorithm.check_actions(codec)
@@ -106,7 +117,15 @@ def _suited(algorithm: type[Algorithm], options: Options, env_spec: EnvSpec) -> 
         branches=max(len(codec.branches) for codec in actions),
         num_envs=env_spec.num_envs,
     )
-    return options.model_copy(update={"n_envs": env_spec.num_envs}).suited_to(task)
+    found: dict[str, Any] = {"n_envs": env_spec.num_envs}
+    # Isaac Lab's names for what the agent sees, and for what only its critic does. DQN has none.
+    space = env_spec.groups[0].observation_space
+    has_groups = (
+        is_tensor_env and isinstance(space, spaces.Dict) and {"policy", "critic"} <= {*space}
+    )
+    if has_groups and algorithm.head != "values" and "critic_only" not in options.model_fields_set:
+        found["critic_only"] = ["critic"]
+    return options.model_copy(update=found).suited_to(task)
 
 
 def _specify(algorithm: type[Algorithm], options: Options, env_spec: EnvSpec) -> AnySpec:
@@ -174,7 +193,8 @@ def _require_room_for_a_rollout(learner: Learner, env_spec: EnvSpec) -> None:
         for array in member.observations.allocate(1).values()
     )
     what = f"a rollout of {steps:,} steps of each environment"
-    require_room(what, steps * env_spec.num_envs * size, HOST, "n_steps")
+    home = learner.placement.device if learner.algorithms[0].on_tensors else HOST
+    require_room(what, steps * env_spec.num_envs * size, home, "n_steps")
 
 
 def describe_run(name: str, collector: Collector, learner: Learner) -> str:
@@ -185,6 +205,7 @@ def describe_run(name: str, collector: Collector, learner: Learner) -> str:
         f"{sum(group.slots for group in spec.groups)} agents" * spec.is_team,
         f"seed {options.seed}",
         f"device {learner.placement}",
+        "rollouts stay there" * isinstance(collector, TensorCollector),
         learner.accelerator.describe(options),
         f"{options.learners} learners" * (options.learners > 1),
         f"acting on {collector.place}" * (collector.place != str(learner.placement.device)),

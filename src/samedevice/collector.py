@@ -9,7 +9,7 @@ import torch
 from samedevice.accelerate import Actor, ActorAccelerator
 from samedevice.config import Options
 from samedevice.data.rollout import Batch, Rollout, Sampling
-from samedevice.envs.base import EpisodeEnd, VecEnv, View
+from samedevice.envs.base import Episode, EpisodeEnd, VecEnv, View
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
 from samedevice.envs.workers import WorkerReplaced
@@ -80,6 +80,10 @@ class Collector:
             is_dense = batch.present is None or self.spec.is_team
             batch.steps = rollout.ended.size if is_dense else len(batch.unpadded(batch.rewards))
         return rollout
+
+    def end_iteration(self) -> tuple[list[Episode], int]:
+        """Return any episodes that the rollouts lacked, and any padding among their steps."""
+        return [], 0
 
     def restart(self) -> None:
         """Begin new episodes, after an exception left the environments part of the way."""

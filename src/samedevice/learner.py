@@ -14,6 +14,7 @@ from samedevice.config import Options, references
 from samedevice.data.parallel import DataParallelGroup
 from samedevice.data.rollout import Batch, Rollout
 from samedevice.data.statistics import ObservationStatistics
+from samedevice.data.tensor.statistics import TensorObservationStatistics
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
 from samedevice.errors import DivergedError
@@ -55,6 +56,10 @@ class LearnerSpec(NamedTuple):
     slots: list[int]
     """Agents of each policy group in one environment."""
     demonstrations: Batch | None
+    env_device: torch.device | None = None
+    """The GPU of a tensor environment."""
+    on_tensors: bool = False
+    """Whether rollouts stay there."""
 
 
 class Learner:
@@ -76,18 +81,23 @@ class Learner:
         parts = *self.algorithms, *self.transforms
         self.trainables = [part for part in parts if isinstance(part, Trainable)]
         self._networks = torch.nn.ModuleList([self.policy, *(t.networks for t in self.trainables)])
-        self.placement = choose(options.device, self._networks, training=True)
-        self._is_small = is_small(self._networks)
+        self.placement = choose(
+            options.device, self._networks, training=True, env_device=spec.env_device
+        )
+        self._is_small = is_small(self._networks, getattr(options, "batch_size", 1))
         move(self._networks, self.placement.device)
 
         self.group = DataParallelGroup()
         for algorithm in self.algorithms:
-            algorithm.transforms = self.transforms
+            algorithm.transforms, algorithm.on_tensors = self.transforms, spec.on_tensors
         for trainable in self.trainables:
             trainable.device, trainable.group = self.placement.device, self.group
             trainable.prepare()
         self.accelerator = UpdateAccelerator(self.trainables, self._networks)
-        self._statistics = [ObservationStatistics(m.observations) for m in spec.policy.members]
+        self._on_tensors, codecs = spec.on_tensors, [m.observations for m in spec.policy.members]
+        self._statistics: list[Any] = [*map(ObservationStatistics, codecs)]
+        if spec.on_tensors:
+            self._statistics = [TensorObservationStatistics(codecs[0], self.placement.device)]
         self._rollouts: list[Rollout] = []
         if spec.demonstrations:
             self._update_normalisers([[spec.demonstrations]])
@@ -122,6 +132,8 @@ class Learner:
             rollout = transform.revise_rollout(rollout, clock)
         for algorithm, batch in zip(self.algorithms, rollout.batches):  # noqa: B905 (a hot loop)
             algorithm.update(batch, clock)
+        if self._on_tensors and algorithm.policy.spec.norm_obs:
+            algorithm.call_graphed(self._statistics[0].add, batch)
 
     def end_iteration(self, clock: Clock) -> dict[str, float]:
         by_group = [*map(list, zip(*(each.batches for each in self._rollouts), strict=True))]
@@ -142,7 +154,9 @@ class Learner:
     def _update_normalisers(self, by_group: list[list[Batch]]) -> None:
         each = zip(self.algorithms, self._statistics, by_group, strict=True)
         for algorithm, statistics, batches in each:
-            if algorithm.policy.spec.norm_obs and (seen := _observations(batches)):
+            if algorithm.policy.spec.norm_obs and self._on_tensors:
+                algorithm.call_graphed(statistics.set, algorithm.policy.normaliser)
+            elif algorithm.policy.spec.norm_obs and (seen := _observations(batches)):
                 statistics.update(seen, algorithm.policy.normaliser)
 
     def weights(self) -> Arrays:

@@ -275,12 +275,13 @@ class Trainer:
                     learner.update(rollout, clock)
                 episodes += rollout.episodes
                 clock = after
+            further, padding = collector.end_iteration()
             metrics = learner.end_iteration(clock)
         self._needs_new_episodes = False
         if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
             raise DivergedError(f"{broken[0]} is {metrics[broken[0]]} at step {clock.steps:,}")
         lag = {"policy_lag": sum(lags) / len(lags)} if self._thread else {}
-        return clock.steps - start.steps, episodes, metrics | lag
+        return clock.steps - start.steps - padding, episodes + further, metrics | lag
 
     def _update_while_collecting(
         self, thread: ThreadPoolExecutor, rollout: Rollout, clock: Clock, after: Clock

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 import torch
@@ -45,9 +45,13 @@ class Graph:
         stream: torch.cuda.Stream,
         watch: Callable[[], Any],
         pool: Callable[[], Any] = lambda: None,
+        generators: Callable[[], list[torch.Generator]] = list,
     ) -> None:
-        """`watch` returns the networks' fingerprint, and `pool` any memory pool to share."""
-        self._function, self._stream, self._watch, self._pool = function, stream, watch, pool
+        """`watch` returns the networks' fingerprint, `pool` any memory pool to share, and
+        `generators` those that the function draws from besides the device's own.
+        """
+        self._function, self._stream, self._watch = function, stream, watch
+        self._pool, self._generators = pool, generators
         self._calls, self._results = 0, None
         self.captured: torch.cuda.CUDAGraph | None = None
         self.failure: str | None = None
@@ -72,24 +76,58 @@ class Graph:
         return results
 
     def _capture(self) -> None:
+        capture = partial(_capture, self._stream, self._generators())
         try:
-            self.captured, self._results = _capture(self._function, self._stream, self._pool())
+            self.captured, self._results = capture(self._function, self._pool())
         except Exception as error:
             while error.__context__ and "previous error during capture" in str(error):
                 error = error.__context__  # type: ignore[assignment]
             self.failure = f"cannot be captured: {_headline(error)}"
-            # A failed capture leaves the device's generator in capture mode, until one succeeds.
+            # A failed capture leaves its generators in capture mode, until one succeeds.
             with suppress(RuntimeError):
-                _capture(partial(torch.zeros, 1, device=self._stream.device), self._stream, None)
+                capture(partial(torch.zeros, 1, device=self._stream.device), None)
 
 
-def _capture(function: Callable[[], Any], stream: torch.cuda.Stream, pool: Any) -> tuple[Any, Any]:
+class GraphCache:
+    """Calls each function as a graph, for as long as it is given the very same arguments."""
+
+    def __init__(self, device: torch.device, watch: Callable[[], Any]) -> None:
+        self._stream, self._watch = torch.cuda.Stream(device), watch
+        self._graphs: dict[Callable[..., Any], tuple[list[Any], Graph]] = {}
+
+    def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        if is_capturing(self._stream.device):  # as part of a larger graph
+            return function(*arguments)
+        key = [each if isinstance(each, int | float) else id(each) for each in arguments]
+        if function not in self._graphs or self._graphs[function][0] != key:
+            graph = Graph(partial(function, *arguments), self._stream, self._watch)
+            self._graphs[function] = key, graph
+        graph = self._graphs[function][1]
+        had_failed, results = graph.failure, graph()
+        if graph.failure and not had_failed:
+            warn(f"a part of training goes on without a CUDA graph, since it {graph.failure}.")
+        return results
+
+
+def is_capturing(device: torch.device) -> bool:
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def _capture(
+    stream: torch.cuda.Stream,
+    generators: list[torch.Generator],
+    function: Callable[[], Any],
+    pool: Any,
+) -> tuple[Any, Any]:
     with _one_capture, torch.cuda.device(stream.device), ExitStack() as scope:
         # Collecting an old graph would break this capture.
         override(scope, (gc.isenabled, lambda on: gc.enable() if on else gc.disable()), False)
         # A failed capture would leave its own stream current.
         scope.callback(torch.cuda.set_stream, torch.cuda.current_stream())
         graph = torch.cuda.CUDAGraph()
+        for generator in generators:
+            graph.register_generator_state(generator)
         # Thread-local, or another thread's allocation or wait would break the capture.
         with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
             results = function()
@@ -141,7 +179,7 @@ class GraphedUpdate:
                 continue
             key = switches, staged.signature
             inputs, graph = self._graphs.get(key) or self._add(key, staged, hyper)
-            inputs.packed.overwrite(staged.packed)
+            inputs.overwrite(staged)
             per_row = graph()
             if graph.failure:
                 self.failure = f"the update {graph.failure}"
@@ -153,7 +191,7 @@ class GraphedUpdate:
         if len(self._graphs) >= MOST_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
         trainable, graphs = self._trainable, self._graphs
-        inputs = staged._replace(packed=staged.packed.empty_on(trainable.device))
+        inputs = staged.empty_on(trainable.device)
 
         def pool() -> Any:
             """They run one at a time and keep nothing for each other, so they share memory."""
@@ -205,7 +243,7 @@ def _try_encoder(
         for parameter in (*eager.parameters(), *graphed.parameters()):
             parameter.detach().mul_(0.9)
         # A wait is best found before it breaks a capture. The first call may wait to set things up.
-        with seeded_torch(seed, device), _refusing_waits() if seed else nullcontext():
+        with seeded_torch(seed, device), noticing_waits("error") if seed else nullcontext():
             expected = run(eager)
         with seeded_torch(seed, device):
             actual = graph()
@@ -219,7 +257,7 @@ def _try_encoder(
 
 
 @contextmanager
-def _refusing_waits() -> Iterator[None]:
+def noticing_waits(mode: Literal["warn", "error"]) -> Iterator[None]:
     with ExitStack() as scope:
-        override(scope, (torch.cuda.get_sync_debug_mode, torch.cuda.set_sync_debug_mode), 2)
+        override(scope, (torch.cuda.get_sync_debug_mode, torch.cuda.set_sync_debug_mode), mode)
         yield

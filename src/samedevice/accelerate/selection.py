@@ -197,9 +197,11 @@ class UpdateAccelerator:
         self.uses_kernels = False
         for each in self._trainables:
             if self._obstacle(each, options, seen):
-                each.accelerator = None
+                each.accelerator = each.graphs = None
             elif each.device.type == "cuda":
-                each.accelerator = graphs.GraphedUpdate(each, partial(fingerprint, self._networks))
+                watch = partial(fingerprint, self._networks)
+                each.accelerator = graphs.GraphedUpdate(each, watch)
+                each.graphs = graphs.GraphCache(each.device, watch)
             else:
                 each.accelerator = _fused().UPDATES[KERNELS[type(each)]](each)  # type: ignore[index]
                 self.uses_kernels = True

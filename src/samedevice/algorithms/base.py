@@ -14,6 +14,7 @@ from samedevice.config import OffPolicyOptions, Options
 from samedevice.data.replay import ReplayBuffer, ReplaySample
 from samedevice.data.rollout import Batch, Sampling
 from samedevice.data.statistics import RunningMeanStd
+from samedevice.data.tensor.replay import TensorReplayBuffer
 from samedevice.envs.actions import ActionCodec
 from samedevice.nn.policy import Policy
 from samedevice.nn.spec import HeadKind
@@ -21,6 +22,9 @@ from samedevice.placement import Request, download
 
 OffPolicyOptionsT = TypeVar("OffPolicyOptionsT", bound=OffPolicyOptions)
 Network = TypeVar("Network", bound=nn.Module)
+
+# An off-policy iteration has at least this many steps of a tensor environment, since its end waits.
+STEPS_BETWEEN_WAITS = 16
 
 
 class Algorithm(Trainable[OptionsT], ABC):
@@ -30,10 +34,14 @@ class Algorithm(Trainable[OptionsT], ABC):
     options_type: ClassVar[type[Options]]
     head: ClassVar[HeadKind]
     default_n_envs: ClassVar[int] = 1
-    iteration_steps: ClassVar[int] = 1
+    iteration_steps = 1
     """An iteration goes on, rollout after rollout, until it has this many steps."""
     repeatable: ClassVar[bool] = True
     """Whether a user's layers give `loss` the outputs that they gave when acting."""
+    takes_tensors: ClassVar[bool] = False
+    """Whether it can learn from batches of tensors. A subclass has to declare it anew."""
+    on_tensors = False
+    """Whether this run's batches are such, because its environment is on the same GPU."""
 
     def __init__(
         self, policy: Policy, options: OptionsT, n_envs: int, rng: np.random.Generator
@@ -97,10 +105,16 @@ class OffPolicyAlgorithm(Algorithm[OffPolicyOptionsT]):
 
     def prepare(self) -> None:
         super().prepare()
-        self.replay = ReplayBuffer(self.policy, self.options, self.n_envs)
+        arguments = self.policy, self.options, self.n_envs
         # Not PPO's deviation of the return: a random warm-up inflates that for good, and the
         # differences between actions then sink below the noise of the gradient steps.
-        self.reward_sizes = RunningMeanStd()
+        self.reward_sizes: Any
+        if self.on_tensors:
+            self.replay: Any = TensorReplayBuffer(*arguments, self.call_graphed)
+            self.reward_sizes = self.replay.reward_sizes
+            self.iteration_steps = max(self.iteration_steps, STEPS_BETWEEN_WAITS * self.n_envs)
+        else:
+            self.replay, self.reward_sizes = ReplayBuffer(*arguments), RunningMeanStd()
 
     def set_options(self, options: OffPolicyOptionsT) -> None:
         self.replay.check(options)
@@ -115,11 +129,13 @@ class OffPolicyAlgorithm(Algorithm[OffPolicyOptionsT]):
         replay.add(batch)
         if clock.steps + batch.steps <= options.learning_starts:
             return
-        if batch.present is not None and not replay.is_step.any():
-            return
-        scale = float(sizes.mean) if options.norm_reward and sizes.count else 1.0
+        on_host: tuple[Any, ...] = ()
+        if not self.on_tensors:
+            if batch.present is not None and not replay.is_step.any():
+                return
+            on_host = float(sizes.mean) if options.norm_reward and sizes.count else 1.0, self.group
         for _ in range(batch.steps if options.gradient_steps < 0 else options.gradient_steps):
-            sample = replay.sample(options, self.rng, clock.progress, scale, self.group)
+            sample = replay.sample(options, self.rng, clock.progress, *on_host)
             (errors,) = self.gradient_steps([sample], self.hyperparameters(clock))
             self.after_gradient_step()
             if options.prioritized_replay:
@@ -142,16 +158,18 @@ class OffPolicyAlgorithm(Algorithm[OffPolicyOptionsT]):
         """The place for a Polyak update. It is never captured."""
 
     def _update_priorities(self, sample: ReplaySample, errors: Tensor) -> None:
+        alpha = self.options.prioritized_replay_alpha
+        if self.on_tensors:
+            self.replay.update_priorities(sample, errors, alpha)
+            return
         assert sample.importance is not None
         if len(errors) < len(sample.importance) or self.group.size > 1:
             errors = self.group.all_gather(errors, sample.shard, len(sample.importance))
-        alpha = self.options.prioritized_replay_alpha
         self.replay.update_priorities(sample, download({"": errors})[""], alpha)
 
     def end_iteration(self, batches: list[Batch]) -> dict[str, float]:
         self.replay.flush()
-        rewards = np.concatenate([batch.rewards for batch in batches])
-        if rewards.any():
+        if not self.on_tensors and (rewards := np.concatenate([b.rewards for b in batches])).any():
             self.reward_sizes.update(np.abs(rewards[rewards != 0]))
         return self.take_metrics()
 

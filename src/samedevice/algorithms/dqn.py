@@ -48,7 +48,7 @@ class DQNAlgorithm(OffPolicyAlgorithm[DQNOptions]):
     name = "dqn"
     options_type = DQNOptions
     head = "values"
-    capturable = True
+    capturable = takes_tensors = True
 
     def __init__(
         self, policy: Policy, options: DQNOptions, n_envs: int, rng: np.random.Generator

@@ -13,6 +13,8 @@ from samedevice.config import ClippedOptions, PPOOptions
 from samedevice.data.minibatches import WEIGHTS, Minibatches
 from samedevice.data.rollout import Batch, Sampling, generalised_advantages
 from samedevice.data.statistics import RewardScale
+from samedevice.data.tensor.minibatches import TensorMinibatches
+from samedevice.data.tensor.statistics import TensorRewardScale
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
 from samedevice.nn.custom import refreshing, running_norms
@@ -52,20 +54,23 @@ class PPOAlgorithm(Algorithm[ClippedOptions]):
     head = "gaussian"
     default_n_envs = 8
     adam_eps = 1e-5
-    capturable = True
+    capturable = takes_tensors = True
 
     def __init__(
         self, policy: Policy, options: ClippedOptions, n_envs: int, rng: np.random.Generator
     ) -> None:
         super().__init__(policy, options, n_envs, rng)
         policy.initialise_for_policy_gradients(options.log_std_init)
-        self.reward_scale = RewardScale(n_envs)
+        self.reward_scale: RewardScale | TensorRewardScale = RewardScale(n_envs)
         # A multiple of `kl_coef`, so that a change to that option takes effect.
         self.kl_multiple = 1.0
 
     def prepare(self) -> None:
         super().prepare()
         self._storage = Storage(self.device)
+        self._shuffled: TensorMinibatches | None = None
+        if self.on_tensors:
+            self.reward_scale = TensorRewardScale(self.n_envs, self.device)
 
     def sampling(self, clock: Clock) -> Sampling:
         return Sampling(self.options.n_steps, estimates=True)
@@ -112,17 +117,8 @@ class PPOAlgorithm(Algorithm[ClippedOptions]):
 
     def update(self, batch: Batch, clock: Clock) -> None:
         options, hyper = self.options, self.hyperparameters(clock)
-        if batch.present is not None and not batch.present[:-1].any():
+        if not (epochs := self._epochs(batch)):
             return
-        epochs = Minibatches(
-            batch,
-            self.targets(batch) | {"old_log_probs": batch.estimates["log_probs"]},
-            self,
-            batch_size=options.batch_size,
-            epochs=options.n_epochs,
-            standardise="advantages" if options.normalize_advantage else None,
-            storage=self._storage,
-        ).epochs
         steps = self.gradient_steps([*chain(*epochs)], hyper)
         for count, minibatches in enumerate(epochs, 1):
             if options.target_kl is None and count < len(epochs):
@@ -137,10 +133,37 @@ class PPOAlgorithm(Algorithm[ClippedOptions]):
         self.log(approx_kl=kl, clip_fraction=clipped, clip_range=hyper["clip_range"], epochs=count)
 
         if self.policy.spec.custom_encoder and (norms := running_norms(self.policy)):
-            requests = [m.storage.take(m.rows[: m.size]) for m in epochs[0]]
             with refreshing(norms):
-                for rows in fetch(requests, self.device):
+                for rows in fetch([each.unpadded() for each in epochs[0]], self.device):
                     self.policy.trunk.encoder(self.policy.normaliser(rows))
+
+    def _epochs(self, batch: Batch) -> list[list[Any]]:
+        """The minibatches of each epoch. There are none if the whole rollout is padding."""
+        options, old = self.options, {"old_log_probs": batch.estimates["log_probs"]}
+        standardise = "advantages" if options.normalize_advantage else None
+        size, count = options.batch_size, options.n_epochs
+        if self.on_tensors:
+            settings = options.sequence_length, standardise, options.clip_range_vf is None
+            if not (self._shuffled and self._shuffled.suits(batch, settings)):
+                self._shuffled = TensorMinibatches(batch, settings)
+            read = options.gamma, options.gae_lambda, options.norm_reward, settings[2]
+            targets = self.call_graphed(self._targets, batch, *read)
+            return self._shuffled.epochs(targets | old, size, count, self.rng)
+        if batch.present is not None and not batch.present[:-1].any():
+            return []
+        return Minibatches(
+            batch,
+            self.targets(batch) | old,
+            self,
+            batch_size=size,
+            epochs=count,
+            standardise=standardise,
+            storage=self._storage,
+        ).epochs
+
+    def _targets(self, batch: Batch, *options_read: float) -> Arrays:
+        """A change in the options that `targets` reads needs a new graph."""
+        return self.targets(batch)
 
     def _on_host(self, kl: Tensor) -> float:
         self.group.average([kl])  # all learners have to stop after the same epoch
@@ -157,8 +180,9 @@ class PPOAlgorithm(Algorithm[ClippedOptions]):
             rewards, values, next_values, batch.ended, options.gamma, options.gae_lambda
         )
         returns = advantages + values
-        unexplained, spread = (float(batch.unpadded(a).var()) for a in (advantages, returns))
-        self.log(explained_variance=1 - unexplained / max(spread, 1e-12))
+        self.log(
+            explained_variance=1 - batch.variance(advantages) / (batch.variance(returns) + 1e-12)
+        )
         targets = {"advantages": advantages, "returns": returns}
         return targets if options.clip_range_vf is None else targets | {"old_values": values}
 

@@ -19,7 +19,7 @@ from samedevice.envs.masks import MASK
 from samedevice.errors import EnvError
 from samedevice.nn.distributions import Tensors, weighted_mean
 from samedevice.nn.policy import Features, Policy, mlp
-from samedevice.placement import Request
+from samedevice.placement import Request, device_generator
 
 # The share of the greatest possible entropy that discrete choices aim to keep.
 DISCRETE_ENTROPY_SHARE = 0.3
@@ -54,7 +54,7 @@ class SACAlgorithm(OffPolicyAlgorithm[SACOptions]):
     name = "sac"
     options_type = SACOptions
     head = "squashed"
-    capturable = True
+    capturable = takes_tensors = True
 
     def __init__(
         self, policy: Policy, options: SACOptions, n_envs: int, rng: np.random.Generator
@@ -92,9 +92,12 @@ class SACAlgorithm(OffPolicyAlgorithm[SACOptions]):
         own = {name: None if isinstance(x, str) else float(x) for name, x in given.items()}
         return super().hyperparameters(clock) | own
 
-    def draw_noise(self, sample: ReplaySample) -> np.ndarray:
+    def draw_noise(self, sample: Any) -> Any:
         """[2, B, controls]: for the actions at the next states, and at the current ones."""
         shape = 2, self.options.batch_size, self.policy.head.reals
+        if self.on_tensors:
+            noise = self.log_temperature.new_empty((2, sample.size, shape[2]))
+            return noise.normal_(generator=device_generator(self.rng, self.device))
         return self.rng.standard_normal(shape, np.float32)[:, sample.shard][:, : len(sample.rows)]
 
     def request(self, sample: ReplaySample) -> Request:

@@ -157,6 +157,7 @@ class Trainable(Generic[OptionsT]):
         self.transforms: list[Transform] = []
         self.accelerator: Callable[[Sequence[Any], Hyperparameters], Iterator[Any]] | None = None
         """What stands in for the eager `gradient_steps`, if anything."""
+        self.graphs: Callable[..., Any] | None = None
         self._totals: dict[tuple[str, ...], tuple[Tensor, Tensor]] = {}
         self._samples: dict[tuple[str, ...], list[Sequence[float]]] = defaultdict(list)
         self._numbers: dict[str, float] = {}
@@ -209,6 +210,13 @@ class Trainable(Generic[OptionsT]):
             return self.accelerator(samples, hyper)
         batches = fetch(self.requests(samples, hyper), self.device)
         return (self.optimize(b, hyper, s.weight) for b, s in zip(batches, samples, strict=True))
+
+    def call_graphed(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a function that never waits, as a CUDA graph while its arguments are the same.
+
+        All else that it reads has to be tensors that stay where they are.
+        """
+        return self.graphs(function, *arguments) if self.graphs else function(*arguments)
 
     def requests(self, samples: Sequence[Any], hyper: Hyperparameters) -> list[Request]:
         """On a GPU the hyperparameters cross with each minibatch, so none can be stale."""

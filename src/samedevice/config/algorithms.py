@@ -21,6 +21,8 @@ from samedevice.config.values import (
     parse_number,
 )
 
+FEW_ENVS, USUAL_ROLLOUT, FEWEST_STEPS, MOST_MINIBATCHES = 16, 32_768, 24, 16
+
 
 class ImitationOptions(Options):
     demos: Annotated[Folder | None, Fixed] = None
@@ -67,9 +69,9 @@ class ClippedOptions(Options):
     learning_rate: Scheduled = 2e-3
     """Adam's step size. Takes lin_X. The default is lower for Box actions, images or memory."""
     n_steps: Count = 128
-    """Steps of each environment in a rollout. With continuous actions, 256 by default."""
+    """Steps of each environment in a rollout. By default 256 for Box actions, fewer if many."""
     batch_size: Count = 128
-    """Steps in a minibatch."""
+    """Steps in a minibatch. With over 16 environments, by default at least 1/16 of a rollout."""
     n_epochs: Count = 10
     """Passes over each rollout."""
     gae_lambda: Fraction = 0.95
@@ -112,6 +114,14 @@ class ClippedOptions(Options):
             # Branches share one advantage, and a sequence's steps are correlated. Both make the
             # gradient noisier, which a shorter trace offsets.
             defaults |= {"gae_lambda": 0.8}
+        if task.num_envs > FEW_ENVS:
+            # Many copies fill a rollout in few steps, and a larger one gets larger minibatches.
+            longest = defaults.get("n_steps", self.n_steps)
+            steps = defaults["n_steps"] = min(
+                max(USUAL_ROLLOUT // task.num_envs, FEWEST_STEPS), longest
+            )
+            steps = self.n_steps if "n_steps" in self.model_fields_set else steps
+            defaults["batch_size"] = max(steps * task.num_envs // MOST_MINIBATCHES, self.batch_size)
         return defaults
 
 

@@ -31,6 +31,9 @@ class Minibatch(NamedTuple):
     def request(self) -> Request:
         return self.storage.take(self.rows) | self.extras
 
+    def unpadded(self) -> Request:
+        return self.storage.take(self.rows[: self.size])
+
     def padded(self, rows: int) -> "Minibatch":
         """Give it a fixed number of rows, for a CUDA graph. The loss has to apply WEIGHTS."""
         if rows <= self.size:

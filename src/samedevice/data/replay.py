@@ -67,7 +67,7 @@ class ReplayBuffer:
     def __init__(self, policy: Policy, options: OffPolicyOptions, n_envs: int) -> None:
         self.n_envs, self._bucketed = n_envs, policy.device.type == "cuda"
         spec, depth = policy.spec, policy.spec.frame_stack
-        example, frame = _example_row(spec, policy.trunk.state_shape), spec.observations.allocate(1)
+        example, frame = example_row(spec, policy.trunk.state_shape), spec.observations.allocate(1)
         self._row_bytes = _bytes_of(example) + BOOKKEEPING_BYTES
         # Only a run that an earlier release began has no size. It has to keep the one that it had,
         # which was chosen for whole stacks.
@@ -100,14 +100,7 @@ class ReplayBuffer:
         self._sampled: list[ReplaySample] = []
 
     def check(self, options: OffPolicyOptions) -> None:
-        """A rollout must not wrap round onto itself, even if every step of it is truncated."""
-        least = (2 * options.train_freq + 1) * self.n_envs
-        if self.size < least:
-            raise OptionError(
-                f"buffer_size {self.size:,} is too small for train_freq {options.train_freq} with "
-                f"{self.n_envs} environments. It must be at least {least:,}.",
-                "buffer_size",
-            )
+        check_size(self.size, options, self.n_envs)
 
     def add(self, batch: Batch) -> None:
         """The batch may wait, before it can be sampled, until the next `flush`."""
@@ -348,13 +341,23 @@ class ReplayBuffer:
         return np.maximum(self._newest + 1 - self._length, 0)
 
 
+def check_size(size: int, options: OffPolicyOptions, n_envs: int) -> None:
+    """A rollout must not wrap round onto itself, even if every step of it is truncated."""
+    if size < (least := (2 * options.train_freq + 1) * n_envs):
+        raise OptionError(
+            f"buffer_size {size:,} is too small for train_freq {options.train_freq} with "
+            f"{n_envs} environments. It must be at least {least:,}.",
+            "buffer_size",
+        )
+
+
 def default_size(specs: Sequence[PolicySpec]) -> int:
     """A million steps, or as many as fit in DEFAULT_BYTES for every policy group."""
 
     def row_bytes(spec: PolicySpec) -> int:
         # A user's encoder, which is not built yet, may return two streams, each with a memory.
         state = 1 + spec.custom_encoder, 1 + (spec.memory == "lstm"), spec.memory_size
-        return _bytes_of(_example_row(spec, state if spec.memory else None)) + BOOKKEEPING_BYTES
+        return _bytes_of(example_row(spec, state if spec.memory else None)) + BOOKKEEPING_BYTES
 
     largest = max(map(row_bytes, specs))
     size = max(min(DEFAULT_SIZE, DEFAULT_BYTES // largest), 1)
@@ -393,7 +396,7 @@ def _bytes_of(arrays: Arrays) -> int:
     return sum(array.nbytes for array in arrays.values())
 
 
-def _example_row(spec: PolicySpec, state_shape: tuple[int, ...] | None) -> Arrays:
+def example_row(spec: PolicySpec, state_shape: tuple[int, ...] | None) -> Arrays:
     """What one step adds to the buffer, which of a stack is one frame."""
     row, actions = spec.observations.allocate(1), spec.actions
     if spec.masked:

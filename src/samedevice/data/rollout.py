@@ -1,4 +1,7 @@
-"""Rollouts, which are NumPy arrays with time first, and the returns that follow from them."""
+"""Rollouts, with time first, and the returns that follow from them.
+
+They are NumPy arrays, or tensors where the environment is on the learner's GPU.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -43,7 +46,8 @@ class Batch:
     truncated: np.ndarray
     """[T, N]: whether the step cut short an episode that had not terminated."""
     last_observations: Arrays = field(default_factory=dict)
-    """The final observation of each truncated episode, in the order of `np.nonzero(truncated)`."""
+    """The final observation of each truncated episode, in the order of `np.nonzero(truncated)`.
+    Tensors need a fixed shape, so they are [T, N, ...]: what each step led to."""
     memory: np.ndarray | None = None
     """[T, N, ...]: the recurrent state before each observation."""
     estimates: Arrays = field(default_factory=dict)
@@ -70,6 +74,15 @@ class Batch:
         return array[self.present[:-1]]
 
     without_gaps = unpadded  # its first released name
+
+    def variance(self, values: Any) -> Any:
+        """Of a [T, N] array without its padding: a number, or for a tensor a tensor."""
+        if isinstance(values, np.ndarray):
+            return float(self.unpadded(values).var())
+        if self.present is None:
+            return values.var(correction=0)
+        weights = self.present[:-1] / self.present[:-1].sum().clip(1)
+        return ((values - (values * weights).sum()) ** 2 * weights).sum()
 
     def during(self, start: int, stop: int) -> "Batch":
         """Views of some steps, without final observations or estimates."""
@@ -141,12 +154,12 @@ def _concatenated(parts: Sequence[Any], axis: int) -> Any:
     return None if parts[0] is None else np.concatenate(parts, axis)
 
 
-def discounted_sums(terms: np.ndarray, discounts: np.ndarray) -> np.ndarray:
+def discounted_sums(terms: Any, discounts: Any) -> Any:
     """S_t = terms_t + discounts_t · S_{t+1} for [T, ...] arrays, as a scan of log T passes."""
-    sums, discounts, stride = terms.copy(), discounts.copy(), 1
+    sums, discounts, stride = 1 * terms, 1 * discounts, 1  # copies, of arrays and tensors alike
     while stride < len(sums):
         sums[:-stride] += discounts[:-stride] * sums[stride:]
-        discounts[:-stride] *= discounts[stride:]
+        discounts[:-stride] = discounts[:-stride] * discounts[stride:]
         stride *= 2
     return sums
 

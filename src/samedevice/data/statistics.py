@@ -44,6 +44,15 @@ class RunningMeanStd:
         self.count, self.mean, self.variance = state["count"], state["mean"], state["variance"]
 
 
+def flag_columns(codec: ObservationCodec) -> np.ndarray:
+    """Which reals come from a MultiBinary, and so are not standardised."""
+    is_flag = np.zeros(codec.widths[REAL], bool)
+    for field in codec.fields:
+        if isinstance(field.space, spaces.MultiBinary):
+            is_flag[field.columns] = True
+    return is_flag
+
+
 class ObservationStatistics:
     """The running statistics from which a `Normaliser`'s buffers are set."""
 
@@ -51,10 +60,7 @@ class ObservationStatistics:
         self.moments = RunningMeanStd(codec.widths[REAL])
         # Some grids declare 0 to 255 and hold 0 to 10, so images are scaled by what is seen.
         self.peaks = {image.array: 0.0 for image in codec.images}
-        self._is_flag = np.zeros(codec.widths[REAL], bool)
-        for field in codec.fields:
-            if isinstance(field.space, spaces.MultiBinary):
-                self._is_flag[field.columns] = True
+        self._is_flag = flag_columns(codec)
 
     def update(self, observations: Arrays, normaliser: Normaliser) -> None:
         """Take in observations with any leading axes, and set `normaliser` from all seen so far."""

@@ -38,6 +38,14 @@ def declared_mode(env: VectorEnv, name: str) -> AutoresetMode | None:
     return parse_mode(mode or (env.metadata or {}).get("autoreset_mode"), name)
 
 
+def warn_of_missing_final(name: str) -> None:
+    warn(
+        f"{name} truncated an episode and gave no final observation, so the value "
+        "of what would have followed is estimated from the observation before it. For "
+        "exact targets, return it as info['final_obs']."
+    )
+
+
 class Autoreset:
     """The mode in force, held against what the environment does.
 

@@ -90,7 +90,12 @@ class EnvFactory:
             env = atari.preprocessed(checked_interface(env, self.name), self.name_for(env))
         for wrapper in self.wrappers:
             env = _resolve_wrapper(wrapper)(checked_interface(env, self.name))
-        return atari.as_whole_games(checked_interface(env, self.name), self.name_for(env))
+        env = atari.as_whole_games(checked_interface(env, self.name), self.name_for(env))
+        if "torch" in sys.modules and hasattr(getattr(env, "unwrapped", env), "num_envs"):
+            from samedevice.envs.tensor.conventions import viewed_if_tensors
+
+            return viewed_if_tensors(env, self.name_for(env))
+        return env
 
     def register(self) -> None:
         if isinstance(self.source, str):

@@ -171,6 +171,11 @@ class ObservationCodec:
                     value = value[key]
                 value = np.asarray(value)
             except (LookupError, TypeError, ValueError):
+                if not getattr(value, "is_cpu", True):
+                    raise ContractError(
+                        f"{field.name} is a tensor on {value.device}, which only a vector "
+                        "environment may give. Convert it with .cpu().numpy()."
+                    ) from None
                 raise _mismatch(f"{field.name} is missing from {observation!r:.80}") from None
             if value.shape != batch + shape or value.dtype != dtype:
                 value = _conform(value, field, batch)

@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from samedevice.config import Options
 from samedevice.envs import pools
 from samedevice.envs.actions import ActionCodec
-from samedevice.envs.autoreset import Autoreset, declared_mode
+from samedevice.envs.autoreset import Autoreset, declared_mode, warn_of_missing_final
 from samedevice.envs.base import ContractError, EnvSpec, EpisodeEnd, PolicyGroup, SubEnv
 from samedevice.envs.batch_buffer import BatchBuffer
 from samedevice.envs.factory import EnvFactory
@@ -31,7 +31,7 @@ from samedevice.envs.vector_info import (
     final_observations,
     info_row,
 )
-from samedevice.errors import EnvError, warn
+from samedevice.errors import EnvError
 
 ALL = slice(None)
 # What a batch that cannot be read whole raises. Its rows are then read, and blamed, one by one.
@@ -60,8 +60,11 @@ class VectorEnvAdapter:
         pools.require_whole_batches(env, self._name)
         result = self._reset()
 
-        declared = declared_mode(self._env, self._name)
+        self.tensor_env = tensor_env = getattr(env, "tensor_env", None)
+        declared = tensor_env.declared if tensor_env else declared_mode(env, self._name)
         given = options.autoreset if training or not declared else None
+        if tensor_env:
+            declared, given = tensor_env.use_mode(given), None
         self._autoreset, self._warns_of_finals = Autoreset(self._name, declared, given), training
         observation_space, action_space = single_spaces(self._env, self._name)
         self._actions = ActionCodec(action_space)
@@ -202,11 +205,7 @@ class VectorEnvAdapter:
         misses_some = len(rows) < len(ended_rows) and not np.isin(truncated_rows, rows).all()
         if misses_some and self._warns_of_finals:
             self._warns_of_finals = False
-            warn(
-                f"{self._name} truncated an episode and gave no final observation, so the value "
-                "of what would have followed is estimated from the observation before it. For "
-                "exact targets, return it as info['final_obs']."
-            )
+            warn_of_missing_final(self._name)
         if not len(rows):
             return
         info = self._final_info or {}  # but not the method, which describes the next episode

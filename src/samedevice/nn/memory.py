@@ -13,6 +13,7 @@ from samedevice.nn.distributions import Tensors
 STATE = "memory"
 PADDED_ROWS = "padded_rows"
 WANTED_CELLS = "wanted_cells"
+RESTARTS = "restarts"
 
 
 def plan_sequences(
@@ -59,6 +60,25 @@ class Memory(nn.Module):
             first = [part[None].contiguous() for part in state.unbind(1)]
             outputs, _ = self.rnn(padded, tuple(first) if self.parts == 2 else first[0])
             return outputs.flatten(0, 1).index_select(0, plan[WANTED_CELLS]), None
+        if RESTARTS in plan:
+            outputs = self._unroll(features, state, plan[RESTARTS])
+            wanted = plan.get(WANTED_CELLS)
+            return outputs if wanted is None else outputs.index_select(0, wanted), None
+        return self._step(features, state)
+
+    def _unroll(self, features: Tensor, stored: Tensor, restarts: Tensor) -> Tensor:
+        """For rows that are a [T, sequences] grid whose episodes only the device knows of.
+
+        A sequence takes up the `stored` state of its first row, and of each that `restarts`.
+        """
+        features, stored = (each.unflatten(0, restarts.shape) for each in (features, stored))
+        state, outputs = stored[0], []
+        for step, own, restart in zip(features, stored, restarts[..., None, None], strict=True):
+            output, state = self._step(step, torch.where(restart, own, state))
+            outputs.append(output)
+        return torch.cat(outputs)
+
+    def _step(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         # A cell costs a fraction of a call to the whole layer.
         (weights,) = self.rnn.all_weights
         if self.parts == 1:

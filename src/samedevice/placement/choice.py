@@ -16,6 +16,7 @@ HOST = torch.device("cpu")
 
 # With fewer parameters, a call costs more than its arithmetic, and a GPU or threads add to that.
 LARGE_NETWORK = 250_000
+USUAL_BATCH = 512
 # Against CUDA graphs on an H200, one core is level at 9,000 trained parameters and 12 times slower
 # at 200,000. This lies between the two.
 LARGE_TO_TRAIN = 50_000
@@ -59,10 +60,18 @@ def resolve(name: str | torch.device) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if index is None else int(index))
 
 
-def choose(name: str | torch.device, network: nn.Module, *, training: bool = False) -> Placement:
-    """Place a network. "auto" takes a CUDA GPU for convolutions and for large networks."""
+def choose(
+    name: str | torch.device,
+    network: nn.Module,
+    *,
+    training: bool = False,
+    env_device: torch.device | None = None,
+) -> Placement:
+    """Place a network. "auto" takes the environment's GPU, or one for large or convolving ones."""
     if str(name).strip().lower() != "auto":
         return Placement(resolve(name), "as asked")
+    if env_device:
+        return Placement(env_device, "auto: the environment is there")
     size = sum(p.numel() for p in network.parameters() if p.requires_grad or not training)
     gains = _convolves(network) or size >= (LARGE_TO_TRAIN if training else LARGE_NETWORK)
     if not torch.cuda.is_available():
@@ -89,9 +98,10 @@ def _unusable_gpu() -> str | None:
     )
 
 
-def is_small(network: nn.Module) -> bool:
+def is_small(network: nn.Module, batch_size: int = 1) -> bool:
+    """A batch of thousands makes a small network's arithmetic that of a large one."""
     size = sum(parameter.numel() for parameter in network.parameters())
-    return size < LARGE_NETWORK and not _convolves(network)
+    return size * max(batch_size / USUAL_BATCH, 1) < LARGE_NETWORK and not _convolves(network)
 
 
 def _convolves(network: nn.Module) -> bool:

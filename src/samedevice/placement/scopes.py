@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.utils.deterministic
 
@@ -12,6 +13,7 @@ from samedevice.placement.choice import HOST
 
 Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
 """A global setting's getter and setter."""
+DETERMINISTIC_MODE: Setting = torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode
 
 
 def override(scope: ExitStack, setting: Setting, value: Any) -> None:
@@ -38,6 +40,11 @@ def seeded_torch(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
+def device_generator(rng: np.random.Generator, device: torch.device) -> torch.Generator:
+    """Seeded from `rng` for each use, so that saved state need hold no device's generator."""
+    return torch.Generator(device).manual_seed(int(rng.integers(2**63)))
+
+
 @contextmanager
 def building_on_host(seed: int) -> Iterator[None]:
     """Build layers on the CPU in float32, so that a seed gives the same weights on any device."""
@@ -58,8 +65,7 @@ def deterministic_cuda() -> Iterator[None]:
     cuda, cudnn = backends.cuda, backends.cudnn
     with ExitStack() as scope:
         if not torch.are_deterministic_algorithms_enabled():
-            mode = torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode
-            override(scope, mode, "warn")
+            override(scope, DETERMINISTIC_MODE, "warn")
         override(scope, _attribute(torch.utils.deterministic, "fill_uninitialized_memory"), False)
         override(scope, _attribute(cudnn, "deterministic"), True)
         override(scope, _attribute(cudnn, "benchmark"), False)
@@ -80,4 +86,12 @@ def deterministic_cuda() -> Iterator[None]:
             override(scope, precision, "highest")
         for operator in newer:
             operator.fp32_precision = "ieee"
+        yield
+
+
+@contextmanager
+def writing_distinct_rows() -> Iterator[None]:
+    """Deterministic mode sorts the indices of every write, which distinct ones do not need."""
+    with ExitStack() as scope:
+        override(scope, DETERMINISTIC_MODE, 0)
         yield

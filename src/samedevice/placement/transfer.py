@@ -1,7 +1,7 @@
 """Transfers between host and device: whole batches in one copy, however many arrays they hold."""
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -16,7 +16,9 @@ Key = TypeVar("Key")
 Network = TypeVar("Network", bound=nn.Module)
 Arrays = Mapping[str, np.ndarray]
 Request = dict[str, Any]
-"""A minibatch before it is fetched: arrays, `Rows`, and further such dicts."""
+"""A minibatch before it is fetched: arrays, `Rows`, tensors, and further such dicts."""
+GATHER = "gather"
+"""In a request, a function that makes the minibatch from the rest, on the device."""
 
 
 class Packed(NamedTuple):
@@ -40,7 +42,7 @@ class Packed(NamedTuple):
     def tensors(self) -> dict[Any, Tensor]:
         return {
             key: self.data[start : start + math.prod(shape) * dtype.itemsize]
-            .view(_torch_dtype(dtype))
+            .view(torch_dtype(dtype))
             .view(shape)
             for key, shape, dtype, start in self.layout
         }
@@ -68,7 +70,7 @@ def pack(batches: Sequence[Mapping[Any, np.ndarray]], device: torch.device) -> l
 
 
 @cache
-def _torch_dtype(dtype: np.dtype) -> torch.dtype:
+def torch_dtype(dtype: np.dtype) -> torch.dtype:
     return torch.from_numpy(np.empty(0, dtype)).dtype
 
 
@@ -159,7 +161,7 @@ class Storage:
             self.columns[name] = (
                 np.zeros(shape, array.dtype)  # the system gives such memory only as it is written
                 if self._is_on_host
-                else torch.zeros(shape, dtype=_torch_dtype(array.dtype), device=self.device)
+                else torch.zeros(shape, dtype=torch_dtype(array.dtype), device=self.device)
             )
 
     def load(self, arrays: Arrays) -> None:
@@ -208,11 +210,25 @@ class Staged(NamedTuple):
     packed: Packed
     columns: dict[tuple[str, ...], Tensor]
     """For each entry that is indices, the column on the device that they select from."""
+    tensors: dict[tuple[str, ...], Tensor]
+    """The entries that are on the device already."""
+    gather: Callable[[Request], dict[str, Any]] | None
 
     @property
     def signature(self) -> Hashable:
         """Equal for requests that differ only in their values."""
-        return self.packed.layout, *map(id, self.columns.values())
+        shapes = (tensor.shape for tensor in self.tensors.values())
+        return self.packed.layout, self.gather, *map(id, self.columns.values()), *shapes
+
+    def empty_on(self, device: torch.device) -> Self:
+        tensors = {path: torch.empty_like(tensor) for path, tensor in self.tensors.items()}
+        return self._replace(packed=self.packed.empty_on(device), tensors=tensors)
+
+    def overwrite(self, source: "Staged") -> None:
+        """Take the values of a request with the same signature, keeping this one's addresses."""
+        self.packed.overwrite(source.packed)
+        if self.tensors:
+            torch._foreach_copy_([*self.tensors.values()], [*source.tensors.values()])
 
     def to(self, device: torch.device) -> Self:
         return self._replace(packed=self.packed.to(device))
@@ -220,13 +236,13 @@ class Staged(NamedTuple):
     def minibatch(self) -> dict[str, Any]:
         """Call once the block is on the device."""
         nested: dict[str, Any] = {}
-        for path, tensor in self.packed.tensors().items():
+        for path, tensor in (self.packed.tensors() | self.tensors).items():
             branch = nested
             for name in path[:-1]:
                 branch = branch.setdefault(name, {})
             column = self.columns.get(path)
             branch[path[-1]] = tensor if column is None else _select(column, tensor)
-        return nested
+        return self.gather(nested) if self.gather else nested
 
 
 def _select(column: Tensor, indices: Tensor) -> Tensor:
@@ -239,21 +255,23 @@ def stage(requests: Sequence[Request], device: torch.device) -> list[Staged]:
     """Pack requests for a device other than the CPU. Columns on the host are gathered now."""
     arrays: list[dict[Any, np.ndarray]] = [{} for _ in requests]
     columns: list[dict[Any, Tensor]] = [{} for _ in requests]
+    tensors: list[dict[Any, Tensor]] = [{} for _ in requests]
 
     def add(index: int, path: tuple[str, ...], entry: Any) -> None:
         if isinstance(entry, dict):
             for name, part in entry.items():
                 add(index, (*path, name), part)
         elif not isinstance(entry, Rows):
-            arrays[index][path] = entry
+            (tensors if isinstance(entry, Tensor) else arrays)[index][path] = entry
         elif isinstance(entry.column, np.ndarray):
             arrays[index][path] = entry.column.take(entry.indices, 0)
         else:
             columns[index][path], arrays[index][path] = entry
 
     for index, request in enumerate(requests):
-        add(index, (), request)
-    return list(map(Staged, pack(arrays, device), columns))
+        add(index, (), {name: entry for name, entry in request.items() if name != GATHER})
+    gathers = [request.get(GATHER) for request in requests]
+    return list(map(Staged, pack(arrays, device), columns, tensors, gathers))
 
 
 def fetch(requests: Sequence[Request], device: torch.device) -> Iterator[dict[str, Any]]:

@@ -1,0 +1,1 @@
+"""Vector environments of torch tensors. The only part of `envs` that loads torch."""

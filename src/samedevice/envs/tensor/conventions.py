@@ -1,0 +1,210 @@
+"""Vector environments of torch tensors, as Gymnasium, Isaac Lab or ManiSkill lay them out."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv
+from torch import Tensor
+
+from samedevice.envs.autoreset import ASK, Autoreset, declared_mode
+from samedevice.envs.masks import batch_mask_method, mask_method
+from samedevice.envs.spaces import leaves, replace_leaves
+from samedevice.errors import EnvError, warn
+from samedevice.placement import download, upload
+
+FINAL, FINAL_INFO = "final_obs", "final_info"
+OLDER_NAMES = {"final_observation": FINAL, "_final_observation": f"_{FINAL}"}
+
+
+def viewed_if_tensors(env: Any, name: str) -> Any:
+    """Return a `NumpyView` of `env`, if a reset shows that it gives batches of tensors."""
+    count, result, tensors = _attribute(env, "num_envs"), env.reset(), list[Tensor]()
+    _mapped(tensors.append, result[:1] if isinstance(result, tuple) else None, Tensor)
+    is_batch = isinstance(env, VectorEnv) or all(each.shape[:1] == (count,) for each in tensors)
+    return NumpyView(TensorEnv(env, name, tensors[0].device)) if tensors and is_batch else env
+
+
+class TensorEnv:
+    """Takes and gives tensors, and resets finished sub-environments in the same step or the next.
+
+    Nothing here waits for the device, unless the environment leaves those resets to its caller.
+    """
+
+    def __init__(self, env: Any, name: str, device: torch.device) -> None:
+        self.env, self.name, self.device, core = env, name, device, env.unwrapped
+        self.num_envs = _attribute(env, "num_envs")
+        self.single_observation_space = _single_space(env, "observation")
+        self.single_action_space = _single_space(env, "action")
+        self.mask_method = mask_method(env) if isinstance(env, gym.Env) else batch_mask_method(env)
+
+        # Isaac Lab's environments are Gymnasium's single ones by class, and one process holds one.
+        self.is_singleton = isinstance(env, gym.Env) and hasattr(core, "is_vector_env")
+        self._is_finite_horizon = getattr(getattr(core, "cfg", None), "is_finite_horizon", False)
+        # ManiSkill's leave resets to a wrapper, which writes its mode into their class's metadata.
+        self._is_maniskill = hasattr(core, "elapsed_steps") and not self.is_singleton
+        self.declared = declared_mode(env, name)
+        if self._is_maniskill and not _attribute(env, "auto_reset", isinstance(env, VectorEnv)):
+            self.declared = AutoresetMode.DISABLED
+        elif self._is_maniskill or self.is_singleton:
+            self.declared = self.declared or AutoresetMode.SAME_STEP
+
+    def use_mode(self, given: str | None) -> AutoresetMode:
+        """Call before the first step. Simulators that state no mode reset in the same step."""
+        self.is_mode_stated = bool(self.declared or given)
+        stated = Autoreset(self.name, self.declared, given).mode if self.is_mode_stated else None
+        self._resets = stated is AutoresetMode.DISABLED
+        self.is_next_step = stated is AutoresetMode.NEXT_STEP
+        return AutoresetMode.NEXT_STEP if self.is_next_step else AutoresetMode.SAME_STEP
+
+    def ask_for_mode(self) -> None:
+        """An episode has ended with no final observation, which would have shown the mode."""
+        if not self.is_mode_stated:
+            self.is_mode_stated = True
+            warn(
+                f"{self.name} declares no autoreset mode, and is taken to reset in the step that "
+                f"ends an episode. {ASK}"
+            )
+
+    def reset(self, seed: int) -> tuple[Any, dict[str, Any]]:
+        observations, info = self.env.reset(seed=seed)
+        self.latest_reset = observations, self._renamed(info)
+        return self.latest_reset
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        if len(result := self.env.step(actions)) != 5:
+            raise EnvError(
+                f"the step() of {self.name} must return (observations, rewards, terminated, "
+                f"truncated, info), but returned {len(result)} values."
+            )
+        observations, rewards, terminated, truncated, info = result
+        info = self._renamed(info)
+        if "time_outs" in info:  # beside flags that do not tell the two kinds of end apart
+            timed_out = info.pop("time_outs").logical_and(truncated.logical_not())
+            terminated = terminated.logical_and(~timed_out)
+            truncated = truncated.logical_or(timed_out)
+        if self._is_finite_horizon:
+            terminated = terminated.logical_or(truncated)
+        result = observations, rewards, terminated, truncated, info
+        if self._resets and (ended := terminated.logical_or(truncated).flatten()).any():
+            final, rewards, terminated, truncated, final_info = _mapped(torch.clone, result, Tensor)
+            by_index = self._is_maniskill or isinstance(self.env, gym.Env)
+            options = {"env_idx": ended.nonzero()[:, 0]} if by_index else {"reset_mask": ended}
+            observations, info = self.env.reset(options=options)
+            info = self._renamed(info) | {FINAL: final, FINAL_INFO: final_info}
+        return observations, rewards, terminated, truncated, info
+
+    def _renamed(self, info: Any) -> dict[str, Any]:
+        if not isinstance(info, Mapping):
+            raise EnvError(
+                f"the info of {self.name} is a {type(info).__name__}, and has to be one dict for "
+                "all copies. If DictInfoToList wraps it, leave that out."
+            )
+        return {OLDER_NAMES.get(key) or key: value for key, value in info.items()}
+
+
+class NumpyView(VectorEnv):
+    """A `TensorEnv` that takes and gives NumPy arrays. On the CPU nothing is copied."""
+
+    def __init__(self, env: TensorEnv) -> None:
+        self.tensor_env, self.num_envs, self.is_singleton = env, env.num_envs, env.is_singleton
+        self.metadata, self.render_mode = env.env.metadata, getattr(env.env, "render_mode", None)
+        self.single_observation_space = env.single_observation_space
+        self.single_action_space = env.single_action_space
+        self._step = (
+            self._first_step_on_cpu if env.device.type == "cpu" else self._step_with_tensors
+        )
+        if method := env.mask_method:
+            self.action_masks = lambda: _on_host(method())
+
+    @property
+    def unwrapped(self) -> Any:
+        return self.tensor_env.env.unwrapped
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        return _on_host(self.tensor_env.reset(seed))
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        env = self.tensor_env
+        *_, terminated, truncated, info = result = _on_host(self._step(actions))
+        if not env.is_mode_stated and FINAL not in info and np.any([terminated, truncated]):
+            env.ask_for_mode()
+        return result
+
+    def _step_with_tensors(self, actions: Any) -> Any:
+        env = self.tensor_env
+        return env.step(_mapped(lambda a: upload({"": a}, env.device)[""], actions, np.ndarray))
+
+    def _first_step_on_cpu(self, actions: Any) -> Any:
+        """An environment may give tensors on the CPU, and still take only NumPy's actions."""
+        try:
+            self._step = self._step_with_tensors
+            return self._step(actions)
+        except Exception as error:
+            try:
+                result = self.tensor_env.step(actions)
+            except Exception:
+                raise error from None
+            self._step = self.tensor_env.step
+            return result
+
+    def render(self) -> Any:
+        return _on_host(self.tensor_env.env.render())
+
+    def close(self, **options: Any) -> None:
+        self.tensor_env.env.close(**options)
+
+
+def _on_host(nested: Any) -> Any:
+    """The tensors of each device cross in one copy."""
+    by_device: dict[torch.device, dict[int, Tensor]] = {}
+
+    def note(tensor: Tensor) -> None:
+        plain = tensor.float() if tensor.dtype == torch.bfloat16 else tensor  # which NumPy lacks
+        by_device.setdefault(tensor.device, {})[id(tensor)] = plain
+
+    _mapped(note, nested, Tensor)
+    arrays = {key: a for tensors in by_device.values() for key, a in download(tensors).items()}
+    return _mapped(lambda tensor: arrays[id(tensor)], nested, Tensor)
+
+
+def _mapped(function: Callable[[Any], Any], nested: Any, kind: type) -> Any:
+    """Apply `function` to each leaf of one kind."""
+    if isinstance(nested, kind):
+        return function(nested)
+    if isinstance(nested, Mapping):
+        return {key: _mapped(function, part, kind) for key, part in nested.items()}
+    if isinstance(nested, tuple | list):
+        parts = [_mapped(function, part, kind) for part in nested]
+        return tuple(parts) if isinstance(nested, tuple) else parts
+    return nested
+
+
+def _attribute(env: Any, name: str, default: Any = None) -> Any:
+    """Of the outermost wrapper that has it."""
+    while not hasattr(env, name) and isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+        env = env.env
+    return getattr(env, name, default)
+
+
+def _single_space(env: Any, role: str) -> spaces.Space:
+    if (single := _attribute(env, f"single_{role}_space")) is not None:
+        return single
+    batched, count = getattr(env, f"{role}_space"), _attribute(env, "num_envs")
+    by_path = dict(leaves(batched, role))
+    return replace_leaves(batched, lambda path: _first_row(by_path[path], count))
+
+
+def _first_row(leaf: Any, count: int) -> spaces.Space:
+    """The inverse of Gymnasium's `batch_space`."""
+    if leaf.shape[:1] != (count,):
+        return leaf
+    if isinstance(leaf, spaces.Box):
+        return spaces.Box(leaf.low[0], leaf.high[0], leaf.shape[1:], cast(Any, leaf.dtype))
+    if isinstance(leaf, spaces.MultiBinary):
+        return spaces.MultiBinary(leaf.shape[1:])
+    kind: Any = spaces.Discrete if len(leaf.shape) == 1 else spaces.MultiDiscrete
+    return kind(leaf.nvec[0], start=leaf.start[0])

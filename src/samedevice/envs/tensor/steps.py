@@ -1,0 +1,196 @@
+"""From a tensor environment's outputs to observations and transitions, all on its device."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from samedevice.config import Options
+from samedevice.envs.autoreset import warn_of_missing_final
+from samedevice.envs.base import Episode, PolicyGroup
+from samedevice.envs.masks import MASK
+from samedevice.envs.spaces import Path
+from samedevice.envs.tensor.codec import DIVERGED, NOT_FINITE, TensorCodec, Tensors
+from samedevice.envs.tensor.conventions import FINAL, FINAL_INFO, TensorEnv
+from samedevice.envs.tensor.episodes import TensorEpisodes
+from samedevice.envs.tensor.outputs import (
+    HAS,
+    INFO,
+    MASKS,
+    NOW,
+    OBSERVATION,
+    REWARDS,
+    TERMINATED,
+    TRUNCATED,
+    OutputReader,
+    Outputs,
+)
+from samedevice.errors import DivergedError, EnvError
+
+# Flags that are no faults: an episode ended, or was truncated, with no final observation.
+NO_MODE, NO_FINAL = "no mode", "no final"
+
+
+class Transition(NamedTuple):
+    """What a step led to, [N, ...]."""
+
+    rewards: Tensor
+    truncated: Tensor
+    next_observations: Tensors
+    """The final observation where an episode ended."""
+    finished: Tensors
+    """The statistics of those episodes."""
+
+
+class TensorSteps:
+    """What `VectorEnvAdapter` does on the host, with fixed shapes and no wait, as a graph needs.
+
+    `observations`, `starts` and `present` describe the current step, and are updated in place.
+    """
+
+    def __init__(self, env: TensorEnv, group: PolicyGroup, options: Options) -> None:
+        self.env, self._masked, self._depth = env, group.masked, options.frame_stack
+        self.codec = TensorCodec(group, env.num_envs, env.device)
+        self.reader = OutputReader(env, self.codec, group.masked, options.use_masking)
+        self.episodes = TensorEpisodes()
+        self.is_padded = env.is_next_step
+        self._padding = torch.zeros((), dtype=torch.int64, device=env.device)
+        self._has_warned = False
+        self.starts, self.present = torch.ones(2, env.num_envs, dtype=torch.bool, device=env.device)
+        self.observations: Tensors = {}
+        self.restart()
+
+    @torch.no_grad()
+    def restart(self) -> None:
+        """Begin at the environment's latest reset."""
+        outputs = self.reader.after_reset()
+        frames = self.codec.encode(self._leaves(outputs, NOW))
+        first = {name: self._repeated(frame) for name, frame in frames.items()}
+        if self._masked:
+            first[MASK] = self.codec.opened(self._mask(outputs, NOW))
+        for name, values in first.items():
+            self.observations.setdefault(name, values.new_empty(values.shape)).copy_(values)
+        self.starts.fill_(True)
+        self.present.fill_(True)
+        self.episodes.restart()
+        for flags in (*self.codec.faults.values(), self._padding):
+            flags.zero_()
+
+    def observe(self, outputs: Outputs) -> Transition:
+        """Take in a step. In next-step mode, one in which a sub-environment resets is padding."""
+        codec, acted = self.codec, self.present
+        ended = _flags(outputs[TERMINATED]) | _flags(outputs[TRUNCATED])
+        rewards = outputs[REWARDS].flatten()
+        if self.is_padded:
+            ended, rewards = ended & acted, torch.where(acted, rewards, 0)
+        rewards = codec.finite(rewards, f"the reward {NOT_FINITE}")
+        truncated = ended & ~_flags(outputs[TERMINATED])
+        finished = self.episodes.add(rewards, acted, ended, self._info(outputs, ended))
+
+        frames = codec.encode(self._leaves(outputs, NOW))
+        latest = self._pushed(frames)
+        if self._masked:
+            acts = ~ended if self.is_padded else acted
+            latest[MASK] = codec.opened(self._mask(outputs, NOW), acts)
+        if self.is_padded:  # copies, since an image is still the output that the next overwrites
+            following = {name: each.clone() for name, each in latest.items()}
+        else:
+            following = self._with_finals(outputs, latest, ended, truncated)
+
+        is_first = ~acted if self.is_padded else ended
+        for name, current in self.observations.items():
+            if self._depth > 1 and name != MASK:
+                current.copy_(_where(is_first, self._repeated(frames[name]), latest[name]))
+            else:
+                current.copy_(latest[name])
+        self.starts.copy_(ended | is_first if self.is_padded else ended)
+        if self.is_padded:
+            self._padding += is_first.sum()
+            self.present.copy_(~ended)
+        return Transition(rewards, truncated, following, finished)
+
+    def _with_finals(
+        self, outputs: Outputs, latest: Tensors, ended: Tensor, truncated: Tensor
+    ) -> Tensors:
+        """Where an episode ended, its final observation, or for lack of that the one before."""
+        lacks_final = ended
+        if (HAS, FINAL) in outputs:
+            has_final = ended & _flags(outputs[HAS, FINAL])
+            now, final = self._leaves(outputs, NOW), self._leaves(outputs, FINAL)
+            leaves = {k: _where(has_final, final[k].view_as(leaf), leaf) for k, leaf in now.items()}
+            mask, latest = latest.get(MASK), self._pushed(self.codec.encode(leaves))
+            if mask is not None:
+                latest[MASK] = _where(
+                    has_final, self.codec.opened(self._mask(outputs, FINAL)), mask
+                )
+            lacks_final = ended ^ has_final
+        self.codec.flag(NO_FINAL, lacks_final & truncated)
+        if not self.env.is_mode_stated:
+            self.codec.flag(NO_MODE, lacks_final)
+        return {k: _where(lacks_final, self.observations[k], each) for k, each in latest.items()}
+
+    def _leaves(self, outputs: Outputs, part: str) -> dict[Path, Tensor]:
+        return {f.path: outputs[part, OBSERVATION, f.path] for f in self.codec.observations.fields}
+
+    def _mask(self, outputs: Outputs, part: str) -> Tensor:
+        """An action has to be legal in every mask that the step gave."""
+        pieces: dict[int, list[Tensor]] = {}
+        for key, piece in outputs.items():
+            if key[:2] == (part, MASKS):
+                pieces.setdefault(key[2][0], []).append(piece)
+        legal = self.starts.new_ones((len(self.starts), self.codec.actions.mask_width))
+        for source, each in pieces.items():
+            legal &= self.codec.mask(each) | ~outputs[HAS, part, MASKS, source][:, None]
+        return legal
+
+    def _info(self, outputs: Outputs, ended: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
+        """Each number's values and flags. Beside a final info, the other is the next episode's."""
+        info: dict[str, tuple[Tensor, Tensor]] = {}
+        is_final = (
+            ended & _flags(outputs[HAS, FINAL_INFO]) if (HAS, FINAL_INFO) in outputs else None
+        )
+        for key in (key for key in outputs if key[1:2] == (INFO,)):
+            values, has = outputs[key].flatten().double(), _flags(outputs[HAS, *key])
+            if is_final is not None:
+                has = has & (is_final if key[0] == FINAL else ~is_final)
+            if other := info.get(key[2]):
+                values, has = torch.where(has, values, other[0]), has | other[1]
+            info[key[2]] = values, has
+        return info
+
+    def _repeated(self, frame: Tensor) -> Tensor:
+        """The stack at an episode's start."""
+        if self._depth == 1:
+            return frame
+        return frame[:, None].expand(-1, self._depth, *frame.shape[1:])
+
+    def _pushed(self, frames: Tensors) -> Tensors:
+        if self._depth == 1:
+            return dict(frames)
+        stacks = self.observations
+        return {k: torch.cat([stacks[k][:, 1:], each[:, None]], 1) for k, each in frames.items()}
+
+    def end_iteration(self) -> tuple[list[Episode], int]:
+        """Raise for any fault. Return the episodes that ended, and how many steps were padding."""
+        episodes, flags = self.episodes.read(self.codec.faults | {"": self._padding})
+        if padding := int(flags.pop("")):
+            self._padding.zero_()
+        raised = [name for name, rows in flags.items() if rows.any()]
+        if DIVERGED in raised:  # which can cause any of the others
+            raise DivergedError(DIVERGED)
+        if faults := [name for name in raised if name not in (NO_MODE, NO_FINAL)]:
+            raise EnvError(f"{self.env.name} (copy {flags[faults[0]].argmax()}): {faults[0]}")
+        if NO_MODE in raised:
+            self.env.ask_for_mode()
+        if NO_FINAL in raised and not self._has_warned:
+            self._has_warned = True
+            warn_of_missing_final(self.env.name)
+        return episodes, padding
+
+
+def _flags(values: Tensor) -> Tensor:
+    return values.flatten().bool()
+
+
+def _where(rows: Tensor, one: Tensor, other: Tensor) -> Tensor:
+    return torch.where(rows.view(-1, *[1] * (other.dim() - 1)), one, other)
