@@ -115,15 +115,21 @@ class Columns:
 
     @cached_property
     def batch(self) -> Any:
+        """Views of the columns, once all have been written."""
         states, steps = self.groups["states"], self.steps("steps")
-        columns: Any = self.groups["observations"], states["starts"], self.steps("actions")
-        batch: Any = Batch(*columns, steps["rewards"], steps["truncated"])  # type: ignore[call-arg]
-        batch.last_observations, batch.present = self.steps("next"), states.get("present")
-        batch.memory, batch.steps = self.steps("states").get(STATE), steps["rewards"].numel()
-        if self.sampling.estimates:
-            names = "log_probs", "values", "next_values"
-            batch.estimates = {name: torch.empty_like(batch.rewards) for name in names}
-        return batch
+        estimates = ("log_probs", "values", "next_values") * self.sampling.estimates
+        fields: dict[str, Any] = {
+            "observations": self.groups["observations"],
+            "starts": states["starts"],
+            "actions": self.steps("actions"),
+            "rewards": steps["rewards"],
+            "truncated": steps["truncated"],
+            "last_observations": self.steps("next"),
+            "memory": self.steps("states").get(STATE),
+            "estimates": {name: torch.empty_like(steps["rewards"]) for name in estimates},
+            "present": states.get("present"),
+        }
+        return Batch(**fields, steps=steps["rewards"].numel())
 
 
 class TensorRolloutBuilder:
@@ -136,16 +142,16 @@ class TensorRolloutBuilder:
 
     def __init__(self, policy: Policy, steps: TensorSteps, accelerator: RolloutAccelerator) -> None:
         self._policy, self._steps, self._accelerator = policy, steps, accelerator
-        self._zeros = partial(torch.zeros, dtype=torch.float32, device=policy.device)
+        zeros = partial(torch.zeros, dtype=torch.float32, device=policy.device)
         count, head = steps.env.num_envs, policy.head
         widths = {GUMBEL: head.scores, NORMAL: head.reals}
-        self._noise = {name: self._zeros(count, width) for name, width in widths.items() if width}
-        self._states = {"starts": steps.starts} | (
-            {"present": steps.present} if steps.is_padded else {}
-        )
+        self._noise = {name: zeros(count, width) for name, width in widths.items() if width}
+        self._states = {"starts": steps.starts}
+        if steps.is_padded:
+            self._states["present"] = steps.present
         self._later: Tensors = {}  # the memory after acting
         if shape := policy.trunk.state_shape:
-            self._states[STATE], self._later[STATE] = self._zeros(2, count, *shape)
+            self._states[STATE], self._later[STATE] = zeros(2, count, *shape)
         self._outputs: Outputs = {}
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._columns = Columns(Sampling(0))
@@ -172,10 +178,8 @@ class TensorRolloutBuilder:
         """As `ActionHead.draw_noise`. In a warm-up the normal noise is the uniform controls."""
         if (gumbel := noise.get(GUMBEL)) is not None:
             if sampling.random or self._policy.head.kind == "values":
-                explores = torch.empty_like(gumbel[..., :1])
-                explores.bernoulli_(
-                    1.0 if sampling.random else sampling.epsilon, generator=generator
-                )
+                share = 1.0 if sampling.random else sampling.epsilon
+                explores = torch.empty_like(gumbel[..., :1]).bernoulli_(share, generator=generator)
                 gumbel.uniform_(0.0, float(OVERWHELMING), generator=generator).mul_(explores)
             else:
                 gumbel.exponential_(generator=generator).clamp_(min=1e-30).log_().neg_()

@@ -31,7 +31,7 @@ def _require(module: str, what: str) -> None:
         if error.name != module:
             raise
         raise EnvError(
-            f'{what} needs {PACKAGES[module]}. Run: pip install "samedevice[atari]"'
+            f'{what} needs {PACKAGES[module]}. In the project\'s folder: pip install ".[atari]"'
         ) from None
 
 

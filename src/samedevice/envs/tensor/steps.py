@@ -117,7 +117,9 @@ class TensorSteps:
         if (HAS, FINAL) in outputs:
             has_final = ended & _flags(outputs[HAS, FINAL])
             now, final = self._leaves(outputs, NOW), self._leaves(outputs, FINAL)
-            leaves = {k: _where(has_final, final[k].view_as(leaf), leaf) for k, leaf in now.items()}
+            leaves = {
+                k: _where(has_final, final[k].reshape_as(leaf), leaf) for k, leaf in now.items()
+            }
             mask, latest = latest.get(MASK), self._pushed(self.codec.encode(leaves))
             if mask is not None:
                 latest[MASK] = _where(
