@@ -255,5 +255,5 @@ from samedevice.envs.factory import EnvFactory
 print(EnvFactory({name!r}, atari={bool(missing)}).make().action_space)
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    expected = 'pip install "samedevice[atari]"' if missing else "Discrete"
+    expected = 'pip install ".[atari]"' if missing else "Discrete"
     assert expected in (result.stderr if missing else result.stdout)
