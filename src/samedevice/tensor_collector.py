@@ -18,7 +18,7 @@ from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Path
 from samedevice.envs.tensor.codec import DIVERGED, Tensors
 from samedevice.envs.tensor.conventions import TensorEnv
-from samedevice.envs.tensor.outputs import Outputs, Scalars
+from samedevice.envs.tensor.outputs import Outputs
 from samedevice.envs.tensor.steps import TensorSteps
 from samedevice.errors import warn
 from samedevice.nn.distributions import OVERWHELMING
@@ -170,8 +170,8 @@ class TensorRolloutBuilder:
                 self._columns.row("noise", name, 0, noise)
         columns = self._columns
         self._draw_noise(columns.groups["noise"], sampling, generator)
-        scalars = self._accelerator.rollout(self._roll_out, columns)
-        self._steps.episodes.keep(columns.steps("finished"), scalars)
+        self._accelerator.rollout(self._roll_out, columns)
+        self._steps.episodes.keep(columns.steps("finished"))
         return columns.batch
 
     def _draw_noise(self, noise: Tensors, sampling: Sampling, generator: torch.Generator) -> None:
@@ -188,8 +188,7 @@ class TensorRolloutBuilder:
         elif NORMAL in noise:
             noise[NORMAL].normal_(generator=generator)
 
-    def _roll_out(self, columns: Columns) -> list[Scalars]:
-        steps, scalars = self._steps, []
+    def _roll_out(self, columns: Columns) -> None:
         for t in range(columns.sampling.steps):
             self._copies += [(n, columns.row("noise", k, t, n)) for k, n in self._noise.items()]
             if t == 0:
@@ -198,22 +197,23 @@ class TensorRolloutBuilder:
                 observed, acted, actions = self._call(self._observe_and_act, columns, self._outputs)
                 self._write(columns, t - 1, observed)
             self._write(columns, t, acted | self._state())
-            outputs, numbers = self._accelerator.step(steps.codec.nested(actions))
-            self._stage(outputs)
-            scalars.append(numbers)
+            self._stage(self._accelerator.step(self._steps.codec.nested(actions)))
         self._write(columns, t, self._call(self._observe, columns, self._outputs))
         self._write(columns, t + 1, self._state())
         self._copy()
         if columns.sampling.estimates:
             self._accelerator.call(self._estimate, columns)
-        return scalars
 
     def _state(self) -> Results:
         return {"observations": self._steps.observations, "states": self._states}
 
     def _stage(self, outputs: Outputs) -> None:
-        if len(outputs) != len(self._outputs):  # a new dict, so that a new graph is captured
-            self._outputs = {key: torch.empty_like(each) for key, each in outputs.items()}
+        staged = self._outputs
+        if any(key not in staged or not _holds(staged[key], each) for key, each in outputs.items()):
+            # A new dict, so that a new graph is captured.
+            self._outputs = {
+                key: _room_for(each, staged.get(key, each)) for key, each in outputs.items()
+            }
         self._copies += [(self._outputs[key], each) for key, each in outputs.items()]
 
     def _write(self, columns: Columns, t: int, results: Results) -> None:
@@ -276,3 +276,14 @@ class TensorRolloutBuilder:
         }
         for name, values in estimates.items():
             batch.estimates[name].copy_(values.view_as(batch.rewards))
+
+
+def _holds(staged: Tensor, output: Tensor) -> bool:
+    """An environment may give a whole number at one step, and a fraction at the next."""
+    is_wide_enough = staged.dtype in (output.dtype, torch.float64)
+    return is_wide_enough and staged.shape == output.shape
+
+
+def _room_for(output: Tensor, staged: Tensor) -> Tensor:
+    dtype = output.dtype if output.dtype == staged.dtype else torch.float64
+    return output.new_empty(output.shape, dtype=dtype)

@@ -121,10 +121,13 @@ def test_a_finite_horizon_is_terminal(device):
 
 def test_time_outs_in_info_tell_truncation_from_termination(device):
     class Dones(Clocks):
+        time_outs = {}
+
         def step(self, actions):
             observations, rewards, terminated, truncated, info = super().step(actions)
-            done = terminated | truncated
-            return observations, rewards, done, done & False, info | {"time_outs": truncated}
+            if (done := (terminated | truncated)[:, None]).any():  # so it is stale in other steps
+                self.time_outs = {"time_outs": truncated}
+            return observations, rewards, done, done & False, info | self.time_outs
 
     batch = next_batch(train("PPO", Dones(1, device), n_steps=6))
     assert host(batch.truncated).ravel().tolist() == [0, 0, 1, 0, 0, 0]
@@ -212,6 +215,7 @@ FAULTS = {
     "mask at some steps and none at others": lambda r: r["info"].pop("action_mask"),
     r"observation\['lamps'\] is missing": lambda r: r["observations"].pop("lamps"),
     r"\['time'\] has shape": lambda r: r["observations"].update(time=r["rewards"]),
+    "mask has .* entries": lambda r: r["info"].update(action_mask=r["observations"]["lamps"]),
     "3 rows": lambda r: r.update(rewards=r["rewards"][:1]),
 }
 
@@ -315,3 +319,102 @@ def test_a_single_environment_is_told_to_convert_its_gpu_tensors(simulated):
     env = gym.wrappers.TransformObservation(gym.make("CartPole-v1"), on_gpu, None)
     with pytest.raises(EnvError, match=r"a tensor on cuda:0.*\.cpu\(\)\.numpy\(\)"):
         train("PPO", env)
+
+
+def test_a_wrappers_batched_spaces_win_over_the_single_ones_inside(device):
+    class Doubled(gym.ActionWrapper):
+        def __init__(self, env):
+            super().__init__(env)
+            self.action_space = spaces.Box(10, 12, (4, 1))
+            self.observation_space = spaces.Box(-np.inf, np.inf, (4, 1))
+
+        def action(self, action):
+            assert ((action >= 10) & (action <= 12)).all()
+            return action - 11
+
+    class Policy(gym.ObservationWrapper):
+        def observation(self, observation):
+            return observation["policy"]
+
+    with warnings.catch_warnings(action="ignore"):
+        agent = train("SAC", Doubled(Policy(IsaacLike(4, device)))).learn(200).agent
+    assert agent.action_space == spaces.Box(10, 12, (1,)) and agent.observation_space.shape == (1,)
+
+
+@pytest.mark.parametrize("finals", [True, False])
+def test_a_same_step_environment_that_declares_next_step_is_found_out(device, finals):
+    env = Undeclared(2, device, finals=finals)
+    env.autoreset_mode = "NextStep"
+    with (pytest.raises if finals else pytest.warns)(
+        EnvError if finals else SamedeviceWarning, match="SAME_STEP"
+    ):
+        train("PPO", env).step()
+
+
+@pytest.mark.filterwarnings("ignore:.*no final observation")
+@pytest.mark.parametrize("options", [{}, {"autoreset": "same_step"}])
+def test_counting_steps_as_maniskill_does_is_no_reason_to_reset(device, options):
+    env = Clocks(3, device, finals=False)
+
+    class Counting(gym.Env):
+        num_envs, elapsed_steps = 3, env.age
+        single_observation_space = observation_space = env.single_observation_space
+        single_action_space = action_space = env.single_action_space
+        reset, step = staticmethod(env.reset), staticmethod(env.step)
+
+    assert {each.length for each in episodes_of(train("PPO", Counting(), **options), 48)} == {
+        3,
+        4,
+        5,
+    }
+
+
+@pytest.mark.parametrize("capture_env", [False, True])
+def test_one_number_for_all_copies_is_logged_as_it_was_at_each_step(device, capture_env):
+    class Ticking(Clocks):
+        def step(self, actions):
+            *result, _ = super().step(actions)
+            return *result, {"log": {"tick": self.tick.add_(1), "constant": 2}}
+
+    env = Ticking(1, device, "NEXT_STEP", "control")
+    env.tick = torch.zeros((), device=device)
+    with warnings.catch_warnings(action="ignore" if device == "cpu" else "error"):
+        trainer = train("SAC", env, train_freq=10, capture_env=capture_env)
+        episodes = episodes_of(trainer, 100)
+    # Each episode takes three steps, and a fourth to reset.
+    for number, each in enumerate(episodes):
+        assert each.info == {"log/tick": 4 * number + 3, "log/constant": 2}
+        assert each.info_mean == {"log/tick": 4 * number + 2, "log/constant": 2}
+    assert len(episodes) >= 33
+
+
+def test_dtypes_may_differ_from_the_space_and_between_steps(device):
+    class Loose(Clocks):
+        def observe(self):
+            observations, info = super().observe()
+            return observations | {"phase": observations["phase"] == 5}, info
+
+        def step(self, actions):
+            observations, rewards, *rest = super().step(actions)
+            return observations, rewards.long() if rewards[0] == 1 else rewards + 0.5, *rest
+
+    env = Loose(1, device)
+    env.single_observation_space["phase"] = spaces.Discrete(2)
+    assert {each.total_reward for each in episodes_of(train("PPO", env), 48)} == {7}
+
+
+def test_final_observations_of_the_ended_rows_alone_are_refused(device):
+    def shorten(result):
+        result["info"]["final_obs"] = {
+            k: each[:1] for k, each in result["info"]["final_obs"].items()
+        }
+
+    with pytest.raises(EnvError, match=r"final.*needs"):
+        train("PPO", spoiled(device, shorten)).learn(1000)
+
+
+def test_an_id_that_is_registered_only_for_vectors_trains(device, monkeypatch):
+    spec = gym.envs.registration.EnvSpec("Swarm-v0", vector_entry_point=SwarmEnv)
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    trainer = train("PPO", spec.id, env_kwargs={"num_envs": 5, "device": device})
+    assert trainer.learn(80).steps == 80

@@ -1,6 +1,7 @@
 """Learning with everything on a tensor environment's GPU, held to the host's implementation."""
 
 import warnings
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -172,24 +173,27 @@ def test_graphs_and_a_captured_step_give_the_eager_weights(gpu, algorithm, optio
         assert logs == graphed_logs
 
 
+CALLS = []  # a global, where a capture does not look
+
+
 class Counted(SwarmEnv):
     HORIZON = 10
-    calls = []  # of the class, where a capture does not look
 
     def step(self, actions):
-        Counted.calls.append(1)
+        CALLS.append(1)
         return super().step(actions)
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_captured_step_draws_anew_and_follows_a_changed_attribute(gpu):
+def test_a_captured_step_draws_anew_and_follows_a_changed_attribute(gpu, monkeypatch):
     returns = []
     for capture_env in False, True:
-        trainer = train("PPO", env := Counted(4, gpu), capture_env=capture_env)
-        for env.HORIZON in 10, 4:
-            Counted.calls.clear()
+        trainer = train("PPO", Counted(4, gpu), capture_env=capture_env)
+        for horizon in 10, 4:
+            monkeypatch.setattr(Counted, "HORIZON", horizon)
+            CALLS.clear()
             returns.append([trainer.step()["mean_return"] for _ in range(6)])
-            assert len(Counted.calls) == (3 if capture_env else 6) * 16
+            assert len(CALLS) == (3 if capture_env else 6) * 16
     assert returns[:2] == returns[2:]
 
 
@@ -202,7 +206,19 @@ def counts(env):
     env._state.add_(env.steps / 100)
 
 
+@dataclass(slots=True)
+class Slots:
+    steps: int = 0
+
+
+def counts_in_a_slot(env):
+    vars(env).setdefault("slots", Slots()).steps += 1
+
+
 HAZARDS = {
+    "changes self.slots.steps": counts_in_a_slot,
+    "changes self.ticks": lambda env: next(vars(env).setdefault("ticks", iter(range(999)))),
+    "more than 20,000 attributes": lambda env: vars(env).setdefault("many", [[]] * 20_000),
     "waits for the GPU.*torch.where": lambda env: env._state.add_(env._state.mean().item()),
     r"assigns a new tensor to self._state.*copy_": rebinds,
     "changes self.steps on the host": counts,

@@ -76,20 +76,26 @@ class Autoreset:
         if is_first and not self._is_stated:
             self.mode = AutoresetMode.SAME_STEP
         elif not is_same(take_row(finals, 0), take_row(observations, int(rows[0]))):
-            raise EnvError(
-                f"{self._name} is taken for autoreset mode {self.mode.name.lower()!r}, but has a "
-                "final observation in info, so it resets in the step that ends an episode. Set "
-                "its metadata['autoreset_mode'] to SAME_STEP or, if it declares none, pass "
-                "autoreset='same_step' (--autoreset)."
-            )
+            raise self.contradiction()
+
+    def contradiction(self) -> EnvError:
+        return EnvError(
+            f"{self._name} is taken for autoreset mode {self.mode.name.lower()!r}, but has a "
+            "final observation in info, so it resets in the step that ends an episode. Set "
+            "its metadata['autoreset_mode'] to SAME_STEP or, if it declares none, pass "
+            "autoreset='same_step' (--autoreset)."
+        )
 
     def see_resets(self, rows: np.ndarray, rewards: Any, done: np.ndarray) -> None:
         """Look at a step in which `rows` should only have reset, with no reward and no end."""
-        if self._is_given:
-            return
         has_played = done[rows].any()
         with suppress(TypeError, ValueError):  # such rows need not hold numbers
             has_played |= (np.abs(np.ravel(rewards)[rows]) > 0).any()
+        self.judge_resets(has_played=bool(has_played))
+
+    def judge_resets(self, *, has_played: bool) -> None:
+        if self._is_given:
+            return
         if has_played and not self._is_stated:
             raise EnvError(
                 f"{self._name} declares no autoreset mode, and the step after an episode's end "

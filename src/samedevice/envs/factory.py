@@ -195,7 +195,7 @@ class _Registered:
         return _make_registered(self.__name__, kwargs)
 
 
-def _make_registered(source: str, kwargs: Mapping[str, Any]) -> gym.Env:
+def _make_registered(source: str, kwargs: Mapping[str, Any]) -> Any:
     module, _, name = source.rpartition(":")
     if module:
         references.import_source(module)
@@ -206,6 +206,8 @@ def _make_registered(source: str, kwargs: Mapping[str, Any]) -> gym.Env:
         all_kwargs = gym.registry[name].kwargs | own
         references.check_call(creator, "with these env_kwargs, the environment", [], all_kwargs)
     with _explained(name):
+        if name in gym.registry and gym.registry[name].entry_point is None:
+            return gym.make_vec(name, **kwargs)  # it is registered only as a vector environment
         # Our own checks cover every step, and name the cause where Gymnasium's only assert.
         return gym.make(name, **{"disable_env_checker": True, **kwargs})
 

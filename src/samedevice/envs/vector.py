@@ -64,7 +64,7 @@ class VectorEnvAdapter:
         declared = tensor_env.declared if tensor_env else declared_mode(env, self._name)
         given = options.autoreset if training or not declared else None
         if tensor_env:
-            declared, given = tensor_env.use_mode(given), None
+            declared, given = tensor_env.use_mode(given), given if tensor_env.is_next_step else None
         self._autoreset, self._warns_of_finals = Autoreset(self._name, declared, given), training
         observation_space, action_space = single_spaces(self._env, self._name)
         self._actions = ActionCodec(action_space)

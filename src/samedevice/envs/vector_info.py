@@ -7,6 +7,7 @@ import numpy as np
 
 from samedevice.envs.base import LARGEST_INFO, Episode, info_numbers
 from samedevice.envs.spaces import take_row
+from samedevice.errors import EnvError
 
 # Gymnasium's name, and the one from before its 1.0, which ManiSkill keeps.
 FINAL_OBSERVATION = ("final_obs", "final_observation")
@@ -41,10 +42,23 @@ def final_observations(info: Mapping[Any, Any], rows: np.ndarray) -> tuple[np.nd
     finals, has = info[key], info.get(f"_{key}")
     if has is not None:
         rows = rows[np.ravel(has)[rows].astype(bool)]
+    if (lengths := _lengths(finals)) and min(lengths) <= rows.max(initial=-1):
+        raise EnvError(
+            f"info[{key!r}] has {min(lengths)} rows, but needs one for every sub-environment, also "
+            "for those whose episode goes on."
+        )
     if isinstance(finals, list) or getattr(finals, "dtype", None) == np.dtype(object):
         kept = [row for row in rows.tolist() if finals[row] is not None]
         return np.array(kept, np.intp), [finals[row] for row in kept]
     return rows, take_row(finals, rows)
+
+
+def _lengths(batch: Any) -> list[int]:
+    """The number of rows in each leaf."""
+    if isinstance(batch, Mapping | tuple):
+        parts = batch.values() if isinstance(batch, Mapping) else batch
+        return [length for part in parts for length in _lengths(part)]
+    return [len(batch)] if isinstance(batch, list) or np.ndim(batch) else []
 
 
 def info_row(info: Mapping[Any, Any], row: int, count: int) -> dict[Any, Any]:

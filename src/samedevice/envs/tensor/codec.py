@@ -74,7 +74,7 @@ class TensorCodec:
         outside = f"{field.name} is outside {field.space}. Make the two agree."
         if field.array == DISCRETE:
             first, counts = self._categories[field.path]
-            values = values - first
+            values = values.double() - first  # which takes every dtype, and keeps a fraction
             return self._mended(values, values.long().clamp(min=0).minimum(counts - 1), outside)
         if is_image and field.space.dtype == np.uint8:
             is_bytes = values.dtype == torch.uint8

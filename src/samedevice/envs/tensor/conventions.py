@@ -44,19 +44,23 @@ class TensorEnv:
         # Isaac Lab's environments are Gymnasium's single ones by class, and one process holds one.
         self.is_singleton = isinstance(env, gym.Env) and hasattr(core, "is_vector_env")
         self._is_finite_horizon = getattr(getattr(core, "cfg", None), "is_finite_horizon", False)
+        self.declared, self._counts_steps = declared_mode(env, name), hasattr(core, "elapsed_steps")
         # ManiSkill's leave resets to a wrapper, which writes its mode into their class's metadata.
-        self._is_maniskill = hasattr(core, "elapsed_steps") and not self.is_singleton
-        self.declared = declared_mode(env, name)
-        if self._is_maniskill and not _attribute(env, "auto_reset", isinstance(env, VectorEnv)):
-            self.declared = AutoresetMode.DISABLED
-        elif self._is_maniskill or self.is_singleton:
-            self.declared = self.declared or AutoresetMode.SAME_STEP
+        self._may_not_reset = not _attribute(env, "auto_reset", isinstance(env, VectorEnv))
+        is_maniskill = any(k.__module__.startswith("mani_skill.") for k in type(core).__mro__)
+        if self._may_not_reset and is_maniskill:
+            self.declared = None
 
     def use_mode(self, given: str | None) -> AutoresetMode:
-        """Call before the first step. Simulators that state no mode reset in the same step."""
-        self.is_mode_stated = bool(self.declared or given)
-        stated = Autoreset(self.name, self.declared, given).mode if self.is_mode_stated else None
-        self._resets = stated is AutoresetMode.DISABLED
+        """Call before the first step. Simulators that state no mode reset in the same step.
+
+        ManiSkill's may instead not reset at all, which their count of steps shows.
+        """
+        self.autoreset = Autoreset(self.name, self.declared, given)
+        stated = self.autoreset.mode if self.declared or given else None
+        self._is_guess = not stated and self._counts_steps and self._may_not_reset
+        self._resets = self._is_guess or stated is AutoresetMode.DISABLED
+        self.is_mode_stated = bool(stated or self.is_singleton or self._counts_steps)
         self.is_next_step = stated is AutoresetMode.NEXT_STEP
         return AutoresetMode.NEXT_STEP if self.is_next_step else AutoresetMode.SAME_STEP
 
@@ -82,19 +86,30 @@ class TensorEnv:
             )
         observations, rewards, terminated, truncated, info = result
         info = self._renamed(info)
-        if "time_outs" in info:  # beside flags that do not tell the two kinds of end apart
-            timed_out = info.pop("time_outs").logical_and(truncated.logical_not())
-            terminated = terminated.logical_and(~timed_out)
-            truncated = truncated.logical_or(timed_out)
+        # Beside flags that do not tell the two kinds of end apart. It may be stale in other rows.
+        if (time_outs := info.pop("time_outs", None)) is not None:
+            timed_out = terminated.logical_and(time_outs.view_as(terminated))
+            truncated = truncated.logical_or(timed_out.view_as(truncated))
+            terminated = terminated.logical_xor(timed_out)
         if self._is_finite_horizon:
-            terminated = terminated.logical_or(truncated)
+            terminated = terminated.logical_or(truncated.view_as(terminated))
         result = observations, rewards, terminated, truncated, info
-        if self._resets and (ended := terminated.logical_or(truncated).flatten()).any():
-            final, rewards, terminated, truncated, final_info = _mapped(torch.clone, result, Tensor)
-            by_index = self._is_maniskill or isinstance(self.env, gym.Env)
-            options = {"env_idx": ended.nonzero()[:, 0]} if by_index else {"reset_mask": ended}
-            observations, info = self.env.reset(options=options)
-            info = self._renamed(info) | {FINAL: final, FINAL_INFO: final_info}
+        return self._after_resets(result) if self._resets else result
+
+    def _after_resets(
+        self, result: tuple[Any, Any, Any, Any, Any]
+    ) -> tuple[Any, Any, Any, Any, Any]:
+        if not (ended := result[2].flatten().logical_or(result[3].flatten())).any():
+            return result
+        if self._is_guess and not self.env.unwrapped.elapsed_steps[ended].any():
+            self._resets = False  # it has reset by itself
+            return result
+        self._is_guess = False
+        final, rewards, terminated, truncated, final_info = _mapped(torch.clone, result, Tensor)
+        by_index = self._counts_steps or isinstance(self.env, gym.Env)
+        options = {"env_idx": ended.nonzero()[:, 0]} if by_index else {"reset_mask": ended}
+        observations, info = self.env.reset(options=options)
+        info = self._renamed(info) | {FINAL: final, FINAL_INFO: final_info}
         return observations, rewards, terminated, truncated, info
 
     def _renamed(self, info: Any) -> dict[str, Any]:
@@ -191,9 +206,18 @@ def _attribute(env: Any, name: str, default: Any = None) -> Any:
 
 
 def _single_space(env: Any, role: str) -> spaces.Space:
-    if (single := _attribute(env, f"single_{role}_space")) is not None:
+    """A wrapper that changes the batched space alone has made the single one out of date."""
+    names, core = (f"single_{role}_space", f"{role}_space"), env.unwrapped
+    (single, batched), count = (
+        (_attribute(env, name) for name in names),
+        _attribute(env, "num_envs"),
+    )
+    inner, inner_batched = (getattr(core, name, None) for name in names)
+    is_outdated = single is inner and batched is not None and batched != inner_batched
+    if single is not None and not is_outdated:
         return single
-    batched, count = getattr(env, f"{role}_space"), _attribute(env, "num_envs")
+    if batched is None:
+        raise EnvError(f"{type(core).__name__} has no {names[0]}. Set it in __init__.")
     by_path = dict(leaves(batched, role))
     return replace_leaves(batched, lambda path: _first_row(by_path[path], count))
 

@@ -1,4 +1,4 @@
-"""What a tensor environment returned, as a flat dict of tensors. No operator runs here."""
+"""What a tensor environment returned, as a flat dict of tensors."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -20,8 +20,6 @@ from samedevice.placement import upload
 Outputs = dict[tuple[Any, ...], Tensor]
 """A key is (part, kind, name), where the part is NOW or FINAL. Whatever an environment gives only
 at some steps or for some rows has [N] flags beside it, under (HAS, *key)."""
-Scalars = dict[str, float | Tensor]
-"""The numbers in an info that are one for the whole batch, as in Isaac Lab's "log"."""
 
 NOW, HAS = "now", "has"
 OBSERVATION, MASKS, INFO = "observation", "masks", "info"
@@ -36,29 +34,28 @@ class OutputReader:
         self._use_masking = use_masking and bool(codec.actions.branches)
         self._all = torch.ones(env.num_envs, dtype=torch.bool, device=env.device)
         self._zeros: Outputs = {}
+        self._numbers: dict[str, tuple[float, Tensor]] = {}
         self.uploaded: str | None = None
         """The name of an output that did not come on the device, if there was one."""
 
     def after_reset(self) -> Outputs:
         return self._now(*self._env.latest_reset)
 
-    def after_step(self, result: tuple[Any, ...]) -> tuple[Outputs, Scalars]:
+    def after_step(self, result: tuple[Any, ...]) -> Outputs:
         observations, *columns, info = result
-        outputs, scalars = self._now(observations, info), dict[str, float | Tensor]()
+        outputs = self._now(observations, info) | dict(self._info(NOW, info))
         for key, column in zip((REWARDS, TERMINATED, TRUNCATED), columns, strict=True):
             outputs[key] = self._tensor(column, key[0], 1)
-        self._add_info(outputs, scalars, NOW, info)
         if (final := info.get(FINAL)) is not None:
             outputs |= self._observed(FINAL, final, find_masks(final, info.get(FINAL_INFO)))
             outputs[HAS, FINAL] = self._flags(info, FINAL)
         if isinstance(info.get(FINAL_INFO), Mapping):
-            self._add_info(outputs, scalars, FINAL, info[FINAL_INFO])
+            outputs.update(self._info(FINAL, info[FINAL_INFO]))
             outputs[HAS, FINAL_INFO] = self._flags(info, FINAL_INFO)
-        if not outputs.keys() <= self._zeros.keys():
-            self._zeros = {
-                key: torch.zeros_like(each) for key, each in outputs.items()
-            } | self._zeros
-        return self._zeros | outputs, scalars
+        for key, each in outputs.items():
+            if key not in self._zeros:
+                self._zeros[key] = torch.zeros_like(each)
+        return self._zeros | outputs
 
     def _now(self, observations: Any, info: Mapping[Any, Any]) -> Outputs:
         masks, method = find_masks(observations, info), self._env.mask_method
@@ -83,34 +80,51 @@ class OutputReader:
             outputs[part, OBSERVATION, field.path] = self._tensor(leaf, name, size)
         for source, mask in enumerate(masks if self._masked else ()):
             outputs[HAS, part, MASKS, source] = self._all
-            for index, piece in enumerate(_pieces(mask, self._codec.actions.space)):
-                outputs[part, MASKS, (source, index)] = self._tensor(piece, "the action mask")
+            actions = self._codec.actions
+            pieces = [
+                self._tensor(each, "the action mask") for each in _pieces(mask, actions.space)
+            ]
+            width = sum(math.prod(each.shape[1:]) for each in pieces)
+            if not width or width % actions.mask_width:  # a multiple is a stack of masks
+                raise EnvError(
+                    f"{self._env.name}: the action mask has {width} entries, but {actions.space} "
+                    f"needs {actions.mask_width}, one for each choice of each branch."
+                )
+            outputs |= {(part, MASKS, (source, index)): each for index, each in enumerate(pieces)}
         return outputs
 
-    def _add_info(
-        self,
-        outputs: Outputs,
-        scalars: Scalars,
-        part: str,
-        info: Mapping[Any, Any],
-        prefix: str = "",
-    ) -> None:
+    def _info(
+        self, part: str, info: Mapping[Any, Any], prefix: str = ""
+    ) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
+        """Numbers are [N], or one for the whole batch, as in Isaac Lab's "log"."""
         count = self._env.num_envs
         for key, value in info.items():
             if key in (FINAL, FINAL_INFO) or (str(key).startswith("_") and key[1:] in info):
                 continue
-            name, shape = f"{prefix}{key}", getattr(value, "shape", None)
-            is_numeric = isinstance(value, Tensor) or (
+            name, shape = f"{prefix}{key}", getattr(value, "shape", ())
+            is_numeric = isinstance(value, Tensor | int | float) or (
                 isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
             )
             if isinstance(value, Mapping):
-                self._add_info(outputs, scalars, part, value, f"{name}/")
-            elif is_numeric and shape in ((count,), (count, 1)):
-                outputs[part, INFO, name] = self._tensor(value, f"info[{name!r}]", 1)
-                outputs[HAS, part, INFO, name] = self._flags(info, key)
-            elif isinstance(value, int | float) or (is_numeric and shape in ((), (1,))):
-                is_there = isinstance(value, Tensor) and value.device == self._env.device
-                scalars[name] = value if is_there else np.asarray(value, np.float64).item()
+                yield from self._info(part, value, f"{name}/")
+            elif is_numeric and shape in ((count,), (count, 1), (), (1,)):
+                is_column = shape[:1] == (count,)
+                read = (
+                    self._tensor(value, f"info[{name!r}]", 1)
+                    if is_column
+                    else self._number(value, name)
+                )
+                yield (part, INFO, name), read
+                yield (HAS, part, INFO, name), self._flags(info, key)
+
+    def _number(self, value: Any, name: str) -> Tensor:
+        """One on the host costs a call whenever it changes."""
+        if isinstance(value, Tensor) and not value.is_cpu:
+            return value
+        number, device = float(np.asarray(value).item()), self._env.device
+        if name not in self._numbers or self._numbers[name][0] != number:
+            self._numbers[name] = number, torch.full((), number, dtype=torch.float64, device=device)
+        return self._numbers[name][1]
 
     def _flags(self, info: Mapping[Any, Any], key: Any) -> Tensor:
         """Gymnasium says in "_key" which rows have a value."""

@@ -27,8 +27,9 @@ from samedevice.envs.tensor.outputs import (
 )
 from samedevice.errors import DivergedError, EnvError
 
-# Flags that are no faults: an episode ended, or was truncated, with no final observation.
-NO_MODE, NO_FINAL = "no mode", "no final"
+# Flags that doubt the autoreset mode. An episode ended, or was truncated, with no final
+# observation; in next-step mode, one had a final observation, or a step that resets was played.
+DOUBTS = NO_MODE, NO_FINAL, OWN_FINAL, PLAYED = "no mode", "no final", "own final", "played"
 
 
 class Transition(NamedTuple):
@@ -82,6 +83,7 @@ class TensorSteps:
         ended = _flags(outputs[TERMINATED]) | _flags(outputs[TRUNCATED])
         rewards = outputs[REWARDS].flatten()
         if self.is_padded:
+            self._doubt_next_step(outputs, ended, rewards)
             ended, rewards = ended & acted, torch.where(acted, rewards, 0)
         rewards = codec.finite(rewards, f"the reward {NOT_FINITE}")
         truncated = ended & ~_flags(outputs[TERMINATED])
@@ -108,6 +110,14 @@ class TensorSteps:
             self._padding += is_first.sum()
             self.present.copy_(~ended)
         return Transition(rewards, truncated, following, finished)
+
+    def _doubt_next_step(self, outputs: Outputs, done: Tensor, rewards: Tensor) -> None:
+        self.codec.flag(PLAYED, ~self.present & (done | (rewards.abs() > 0)))
+        if (HAS, FINAL) in outputs:
+            has_final, final = done & _flags(outputs[HAS, FINAL]), self._leaves(outputs, FINAL)
+            for path, leaf in self._leaves(outputs, NOW).items():
+                differs = (final[path].reshape_as(leaf) != leaf).reshape(len(done), -1).any(1)
+                self.codec.flag(OWN_FINAL, has_final & differs)
 
     def _with_finals(
         self, outputs: Outputs, latest: Tensors, ended: Tensor, truncated: Tensor
@@ -152,7 +162,8 @@ class TensorSteps:
             ended & _flags(outputs[HAS, FINAL_INFO]) if (HAS, FINAL_INFO) in outputs else None
         )
         for key in (key for key in outputs if key[1:2] == (INFO,)):
-            values, has = outputs[key].flatten().double(), _flags(outputs[HAS, *key])
+            values = outputs[key].flatten().double().expand_as(ended)
+            has = _flags(outputs[HAS, *key])
             if is_final is not None:
                 has = has & (is_final if key[0] == FINAL else ~is_final)
             if other := info.get(key[2]):
@@ -180,8 +191,12 @@ class TensorSteps:
         raised = [name for name, rows in flags.items() if rows.any()]
         if DIVERGED in raised:  # which can cause any of the others
             raise DivergedError(DIVERGED)
-        if faults := [name for name in raised if name not in (NO_MODE, NO_FINAL)]:
+        if faults := [name for name in raised if name not in DOUBTS]:
             raise EnvError(f"{self.env.name} (copy {flags[faults[0]].argmax()}): {faults[0]}")
+        if OWN_FINAL in raised:
+            raise self.env.autoreset.contradiction()
+        if PLAYED in raised:
+            self.env.autoreset.judge_resets(has_played=True)
         if NO_MODE in raised:
             self.env.ask_for_mode()
         if NO_FINAL in raised and not self._has_warned:
