@@ -60,6 +60,7 @@ TASKS = {
     "ppo-lunarlander": Task(
         "PPO", "LunarLander-v3", 1_000_000, 200, recipe("ppo-lunarlander.yaml")
     ),
+    "ppo-hopper": Task("PPO", "Hopper-v5", 1_000_000, 2000, recipe("ppo-mujoco.yaml")),
     "dqn-streaming": Task("DQN", STREAMING, 30_000, 84),
     "dqn-streaming-encoder": Task(
         "DQN", STREAMING, 30_000, 84, {"encoder": example("streaming_encoder.py:StreamingEncoder")}
@@ -69,6 +70,7 @@ TASKS = {
     "dqn-cartpole": Task("DQN", "CartPole-v1", 50_000, 475, recipe("dqn-cartpole.yaml")),
     "dqn-acrobot": Task("DQN", "Acrobot-v1", 100_000, -90, recipe("dqn-acrobot.yaml")),
     "sac-pendulum": Task("SAC", "Pendulum-v1", 20_000, -180),
+    "sac-halfcheetah": Task("SAC", "HalfCheetah-v5", 100_000, NONE, recipe("sac-mujoco.yaml")),
     "ppo-recall-threaded": Task("PPO", RECALL, 50_000, 1.4, {"memory": "lstm", "threaded": True}),
     "poca-sacrifice": Task("POCA", SACRIFICE, 200_000, 0.8),
     "ppo-sacrifice": Task("PPO", SACRIFICE, 200_000, NONE),
