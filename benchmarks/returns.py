@@ -27,6 +27,7 @@ class Task(NamedTuple):
     steps: int
     target: float
     options: dict = {}
+    measured_in: str | None = None
 
 
 def example(name):
@@ -41,6 +42,7 @@ DIALS = example("envs/dials.py:DialsEnv")
 RECALL = example("envs/recall.py:RecallEnv")
 STREAMING = example("envs/streaming.py:StreamingEnv")
 SACRIFICE = example("envs/sacrifice.py:SacrificeEnv")
+SWARM = example("envs/swarm.py:SwarmEnv")
 SPREAD = "mpe2.simple_spread_v4:parallel_env"
 NONE = -math.inf
 
@@ -61,6 +63,9 @@ TASKS = {
         "PPO", "LunarLander-v3", 1_000_000, 200, recipe("ppo-lunarlander.yaml")
     ),
     "ppo-hopper": Task("PPO", "Hopper-v5", 1_000_000, 2000, recipe("ppo-mujoco.yaml")),
+    "ppo-swarm": Task(
+        "PPO", SWARM, 2_000_000, -200, {"env_kwargs": {"num_envs": 256}}, "Pendulum-v1"
+    ),
     "dqn-streaming": Task("DQN", STREAMING, 30_000, 84),
     "dqn-streaming-encoder": Task(
         "DQN", STREAMING, 30_000, 84, {"encoder": example("streaming_encoder.py:StreamingEncoder")}
@@ -82,7 +87,8 @@ TASKS = {
 def measure(task, seed, options):
     options = {"progress": False, **task.options, **options, "steps": task.steps, "seed": seed}
     with getattr(sd, task.algorithm)(task.env, **options) as trainer:
-        return sd.evaluate(trainer.learn().agent, episodes=200, seed=10_000).mean_return
+        agent, kwargs = trainer.learn().agent, {"env_kwargs": {}} if task.measured_in else {}
+        return sd.evaluate(agent, task.measured_in, episodes=200, seed=10_000, **kwargs).mean_return
 
 
 def main():

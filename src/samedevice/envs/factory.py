@@ -15,7 +15,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from samedevice.config import references
 from samedevice.envs import atari
-from samedevice.envs.interface import checked_interface, is_env
+from samedevice.envs.interface import checked_interface, is_env, without_tensors
 from samedevice.errors import EnvError, OptionError, did_you_mean, warn
 
 ARGUMENTS_OF_MAKE = ("max_episode_steps", "disable_env_checker")
@@ -91,10 +91,13 @@ class EnvFactory:
         for wrapper in self.wrappers:
             env = _resolve_wrapper(wrapper)(checked_interface(env, self.name))
         env = atari.as_whole_games(checked_interface(env, self.name), self.name_for(env))
-        if "torch" in sys.modules and hasattr(getattr(env, "unwrapped", env), "num_envs"):
-            from samedevice.envs.tensor.conventions import viewed_if_tensors
-
-            return viewed_if_tensors(env, self.name_for(env))
+        # Isaac Lab's and ManiSkill's vector environments are single ones by class.
+        if (
+            isinstance(env, gym.Env)
+            and hasattr(env.unwrapped, "num_envs")
+            and not isinstance(env, gym.vector.VectorEnv)
+        ):
+            return without_tensors(env, self.name_for(env), env.reset(seed=0))[0]
         return env
 
     def register(self) -> None:

@@ -48,6 +48,15 @@ def checked_interface(env: Any, name: str) -> Any:
     return env
 
 
+def without_tensors(env: Any, name: str, result: Any) -> tuple[Any, Any]:
+    """Return an environment and the `result` of its reset, with NumPy arrays for any tensors."""
+    if "torch" not in sys.modules:  # as in a worker, which should not load it
+        return env, result
+    from samedevice.envs.tensor.conventions import viewed_if_tensors
+
+    return viewed_if_tensors(env, name, result)
+
+
 def single_spaces(env: gym.vector.VectorEnv, name: str) -> tuple[gym.Space, gym.Space]:
     """Return the observation and action space of one sub-environment."""
     for space in ("single_observation_space", "single_action_space"):

@@ -19,7 +19,7 @@ from samedevice.envs.autoreset import Autoreset, declared_mode, warn_of_missing_
 from samedevice.envs.base import ContractError, EnvSpec, EpisodeEnd, PolicyGroup, SubEnv
 from samedevice.envs.batch_buffer import BatchBuffer
 from samedevice.envs.factory import EnvFactory
-from samedevice.envs.interface import single_spaces
+from samedevice.envs.interface import single_spaces, without_tensors
 from samedevice.envs.masks import MASK, MASK_KEYS, batch_mask_method, find_masks, flatten_mask
 from samedevice.envs.observations import LARGEST
 from samedevice.envs.spaces import Arrays, stack_rows, take_row
@@ -58,9 +58,9 @@ class VectorEnvAdapter:
         self.stats, self._all = BatchStats(self._count), np.ones(self._count, bool)
         self._is_ale, self._is_envpool = pools.is_ale(env), pools.is_envpool(env)
         pools.require_whole_batches(env, self._name)
-        result = self._reset()
+        self._env, result = without_tensors(env, self._name, self._reset())
 
-        self.tensor_env = tensor_env = getattr(env, "tensor_env", None)
+        self.tensor_env = tensor_env = getattr(self._env, "tensor_env", None)
         declared = tensor_env.declared if tensor_env else declared_mode(env, self._name)
         given = options.autoreset if training or not declared else None
         if tensor_env:

@@ -6,9 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 from gymnasium.vector import VectorEnv
+from torch import Tensor
 
 from samedevice.envs.factory import EnvFactory
 from samedevice.errors import EnvError, OptionError, require_extra
+from samedevice.placement import download
 from samedevice.runs.files import writing
 
 FORMATS = {
@@ -77,7 +79,8 @@ class Video:
 
 def _render(env: Any, name: str) -> np.ndarray:
     try:
-        drawn = env.render()
+        if isinstance(drawn := env.render(), Tensor):
+            drawn = download({"": drawn})[""]
         # A vector environment draws a frame for each sub-environment.
         is_batch = isinstance(env, VectorEnv) and drawn is not None and np.ndim(drawn[0]) == 3
         image = np.asarray(drawn[0] if is_batch else drawn)

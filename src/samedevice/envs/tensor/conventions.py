@@ -20,12 +20,15 @@ FINAL, FINAL_INFO = "final_obs", "final_info"
 OLDER_NAMES = {"final_observation": FINAL, "_final_observation": f"_{FINAL}"}
 
 
-def viewed_if_tensors(env: Any, name: str) -> Any:
-    """Return a `NumpyView` of `env`, if a reset shows that it gives batches of tensors."""
-    count, result, tensors = _attribute(env, "num_envs"), env.reset(), list[Tensor]()
+def viewed_if_tensors(env: Any, name: str, result: Any) -> tuple[Any, Any]:
+    """Return `env` and the `result` of its reset: as NumPy's, if that has batches of tensors."""
+    count, tensors = _attribute(env, "num_envs"), list[Tensor]()
     _mapped(tensors.append, result[:1] if isinstance(result, tuple) else None, Tensor)
     is_batch = isinstance(env, VectorEnv) or all(each.shape[:1] == (count,) for each in tensors)
-    return NumpyView(TensorEnv(env, name, tensors[0].device)) if tensors and is_batch else env
+    if not (tensors and is_batch):
+        return env, result
+    tensor_env = TensorEnv(env, name, tensors[0].device)
+    return NumpyView(tensor_env), _on_host(tensor_env.after_reset(*result))
 
 
 class TensorEnv:
@@ -73,8 +76,7 @@ class TensorEnv:
                 f"ends an episode. {ASK}"
             )
 
-    def reset(self, seed: int) -> tuple[Any, dict[str, Any]]:
-        observations, info = self.env.reset(seed=seed)
+    def after_reset(self, observations: Any, info: Any) -> tuple[Any, dict[str, Any]]:
         self.latest_reset = observations, self._renamed(info)
         return self.latest_reset
 
@@ -140,7 +142,7 @@ class NumpyView(VectorEnv):
         return self.tensor_env.env.unwrapped
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        return _on_host(self.tensor_env.reset(seed))
+        return _on_host(self.tensor_env.after_reset(*self.tensor_env.env.reset(seed=seed)))
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         env = self.tensor_env
