@@ -18,6 +18,8 @@ from samedevice.nn.policy import FEATURES, OUTPUTS, AnyPolicy, Policy
 from samedevice.placement import choose, copy_weights, download, move, upload
 
 PAGE_ROWS = 256
+# The activations of a larger rollout would take more memory than a gradient step does.
+VALUED_AT_ONCE = 16_384
 
 
 class Collector:
@@ -251,7 +253,8 @@ class RolloutBuilder:
         if policy.spec.critic_widths is None:  # a central critic goes on from here
             batch.later_memory = unseen.get(STATE)
             return {"log_probs": download({"": log_probs})[""].reshape(shape)}
-        values = policy.critic(torch.cat([rows[FEATURES], policy.features(rows).value]))
+        features = torch.cat([rows[FEATURES], policy.features(rows).value])
+        values = torch.cat([*map(policy.critic, features.split(VALUED_AT_ONCE))])
         numbers = download({"": torch.cat([log_probs, values.squeeze(1)])})[""]
         parts = np.split(numbers, [len(log_probs), len(log_probs) + batch.starts.size])
         seen = parts[1].reshape(batch.starts.shape)

@@ -103,7 +103,10 @@ def support_table():
 )
 def test_the_support_table(gpu, tmp_path, algorithm, observation, action, mask, memory):
     env = partial(Crew if algorithm == "POCA" else Strict, observation, action, mask)
-    assert_graphs_equal_eager(algorithm, env, tmp_path, gpu, memory=memory)
+    # Sequences come in several shapes, and one has to come often enough to be captured.
+    more = {"n_epochs": 5} if OPTIONS[algorithm] is CLIPPED else {"gradient_steps": 3}
+    often = more if memory else {}
+    assert_graphs_equal_eager(algorithm, env, tmp_path, gpu, memory=memory, **often)
 
 
 @pytest.mark.parametrize(
