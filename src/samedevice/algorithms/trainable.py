@@ -85,6 +85,8 @@ class Adam:
         if max_grad_norm is not None:
             norm = torch.linalg.vector_norm(torch._utils._flatten_dense_tensors(gradients))
             excess = norm.div_(max_grad_norm).clamp_(min=1.0)
+        if not isinstance(learning_rate, Tensor):  # rounded as a GPU gets it, so that the two agree
+            learning_rate = float(np.float32(learning_rate))
         torch._foreach_add_(counts, self._one, alpha=1.0)  # a Python 1 takes three times as long
         torch._fused_adam_(
             *(weights, gradients, means, squares, [], counts),
