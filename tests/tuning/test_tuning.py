@@ -84,7 +84,8 @@ def test_a_new_config_holds_from_the_first_step_after_an_exploit(local_ray, tmp_
         torch, "_fused_adam_", lambda *a, **k: (rates.append(k["lr"]), fused(*a, **k))
     )
     result = heir.train()
-    assert set(rates) == {1e-4} == {result["learning_rate"]}
+    assert result["learning_rate"] == 1e-4
+    assert set(rates) == {torch.tensor(1e-4).item()}  # in float32
     assert result["options"] == {"learning_rate": 1e-4, "gamma": 0.5, "seed": 1}
 
 
