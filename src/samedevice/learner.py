@@ -94,7 +94,7 @@ class Learner:
             trainable.device, trainable.group = self.placement.device, self.group
             trainable.prepare()
         self.accelerator = UpdateAccelerator(self.trainables, self._networks)
-        self._on_tensors, codecs = spec.on_tensors, [m.observations for m in spec.policy.members]
+        codecs = [m.observations for m in spec.policy.members]
         self._statistics: list[Any] = [*map(ObservationStatistics, codecs)]
         if spec.on_tensors:
             self._statistics = [TensorObservationStatistics(codecs[0], self.placement.device)]
@@ -132,8 +132,8 @@ class Learner:
             rollout = transform.revise_rollout(rollout, clock)
         for algorithm, batch in zip(self.algorithms, rollout.batches):  # noqa: B905 (a hot loop)
             algorithm.update(batch, clock)
-        if self._on_tensors and algorithm.policy.spec.norm_obs:
-            algorithm.call_graphed(self._statistics[0].add, batch)
+            if algorithm.on_tensors and algorithm.policy.spec.norm_obs:
+                algorithm.call_graphed(self._statistics[0].add, batch)
 
     def end_iteration(self, clock: Clock) -> dict[str, float]:
         by_group = [*map(list, zip(*(each.batches for each in self._rollouts), strict=True))]
@@ -154,7 +154,7 @@ class Learner:
     def _update_normalisers(self, by_group: list[list[Batch]]) -> None:
         each = zip(self.algorithms, self._statistics, by_group, strict=True)
         for algorithm, statistics, batches in each:
-            if algorithm.policy.spec.norm_obs and self._on_tensors:
+            if algorithm.policy.spec.norm_obs and algorithm.on_tensors:
                 algorithm.call_graphed(statistics.set, algorithm.policy.normaliser)
             elif algorithm.policy.spec.norm_obs and (seen := _observations(batches)):
                 statistics.update(seen, algorithm.policy.normaliser)

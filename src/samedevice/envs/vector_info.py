@@ -110,6 +110,19 @@ def _numbers(
                 yield from ((name, row, n) for name, n in info_numbers({key: value}, prefix))
 
 
+def episodes_from(
+    returns: np.ndarray, lengths: np.ndarray, info: Mapping[str, np.ndarray]
+) -> list[Episode]:
+    """K episodes. `info` has each number's last value, sum and count, as [3, K]."""
+    totals = zip(returns.tolist(), lengths.tolist(), strict=True)
+    episodes = [Episode(total, length, {}, {}) for total, length in totals]
+    for name, stats in info.items():
+        for episode, last, total, count in zip(episodes, *stats.tolist(), strict=True):
+            if count:
+                episode.info[name], episode.info_mean[name] = last, total / count
+    return episodes
+
+
 class BatchStats:
     """The episode number, return, length and info statistics of each sub-environment, all [N]."""
 
@@ -128,13 +141,8 @@ class BatchStats:
 
     def so_far(self, rows: np.ndarray) -> Sequence[Episode]:
         """Return the episodes of these rows as they stand."""
-        totals = zip(self.returns[rows].tolist(), self.lengths[rows].tolist(), strict=True)
-        episodes = [Episode(total, length, {}, {}) for total, length in totals]
-        for name, stats in self._info.items():
-            for episode, last, total, count in zip(episodes, *stats[:, rows].tolist(), strict=True):
-                if count:
-                    episode.info[name], episode.info_mean[name] = last, total / count
-        return episodes
+        info = {name: stats[:, rows] for name, stats in self._info.items()}
+        return episodes_from(self.returns[rows], self.lengths[rows], info)
 
     def begin_episodes(self, rows: np.ndarray | slice) -> None:
         for array in (self.returns, self.lengths, *self._info.values()):

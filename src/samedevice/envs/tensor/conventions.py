@@ -13,11 +13,12 @@ from torch import Tensor
 from samedevice.envs.autoreset import ASK, Autoreset, declared_mode
 from samedevice.envs.masks import batch_mask_method, mask_method
 from samedevice.envs.spaces import leaves, replace_leaves
+from samedevice.envs.vector_info import FINAL_INFO, FINAL_OBSERVATION
 from samedevice.errors import EnvError, warn
 from samedevice.placement import download, upload
 
-FINAL, FINAL_INFO = "final_obs", "final_info"
-OLDER_NAMES = {"final_observation": FINAL, "_final_observation": f"_{FINAL}"}
+FINAL, OLDER_FINAL = FINAL_OBSERVATION
+OLDER_NAMES = {OLDER_FINAL: FINAL, f"_{OLDER_FINAL}": f"_{FINAL}"}
 
 
 def viewed_if_tensors(env: Any, name: str, result: Any) -> tuple[Any, Any]:

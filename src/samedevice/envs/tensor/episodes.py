@@ -8,6 +8,7 @@ from torch import Tensor
 
 from samedevice.envs.base import Episode
 from samedevice.envs.tensor.codec import Tensors
+from samedevice.envs.vector_info import episodes_from
 from samedevice.placement import download
 
 # Beside the names in `info`, none of which is empty.
@@ -61,22 +62,21 @@ class TensorEpisodes:
         """Return the episodes that were kept, and `others`. Only finished rows cross."""
         kept, self._finished = self._finished, []
         columns = {
-            name: torch.cat([each.get(name, _absent(each, sums)) for each in kept]).flatten(0, 1)
+            name: torch.cat([_sums_in(each, name, sums) for each in kept]).flatten(0, 1)
             for name, sums in kept[-1].items()
         }
         rows = columns[TOTALS][:, 1].nonzero()[:, 0]
         wanted = {("sums", name): column.index_select(0, rows) for name, column in columns.items()}
         arrays = download(wanted | {("other", name): each for name, each in others.items()})
 
-        episodes = [Episode(r, int(n), {}, {}) for r, n in arrays["sums", TOTALS].tolist()]
-        for name in list(columns)[1:]:
-            numbers = arrays["sums", name].tolist()
-            for episode, (last, total, count) in zip(episodes, numbers, strict=True):
-                if count:
-                    episode.info[name], episode.info_mean[name] = last, total / count
+        info = {name: arrays["sums", name].T for name in columns}
+        returns, lengths = info.pop(TOTALS)
+        episodes = episodes_from(returns, lengths.astype(np.int64), info)
         return episodes, {name: arrays["other", name] for name in others}
 
 
-def _absent(rollout: Tensors, like: Tensor) -> Tensor:
-    """The sums of a number that first appeared after this rollout."""
+def _sums_in(rollout: Tensors, name: str, like: Tensor) -> Tensor:
+    """Zeros, for a number that first appeared after this rollout."""
+    if name in rollout:
+        return rollout[name]
     return like.new_zeros((len(rollout[TOTALS]), *like.shape[1:]))

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from samedevice.envs.masks import find_masks
 from samedevice.envs.tensor.codec import TensorCodec
-from samedevice.envs.tensor.conventions import FINAL, FINAL_INFO, TensorEnv
+from samedevice.envs.tensor.conventions import FINAL, TensorEnv
+from samedevice.envs.vector_info import FINAL_INFO
 from samedevice.errors import EnvError
 from samedevice.placement import upload
 

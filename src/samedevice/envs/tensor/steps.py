@@ -11,7 +11,7 @@ from samedevice.envs.base import Episode, PolicyGroup
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Path
 from samedevice.envs.tensor.codec import DIVERGED, NOT_FINITE, TensorCodec, Tensors
-from samedevice.envs.tensor.conventions import FINAL, FINAL_INFO, TensorEnv
+from samedevice.envs.tensor.conventions import FINAL, TensorEnv
 from samedevice.envs.tensor.episodes import TensorEpisodes
 from samedevice.envs.tensor.outputs import (
     HAS,
@@ -25,6 +25,7 @@ from samedevice.envs.tensor.outputs import (
     OutputReader,
     Outputs,
 )
+from samedevice.envs.vector_info import FINAL_INFO
 from samedevice.errors import DivergedError, EnvError
 
 # Flags that doubt the autoreset mode. An episode ended, or was truncated, with no final
