@@ -4,7 +4,8 @@ import difflib
 import importlib.util
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 
@@ -68,6 +69,21 @@ def require_extra(extra: str, feature: str, *modules: str) -> None:
             f'{feature} needs the "{extra}" extra, for {missing[0]}. In the project\'s folder: '
             f'pip install ".[{extra}]"'
         )
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """`BaseException.add_note`, which Python 3.10 lacks."""
+    error.__notes__ = [*getattr(error, "__notes__", ()), note]  # type: ignore[attr-defined]
+    if sys.version_info < (3, 11):
+        with suppress(ImportError):  # the checker may be installed alone
+            import exceptiongroup  # noqa: F401  (has tracebacks show notes)
+
+
+@contextmanager
+def warnings_filter(action: Any, category: type[Warning] = Warning) -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.simplefilter(action, category)
+        yield
 
 
 def warn(message: str) -> None:

@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
+from typing_extensions import Self
 
 from samedevice.algorithms.base import Algorithm
 from samedevice.algorithms.dqn import DQNAlgorithm
@@ -28,7 +29,15 @@ from samedevice.data.statistics import History
 from samedevice.envs.base import Episode
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.stored import StoredEnv
-from samedevice.errors import DivergedError, EnvError, LearnerLost, OptionError, RunError, warn
+from samedevice.errors import (
+    DivergedError,
+    EnvError,
+    LearnerLost,
+    OptionError,
+    RunError,
+    add_note,
+    warn,
+)
 from samedevice.evaluation.periodic import PeriodicEvaluation
 from samedevice.evaluation.source import EnvSource
 from samedevice.nn.agent import agent_for
@@ -240,7 +249,7 @@ class Trainer:
             if every and (self.steps // every > before // every or before < total <= self.steps):
                 metrics |= self._evaluate()
         except Exception as error:
-            error.add_note("This was in a periodic evaluation, which eval_every=0 turns off.")
+            add_note(error, "This was in a periodic evaluation, which eval_every=0 turns off.")
             is_due = True  # the training itself is sound
             raise
         finally:

@@ -1,4 +1,3 @@
-import warnings
 from functools import partial
 from types import SimpleNamespace
 
@@ -16,6 +15,7 @@ from samedevice.data import replay as replay_module
 from samedevice.data.replay import PENDING_SHARE, ReplayBuffer
 from samedevice.data.sum_tree import SumTree
 from samedevice.envs.frames import FrameStack
+from samedevice.errors import warnings_filter
 from samedevice.placement import HOST, fetch
 from tests.support.envs import Counter, Strict
 from tests.support.teams import Crew
@@ -293,7 +293,7 @@ def test_a_default_size_that_was_cut_is_announced_and_stored(tmp_path, monkeypat
     assert trainer.options.buffer_size == algorithm_of(trainer).replay.size == 500
     trainer.save(tmp_path)
     monkeypatch.undo()
-    with warnings.catch_warnings(action="error", category=sd.SamedeviceWarning):
+    with warnings_filter("error", sd.SamedeviceWarning):
         assert algorithm_of(sd.resume(tmp_path, env)).replay.size == 500
         assert small("DQN", env, buffer_size=None).options.buffer_size == 1_000_000
 

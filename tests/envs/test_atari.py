@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-import warnings
 from functools import partial
 
 import gymnasium as gym
@@ -12,6 +11,7 @@ import samedevice as sd
 from samedevice.cli.main import main
 from samedevice.config import DQNOptions, PPOOptions
 from samedevice.envs.factory import EnvFactory
+from samedevice.errors import warnings_filter
 from tests.support.training import (
     algorithm_of,
     assert_same_weights,
@@ -198,7 +198,7 @@ def test_with_seeded_games_a_resume_is_exact_in_a_later_life(tmp_path):
     (checked,) = collector_of(trainer).envs._envs
     while checked.episodes < 2 or checked.info["lives"] == 5:
         trainer.step()
-    with warnings.catch_warnings(action="error", category=sd.SamedeviceWarning):
+    with warnings_filter("error", sd.SamedeviceWarning):
         resumed = sd.resume(trainer.save(tmp_path))
     for each in trainer, resumed:
         each.step()
@@ -214,7 +214,7 @@ def test_otherwise_a_resume_warns_of_the_emulators_generator(tmp_path):
 def test_raw_frames_get_a_warning_that_names_the_option():
     with pytest.warns(sd.SamedeviceWarning, match=r"atari=True \(--atari\)"):
         game("PPO", atari=False)
-    with warnings.catch_warnings(action="error", category=sd.SamedeviceWarning):
+    with warnings_filter("error", sd.SamedeviceWarning):
         game("PPO", atari=False, env_kwargs={"obs_type": "ram"})
         game("PPO")
 

@@ -1,6 +1,5 @@
 """Tensor environments: what is collected from them, their conventions, and bad input."""
 
-import warnings
 from contextlib import nullcontext
 from functools import partial
 
@@ -13,7 +12,13 @@ from gymnasium.vector.utils import batch_space
 
 import samedevice as sd
 from examples.envs.swarm import SwarmEnv
-from samedevice.errors import DivergedError, EnvError, OptionError, SamedeviceWarning
+from samedevice.errors import (
+    DivergedError,
+    EnvError,
+    OptionError,
+    SamedeviceWarning,
+    warnings_filter,
+)
 from tests.support.tensor_envs import Clocks, IsaacLike, ManiSkillLike, ManiSkillVectorLike
 from tests.support.training import algorithm_of, next_batch, small
 
@@ -64,7 +69,7 @@ def test_rollouts_on_the_gpu_equal_those_through_numpy(simulated, mode, frame_st
     options = {"frame_stack": frame_stack, "memory": "gru", "n_steps": 7}
     trainers = [train("PPO", Clocks(3, place, **kind), **options) for place in ("cpu", "cuda")]
     for _ in range(4):  # the last is replayed
-        with warnings.catch_warnings(action="ignore"):
+        with warnings_filter("ignore"):
             expected, actual = map(next_batch, trainers)
         acts = np.ones((7, 3), bool) if expected.present is None else expected.present[:-1]
         assert actual.rewards.is_cuda and (host(actual.starts) == expected.starts).all()
@@ -177,7 +182,7 @@ class Hidden(dict):
 
 
 def test_an_undeclared_mode_is_asked_for_unless_a_final_observation_shows_it(device):
-    with warnings.catch_warnings(action="error"):
+    with warnings_filter("error"):
         shown = episodes_of(train("PPO", Undeclared(1, device)), 16)
         given = train("PPO", Undeclared(1, device, "NEXT_STEP"), autoreset="next_step")
         assert {each.total_reward for each in shown + episodes_of(given, 16)} == {6}
@@ -336,7 +341,7 @@ def test_a_wrappers_batched_spaces_win_over_the_single_ones_inside(device):
         def observation(self, observation):
             return observation["policy"]
 
-    with warnings.catch_warnings(action="ignore"):
+    with warnings_filter("ignore"):
         agent = train("SAC", Doubled(Policy(IsaacLike(4, device)))).learn(200).agent
     assert agent.action_space == spaces.Box(10, 12, (1,)) and agent.observation_space.shape == (1,)
 
@@ -378,7 +383,7 @@ def test_one_number_for_all_copies_is_logged_as_it_was_at_each_step(device, capt
 
     env = Ticking(1, device, "NEXT_STEP", "control")
     env.tick = torch.zeros((), device=device)
-    with warnings.catch_warnings(action="ignore" if device == "cpu" else "error"):
+    with warnings_filter("ignore" if device == "cpu" else "error"):
         trainer = train("SAC", env, train_freq=10, capture_env=capture_env)
         episodes = episodes_of(trainer, 100)
     # Each episode takes three steps, and a fourth to reset.

@@ -334,7 +334,7 @@ def test_a_link_under_best_cannot_reach_another_run(tmp_path):
 
 
 def test_keys_that_json_simplifies_load_in_the_same_order(tmp_path):
-    names = enum.StrEnum("Key", {"LAST": "a", "FIRST": "b"})
+    names = enum.Enum("Key", {"LAST": "a", "FIRST": "b"}, type=str)
     space = spaces.Dict({names.LAST: spaces.Box(0, 1), names.FIRST: spaces.Box(0, 1000)})
     trainer = small("PPO", lambda: Strict(space, "box")).learn(32)
     obs = {names.LAST: [0.9], names.FIRST: [100.0]}

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import time
-import warnings
 from functools import partial
 
 import numpy as np
@@ -17,6 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import samedevice as sd
 from samedevice.config.plain_yaml import write_yaml
+from samedevice.errors import warnings_filter
 from tests.support.encoders import Normed
 from tests.support.envs import Counter, Faulty, Strict
 from tests.support.training import (
@@ -64,7 +64,7 @@ def test_resuming_from_an_older_checkpoint_repeats_the_run_exactly(run, device, 
     shutil.copytree(tmp_path / "whole", tmp_path / "cut")
     shutil.rmtree(max((tmp_path / "cut/checkpoints").iterdir()))
 
-    with warnings.catch_warnings(action="error", category=sd.SamedeviceWarning):
+    with warnings_filter("error", sd.SamedeviceWarning):
         resumed = sd.resume(tmp_path / "cut", trust_code=True)
     assert (resumed.steps, str(resumed.device)) == (2 * every, device)
     assert_same_weights(resumed.learn().agent, whole.agent)

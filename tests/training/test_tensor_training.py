@@ -1,6 +1,5 @@
 """Learning with everything on a tensor environment's GPU, held to the host's implementation."""
 
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +12,7 @@ from examples.envs.swarm import SwarmEnv
 from samedevice.data.replay import ReplaySample
 from samedevice.data.rollout import Batch, Rollout
 from samedevice.data.tensor.replay import TensorSample
-from samedevice.errors import SamedeviceWarning
+from samedevice.errors import SamedeviceWarning, warnings_filter
 from samedevice.placement import fetch
 from samedevice.toolkit import Clock
 from tests.support.tensor_envs import Clocks, Cue, IsaacLike
@@ -308,7 +307,7 @@ def test_a_run_resumes_whole_on_either_device(simulated, tmp_path, algorithm, op
 
     first = train(algorithm, env(places[0]), device=places[0], **options).learn(400)
     first.save(tmp_path)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings_filter("ignore"):
         second = sd.resume(tmp_path, env=env(places[1]), device=places[1], steps=1000)
     assert second.device.type == places[1]
     assert_same_weights(first.agent, second.agent)

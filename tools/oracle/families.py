@@ -1,7 +1,6 @@
 """The families of probes: for each, its subjects and how one subject is probed."""
 
 import functools
-import warnings
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 from unittest import mock
@@ -10,6 +9,7 @@ import torch
 
 import samedevice as sd
 from samedevice.check.findings import naming
+from samedevice.errors import warnings_filter
 from tools.oracle import verdicts
 from tools.oracle.verdicts import Probes, Score
 
@@ -26,7 +26,7 @@ def families() -> dict[str, Family]:
     with (
         mock.patch("torch.cuda.is_available", lambda: False),
         mock.patch("torch.backends.disable_global_flags"),
-        warnings.catch_warnings(action="ignore"),
+        warnings_filter("ignore"),
     ):
         from tools.oracle import components, operators, scenarios
     return {
@@ -47,7 +47,7 @@ def families() -> dict[str, Family]:
 
 def probe(family: str, subject: str) -> dict[str, str]:
     # The stub cannot stand in for cuDNN, so the oracle judges without it, and so must we.
-    with torch.backends.cudnn.flags(enabled=False), warnings.catch_warnings(action="ignore"):
+    with torch.backends.cudnn.flags(enabled=False), warnings_filter("ignore"):
         return dict(families()[family].probe(subject))
 
 

@@ -3,7 +3,6 @@
 import copy
 import gc
 import threading
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 
 from samedevice.algorithms.trainable import Hyperparameters, Trainable
 from samedevice.envs.spaces import Arrays
-from samedevice.errors import warn
+from samedevice.errors import warn, warnings_filter
 from samedevice.nn.custom import random_observations, training_mode
 from samedevice.nn.policy import Policy
 from samedevice.placement import move, seeded_torch, upload
@@ -208,7 +207,7 @@ def encoder_obstacle(policy: Policy, fingerprint: Callable[[nn.Module], Any]) ->
     """Return why a replay of a user's encoder would not equal a call. It is tried once."""
     if policy not in _verdicts:
         try:
-            with warnings.catch_warnings(action="ignore"), torch.enable_grad():
+            with warnings_filter("ignore"), torch.enable_grad():
                 trial = partial(_try_encoder, policy, fingerprint)
                 failure = trial(learns=False) or trial(learns=True)
         except Exception as error:  # one that is no matter of graphs comes again in the run

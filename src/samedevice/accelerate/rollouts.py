@@ -1,6 +1,5 @@
 """Rollouts in a tensor environment as CUDA graphs: one for each step, or one for them all."""
 
-import operator
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -19,6 +18,10 @@ from samedevice.errors import warn
 from samedevice.nn.policy import Policy
 
 
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
 class RolloutAccelerator:
     """With `capture_env`, the environment's steps are watched until a rollout is captured whole.
 
@@ -29,7 +32,7 @@ class RolloutAccelerator:
     def __init__(self, policy: Policy, steps: TensorSteps) -> None:
         self._policy, self._env, self._reader = policy, steps.env, steps.reader
         self._watch = partial(fingerprint, policy)
-        self.call: Callable[..., Any] = operator.call
+        self.call: Callable[..., Any] = _call
         """Runs a part of a step: see `GraphCache`."""
         self._chosen_for: Any = None
         self._whole: Graph | None = None
@@ -44,7 +47,7 @@ class RolloutAccelerator:
         if settings != self._chosen_for:
             self._chosen_for, self._whole = settings, None
             obstacle = graph_obstacle(self._policy, seen) if options.fused else "as asked"
-            self.call = operator.call if obstacle else GraphCache(self._env.device, self._watch)
+            self.call = _call if obstacle else GraphCache(self._env.device, self._watch)
             self._captures = options.capture_env and not obstacle
             if options.capture_env and obstacle:
                 warn(f"capture_env has no effect, since acting is eager ({obstacle}).")

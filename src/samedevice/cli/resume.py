@@ -1,6 +1,5 @@
 """`samedevice resume DIR`."""
 
-import warnings
 from functools import partial
 
 import samedevice
@@ -9,6 +8,7 @@ from samedevice.cli.running import MAX_SIMULATED_GPUS, run
 from samedevice.cli.tune import tune_to_the_end
 from samedevice.config import BY_ALGORITHM
 from samedevice.config.search import SearchOptions
+from samedevice.errors import warnings_filter
 
 DESCRIPTION = """\
 Continue a run from its last checkpoint, up to its own --steps unless a new total is given.
@@ -45,7 +45,7 @@ def main(argv: list[str]) -> int:
             tune_to_the_end(go_on, folder)
             return
         out = options.get("out") or folder
-        with warnings.catch_warnings(action="ignore"):  # the resume itself gives them
+        with warnings_filter("ignore"):  # the resume itself gives them
             merged = RunFolder(folder).newest().manifest.options | options
         start = Opener("resume", folder, env, trust_code=trust_code, **options)
         resume = Opener("resume", out, env, trust_code=trust_code, **options)

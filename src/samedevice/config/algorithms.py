@@ -1,8 +1,9 @@
 """Each algorithm's options. Names and meanings are Stable-Baselines3's wherever it has them."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
+from typing_extensions import Self
 
 from samedevice.config.common import Activation, Options, Task
 from samedevice.config.values import (

@@ -2,9 +2,11 @@
 
 import codecs
 import re
-import tomllib
 from pathlib import Path
 from typing import Any
+
+
+import tomli
 
 from samedevice.config.plain_yaml import MAX_DEPTH, read_yaml, too_deep
 from samedevice.errors import OptionError
@@ -57,7 +59,7 @@ def _read_text(path: Path) -> str:
 
 def _toml_entries(text: str, path: Path) -> list[tuple[str, Any, int]]:
     try:
-        table = tomllib.loads(UNQUOTED.sub(r'\1"\2"', text) + "\n")
+        table = tomli.loads(UNQUOTED.sub(r'\1"\2"', text) + "\n")
     except RecursionError:
         raise too_deep(path) from None
     except ValueError as error:

@@ -3,9 +3,10 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
+from typing_extensions import Self
 
 from samedevice.config.common import PLACEMENT_AND_CODE, Options, Validated
 from samedevice.config.plain_yaml import read_value

@@ -5,9 +5,10 @@ They are NumPy arrays, or tensors where the environment is on the learner's GPU.
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 
 from samedevice.envs.base import Episode
 from samedevice.envs.spaces import Arrays

@@ -11,12 +11,13 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import cloudpickle
+from typing_extensions import Self
 
 from samedevice.config.references import is_users_module
-from samedevice.errors import EnvError, SamedeviceError
+from samedevice.errors import EnvError, SamedeviceError, add_note
 
 Content = TypeVar("Content")
 
@@ -109,7 +110,7 @@ class Replier:
     def _pickled(self, error: Exception) -> bytes:
         trace = f"In {self._name}:\n{''.join(traceback.format_exception(error))}".rstrip()
         if not isinstance(error, SamedeviceError):
-            error.add_note(trace)
+            add_note(error, trace)
         try:
             data = cloudpickle.dumps(error)
             pickle.loads(data)

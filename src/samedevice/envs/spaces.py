@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from samedevice.errors import EnvError
+from samedevice.errors import EnvError, add_note
 
 Path = tuple[Any, ...]
 Leaf = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
@@ -26,7 +26,7 @@ def leaves(space: spaces.Space, role: str, path: Path = ()) -> Iterator[tuple[Pa
                 others = ", ".join(str(other) for other, _ in children(space) if other != key)
                 if role == "observation" and others and not path:
                     wrapper = f"{{FilterObservation: {{filter_keys: [{others}]}}}}"
-                    error.add_note(f'To leave it out: --wrappers "{wrapper}"')
+                    add_note(error, f'To leave it out: --wrappers "{wrapper}"')
                 raise
     elif isinstance(space, Leaf):
         yield path, space

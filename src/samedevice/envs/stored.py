@@ -4,11 +4,12 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from pydantic import BaseModel, ConfigDict
+from typing_extensions import Self
 
 from samedevice.config import references
 from samedevice.envs.factory import EnvFactory, inherits, split_wrapper

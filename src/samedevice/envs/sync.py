@@ -8,10 +8,11 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from typing_extensions import Self
 
 from samedevice.config import Options
 from samedevice.envs import atari, masks

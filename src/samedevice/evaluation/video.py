@@ -2,14 +2,15 @@
 
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
 from torch import Tensor
+from typing_extensions import Self
 
 from samedevice.envs.factory import EnvFactory
-from samedevice.errors import EnvError, OptionError, require_extra
+from samedevice.errors import EnvError, OptionError, add_note, require_extra
 from samedevice.placement import download
 from samedevice.runs.files import writing
 
@@ -87,8 +88,8 @@ def _render(env: Any, name: str) -> np.ndarray:
     except NotImplementedError:
         image = np.asarray(None)
     except Exception as error:
-        error.add_note(
-            f"This was while drawing {name}. With no screen, MuJoCo needs MUJOCO_GL=egl."
+        add_note(
+            error, f"This was while drawing {name}. With no screen, MuJoCo needs MUJOCO_GL=egl."
         )
         raise
     if image.ndim != 3 or image.shape[2] < 3 or image.dtype != np.uint8:

@@ -4,7 +4,6 @@ import contextlib
 import io
 import logging
 import os
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from samedevice.envs.actions import CHOICES
 from samedevice.envs.masks import MASK
 from samedevice.envs.observations import DISCRETE, MASK_KEYS, REAL, Field
 from samedevice.envs.spaces import choices, leaves
-from samedevice.errors import NetworkError, RunError, require_extra
+from samedevice.errors import NetworkError, RunError, require_extra, warnings_filter
 from samedevice.nn.memory import STATE
 from samedevice.nn.policy import Policy
 from samedevice.placement import HOST, upload
@@ -155,7 +154,7 @@ def _quietly() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+        with warnings_filter("ignore"), contextlib.redirect_stderr(io.StringIO()):
             yield
     finally:
         logging.disable(before)

@@ -1,10 +1,9 @@
 """Recurrent memory. Its state is passed in and out, never kept in the module."""
 
-from typing import Self
-
 import numpy as np
 import torch
 from torch import Tensor, nn
+from typing_extensions import Self
 
 from samedevice.envs.spaces import Arrays
 from samedevice.nn.distributions import Tensors

@@ -2,10 +2,11 @@
 
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from gymnasium import spaces
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+from typing_extensions import Self
 
 from samedevice.config.common import Activation
 from samedevice.envs.actions import ActionCodec

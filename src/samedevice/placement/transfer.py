@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from typing_extensions import Self
 
 # Every array starts at a multiple of this many bytes, so that any dtype can view it.
 ALIGNMENT = 16

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 import numpy as np
 import safetensors.numpy
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 from safetensors import SafetensorError, safe_open
+from typing_extensions import Self
 
 from samedevice.envs.spaces import Arrays
 from samedevice.envs.stored import StoredEnv
@@ -241,6 +242,9 @@ class Checkpoint:
         record, path = self.manifest.files.get(name), self._path(name)
         if record is None or path.stat().st_size != record.size:
             raise DamagedError(f"{name} does not have the size that was written")
+        digest = hashlib.sha256()
         with path.open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != record.sha256:
-                raise DamagedError(f"{name} does not match its checksum")
+            while block := file.read(2**20):
+                digest.update(block)
+        if digest.hexdigest() != record.sha256:
+            raise DamagedError(f"{name} does not match its checksum")

@@ -6,9 +6,10 @@ import json
 import math
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from typing_extensions import Self
 
 from samedevice.config.search import Dimension, SearchOptions
 from samedevice.envs.stored import StoredEnv

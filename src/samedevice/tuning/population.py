@@ -23,7 +23,7 @@ from samedevice.distributed.session import (
     require_free,
     require_room,
 )
-from samedevice.errors import EnvError, RunError, warn
+from samedevice.errors import EnvError, RunError, add_note, warn
 from samedevice.runs.files import retrying
 from samedevice.runs.folder import RunFolder
 from samedevice.runs.trial_history import Round, TrialHistory
@@ -151,7 +151,7 @@ class Population(tune.Callback):
             ).fit()
         for error in results.errors:
             error = getattr(error, "cause", error)
-            error.add_note(f"This was in a trial. Resume {self._folder.path} to go on.")
+            add_note(error, f"This was in a trial. Resume {self._folder.path} to go on.")
             raise error
 
     def on_trial_result(

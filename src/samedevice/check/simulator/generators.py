@@ -11,12 +11,13 @@ import struct
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
 from torch._C import Generator as NativeGenerator
+from typing_extensions import Self
 
 from samedevice.check.simulator.api import Kwargs
 from samedevice.check.simulator.capture import capturing, require_no_capture

@@ -16,6 +16,7 @@ from samedevice.check.simulator.recording.journal import read_report, record_dea
 from samedevice.check.simulator.recording.processes import begin
 from samedevice.check.simulator.recording.settings import Settings, validate_gpus
 from samedevice.check.simulator.state import machine
+from samedevice.errors import add_note
 
 
 def simulate(gpus: int = 1, *, keep_going: bool = False) -> Simulation:
@@ -103,7 +104,7 @@ class Simulation:
         record_death(error)
         for finding in self.findings:
             if finding not in known and finding.cause:
-                error.add_note("\n" + render_finding(finding))
+                add_note(error, "\n" + render_finding(finding))
 
     @property
     def report(self) -> Report:

@@ -164,7 +164,7 @@ class TensorSteps:
         )
         for key in (key for key in outputs if key[1:2] == (INFO,)):
             values = outputs[key].flatten().double().expand_as(ended)
-            has = _flags(outputs[HAS, *key])
+            has = _flags(outputs[(HAS, *key)])
             if is_final is not None:
                 has = has & (is_final if key[0] == FINAL else ~is_final)
             if other := info.get(key[2]):

@@ -13,10 +13,11 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch._utils import _LazySeedTracker
+from typing_extensions import Self
 
 from samedevice.check.findings.causes import Cause
 from samedevice.check.simulator import generators, traffic

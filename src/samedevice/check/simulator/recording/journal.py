@@ -205,7 +205,8 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
         if id(error := pending.pop(0)) not in seen:
             seen.add(id(error))
             yield error
-            members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+            is_group = type(error).__name__.endswith("ExceptionGroup")  # a backport on 3.10
+            members = getattr(error, "exceptions", ()) if is_group else ()
             pending += filter(None, [error.__cause__ or error.__context__, *members])
 
 

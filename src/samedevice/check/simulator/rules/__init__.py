@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import tomllib
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from importlib import resources
 from typing import Any
+
+import tomllib
 
 
 def _load(name: str) -> dict[str, Any]:
