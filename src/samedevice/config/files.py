@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-
 import tomli
 
 from samedevice.config.plain_yaml import MAX_DEPTH, read_yaml, too_deep
