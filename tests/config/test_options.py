@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from samedevice.algorithms.trainable import Clock
+from samedevice.cli.flags import option_values
 from samedevice.config import PPOOptions, references
 from samedevice.config.files import MAX_BYTES, read_options
 from samedevice.config.plain_yaml import read_yaml, write_yaml
@@ -23,6 +26,7 @@ from samedevice.errors import OptionError
         ("activation", torch.nn.ReLU, "relu"),
         ("device", torch.device("cuda", 1), "cuda:1"),
         ("net_arch", "32, 16", {"pi": [32, 16], "vf": [32, 16]}),
+        ("net_arch", [{"pi": [4], "vf": [8]}], {"pi": [4], "vf": [8]}),
         ("net_arch", {"pi": [], "qf": 8}, {"pi": [], "vf": [8]}),
     ],
 )
@@ -44,6 +48,7 @@ def test_values_mean_what_was_meant(name, written, meant):
         ({"n_steps": 2.5}, "whole number"),
         ({"learning_rate": lambda progress: 1.0}, "lin_1e-3"),
         ({"learning_rate": "__import__('os')"}, "number"),
+        ({"net_arch": [9, {"pi": [4], "vf": []}]}, "net_arch=dict(pi=[9, 4], vf=[9])"),
         ({"memory": "rnn"}, "'lstm' or 'gru'"),
     ],
 )
@@ -80,6 +85,44 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, line_end
     assert where["steps"].endswith("line 3")
 
 
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        *[("off", False), ("On", True), ("NO", False), ("'off'", "off"), ("y", "y")],
+        *[("none", "none"), ("None", None), ("~", None), ("", None), ("!!str 5", "5")],
+        *[("!!float 1", 1.0), ('!!float "1e-3"', 0.001), ("!!int '7'", 7), ("3e-4", 0.0003)],
+        *[("0x1F", 31), ("0o17", 15), ("0b11", 3), ("010", 10), ("1e6", 10**6), ("1.e1", 10.0)],
+        *[("+.inf", math.inf), (".NaN", math.nan), ("1_000.5", 1000.5), ("50k", "50k")],
+        *[("16:32", "16:32"), ("2024-01-02", "2024-01-02"), ("(4, 5)", (4, 5)), ("=", "=")],
+        *[("'a\tb\xa0'", "a\tb\xa0"), ("{on: 1, 0.5: 2, 3: 4}", {"on": 1, 0.5: 2, 3: 4})],
+        ("{<<: [*base, {x: 3, z: 4}], y: 2}", {"x": 1, "y": 2, "z": 4}),
+    ],
+)
+def test_an_environments_arguments_mean_what_yaml_means(tmp_path, written, meant):
+    text = f"env_kwargs:\n\tbase: &base {{x: 1, y: 1}}\n\tvalue: {written}\n"
+    (tmp_path / "a.yaml").write_text(text, encoding="utf-8")
+    value = read_options(tmp_path / "a.yaml")[0]["env_kwargs"]["value"]
+    np.testing.assert_equal(value, meant)
+    assert type(value) is type(meant)
+
+
+def test_words_that_turn_an_option_off(tmp_path):
+    text = "<<: {gamma: 0.5, seed: 1}\nseed: 2\nenv_replay: off\nmax_grad_norm: none\nfused: off"
+    (tmp_path / "a.yaml").write_text(text)
+    values, where = read_options(tmp_path / "a.yaml")
+    flags = option_values({"env_replay": "off", "max_grad_norm": "none", "fused": "off"})
+    for options in map(PPOOptions.parse, (values, flags)):
+        assert (options.env_replay, options.max_grad_norm, options.fused) == ("off", None, False)
+    assert (values["gamma"], values["seed"]) == (0.5, 2) and where["seed"].endswith("line 2")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("name", ["é", "5°", "größe €"])
+def test_text_beyond_ascii_is_kept(tmp_path, encoding, name):
+    (tmp_path / "a.yaml").write_bytes(f"out: {name}\n".encode(encoding))
+    assert read_options(tmp_path / "a.yaml")[0] == {"out": name}
+
+
 BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9))
 
 
@@ -98,8 +141,14 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for 
         ("a.toml", "a" + ".b" * 20 + " = 1", "limit of 16 levels"),
         ("a.yaml", BOMB, "limit of 20,000 values"),
         ("a.yaml", "#" * (MAX_BYTES + 1), "limit of 1 MiB"),
+        ("a.toml", "a = [" + "1," * 50_000 + "]", "limit of 20,000 values"),
+        ("a.yaml", "a: &a [*a]", r"line 1: \*a is inside"),
+        ("a.yaml", "a: 1\nb: !!int x", "line 2: 'x' is no int"),
+        ("a.yaml", "a: !!binary aGk=", "line 1: the tag"),
+        ("a.yaml", "a: {size: (4, 5)}", "line 1: .*tuple as a list"),
+        ("a.yaml", "a: 1\n---\nb: 2", "several documents"),
     ],
-    ids=range(12),
+    ids=range(18),
 )
 def test_a_bad_file_is_refused_with_its_line(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
@@ -107,7 +156,7 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path, name, text, message):
         read_options(tmp_path / name)
 
 
-WORDS = st.sampled_from(["none", "1e3", "No", "", "007", "a: b", "on", "é"]) | st.text(max_size=5)
+WORDS = st.sampled_from(["none", "1e3", "No", "", "007", "a: b", "on", "é", "(1, 2)", "<<"]) | st.text(max_size=5)
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(-1e30, 1e30) | WORDS
 
 

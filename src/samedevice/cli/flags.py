@@ -12,7 +12,7 @@ from pydantic.fields import FieldInfo
 from samedevice.config import BY_ALGORITHM, Options
 from samedevice.config.common import ELSEWHERE
 from samedevice.config.files import read_options
-from samedevice.config.plain_yaml import read_value
+from samedevice.config.plain_yaml import as_option, read_value
 from samedevice.config.values import parse_count
 from samedevice.errors import OptionError, did_you_mean
 
@@ -157,7 +157,7 @@ def _value(name: str, given: Any) -> Any:
     if name in TEXT:
         return given
     if name not in LISTS:
-        return read_value(given)
+        return as_option(read_value(given))
     joined = " ".join(given)
     if joined.startswith("[") or (joined.startswith("{") and name != "wrappers"):
         return read_value(joined)

@@ -36,6 +36,10 @@ ELSEWHERE = {
     "num_workers": ["workers", "runners"],
     "normalize": ["norm_obs", "norm_reward"],
 }
+NO_POLICY = (
+    "There is no policy to name: the network follows from the observation space, and net_arch, "
+    "encoder and memory change it."
+)
 
 MAX_ENVS = 65_536
 MAX_WORKERS = 4096
@@ -50,6 +54,7 @@ PLACEMENT_AND_CODE = {
 }
 
 Activation = Annotated[Literal["tanh", "relu", "elu", "gelu", "silu", "leakyrelu"], AnyCase]
+_OffIsAWord = BeforeValidator(lambda value: "off" if value is False else value)  # YAML's false
 
 
 def _listed(value: Any) -> Any:
@@ -61,6 +66,14 @@ def _listed(value: Any) -> Any:
 def _split_networks(value: Any) -> Any:
     if isinstance(value, BaseModel):
         return value
+    if isinstance(value, list) and value and isinstance(value[-1], Mapping):
+        *shared, value = value  # as Stable-Baselines3 had it before 1.8
+        if shared:
+            pi, vf = ([*shared, *_listed(value.get(name))] for name in ("pi", "vf"))
+            raise ValueError(
+                f"hidden layers cannot be shared. Write net_arch=dict(pi={pi}, vf={vf}), or share "
+                "them in an encoder"
+            )
     if not isinstance(value, Mapping):
         return {"pi": value, "vf": value}
     return {"vf" if key == "qf" else key: widths for key, widths in value.items()}
@@ -117,6 +130,8 @@ class Validated(BaseModel):
     def suggest(cls, name: str) -> str:
         if name in ELSEWHERE:
             return f" Here that is {' or '.join(ELSEWHERE[name])}."
+        if name == "policy":
+            return f" {NO_POLICY}"
         return did_you_mean(name, cls.model_fields) or " `--help` lists the options."
 
 
@@ -223,7 +238,7 @@ class Options(Validated):
     """Steps between checkpoints. By default, one every two minutes."""
     keep_checkpoints: Count = 3
     """How many of the latest checkpoints are kept."""
-    env_replay: Annotated[Literal["rng", "seed", "off"], AnyCase] = "rng"
+    env_replay: Annotated[Literal["rng", "seed", "off"], AnyCase, _OffIsAWord] = "rng"
     """How a resumed run rebuilds episodes in progress: from np_random, from a seed, or not."""
     env_replay_limit: Whole = 10_000
     """Longest episode, in steps, that a resumed run rebuilds."""

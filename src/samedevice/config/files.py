@@ -1,19 +1,28 @@
 """Options in YAML and TOML files. Nothing in them is evaluated."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
 
 import tomli
 
-from samedevice.config.plain_yaml import MAX_DEPTH, read_yaml, too_deep
+from samedevice.config.plain_yaml import (
+    MAX_DEPTH,
+    MAX_VALUES,
+    InvalidYaml,
+    as_option,
+    read_yaml,
+    too_deep,
+    too_many,
+)
 from samedevice.errors import OptionError
 
 MAX_BYTES = 2**20
 
 # A count such as 50k, or a schedule, without the quotes that TOML wants around it.
 UNQUOTED = re.compile(r"^([ \t]*[\w-]+[ \t]*=[ \t]*)(\d[\d_.]*[kKmM]|lin_[^\s#]+)", re.MULTILINE)
+QUOTED = r"""(?<!\w)("[^"\n]*"|'[^'\n]*')"""
+TOML_KEY = re.compile(r"""[\s\[]*["']?([\w-]+)["']?\s*[=.\]]""")
 
 
 def read_options(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
@@ -29,7 +38,8 @@ def read_options(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
         name = key.strip().lstrip("-").lower().replace("-", "_")
         if name in options:
             raise OptionError(f"{path}, line {line}: {name} is already set ({where[name]}).")
-        options[name], where[name] = value, f"{path}, line {line}"
+        options[name] = value if name == "out" else as_option(value)
+        where[name] = f"{path}, line {line}"
     if not options:
         raise OptionError(f"the config file {path} holds no options.")
     return options, where
@@ -43,20 +53,18 @@ def _read_text(path: Path) -> str:
         raise OptionError(f"cannot read the config file {path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise OptionError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB.")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")  # what Windows editors call ANSI
-    return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
+    from samedevice.config.text import decoded  # only a command with a file pays for the import
+
+    return _outside_quotes("\N{NO-BREAK SPACE}", " ", decoded(data))
+
+
+def _outside_quotes(old: str, new: str, text: str) -> str:
+    return re.sub(f"{QUOTED}|{old}", lambda found: found[1] or new, text)
 
 
 def _toml_entries(text: str, path: Path) -> list[tuple[str, Any, int]]:
+    if len(re.findall(r"[=,\[]", re.sub(f"{QUOTED}|#.*", "", text))) > 2 * MAX_VALUES:
+        raise too_many(path)
     try:
         table = tomli.loads(UNQUOTED.sub(r'\1"\2"', text) + "\n")
     except RecursionError:
@@ -67,12 +75,9 @@ def _toml_entries(text: str, path: Path) -> list[tuple[str, Any, int]]:
         raise OptionError(f"{path} is not valid TOML: {error}: {line:.80}") from None
     if _depth(table) > MAX_DEPTH:
         raise too_deep(path)
-
-    def line_of(key: str) -> int:
-        pattern = re.compile(rf"""\s*\[*\s*["']?{re.escape(key)}["']?\s*[=.\]]""")
-        return next((n for n, line in enumerate(text.split("\n"), 1) if pattern.match(line)), 1)
-
-    return [(key, value, line_of(key)) for key, value in table.items()]
+    starts = [*enumerate(map(TOML_KEY.match, text.split("\n")), 1)]
+    lines = {found[1]: number for number, found in reversed(starts) if found}
+    return [(key, value, lines.get(key, 1)) for key, value in table.items()]
 
 
 def _depth(value: Any) -> int:
@@ -85,8 +90,11 @@ def _depth(value: Any) -> int:
 
 
 def _yaml_entries(text: str, path: Path) -> list[tuple[str, Any, int]]:
-    # YAML forbids tabs where people put them: in indentation, after a colon and at a line's end.
-    options, lines = read_yaml(text.expandtabs(4), str(path))
+    try:
+        options, lines = read_yaml(text, str(path))
+    except InvalidYaml:
+        # YAML forbids tabs where people put them: as indentation, after a colon, at a line's end.
+        options, lines = read_yaml(_outside_quotes("\t", "    ", text), str(path))
     if options is not None and not isinstance(options, dict):
         raise OptionError(f"{path} must hold one `name: value` on each line.")
     return [(str(key), value, lines[key]) for key, value in (options or {}).items()]

@@ -1,11 +1,9 @@
-"""YAML as plain values: no tags, no duplicate keys, bounded size, and 3e-4 is a number."""
+"""YAML as plain values: PyYAML's safe loader, with limits, no duplicate keys, and 3e-4 a number."""
 
 import ast
-import math
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from itertools import takewhile
+from collections.abc import Callable, Mapping
+from decimal import Decimal
 from typing import Any
 
 import yaml
@@ -15,131 +13,181 @@ from samedevice.errors import OptionError
 MAX_DEPTH = 16
 MAX_VALUES = 20_000
 
-YAML_WORDS: dict[str, float | None] = {"null": None, "none": None, "~": None, "": None}
-YAML_WORDS |= {"true": True, "yes": True, "false": False, "no": False}
-YAML_WORDS |= {".inf": math.inf, "-.inf": -math.inf}
-NUMBER_TAGS = ("tag:yaml.org,2002:float", "tag:yaml.org,2002:int")
-INTEGER = re.compile(r"[-+]?\d+(_\d+)*")
-DECIMAL = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+TAG = "tag:yaml.org,2002:"
+DIGITS = r"\d+(_\d+)*"
+# What an unquoted value means. Words are YAML 1.1's, with Python's None. Numbers are YAML 1.2's,
+# where 3e-4 is one, 010 is ten, and the range 16:32 and a date are text.
+SCALARS = {
+    "null": r"~|(?i:null)|None|",
+    "bool": r"(?i:true|false|yes|no|on|off)",
+    "int": rf"[-+]?({DIGITS}|0x[0-9a-fA-F]+|0o[0-7]+|0b[01]+)",
+    "count": rf"[-+]?{DIGITS}[eE]\+?\d\d?",  # 1e6, which an environment may pass to range()
+    "float": rf"(?i:[-+]?(({DIGITS}\.?(\d+(_\d+)*)?|\.\d+)(e[-+]?\d+)?|\.inf)|\.nan)",
+    "merge": r"<<",
+    "tuple": r"\(.*\)",  # which YAML has no way to write
+}
+LONGEST_SCALAR = 100
+RESOLVERS = [
+    (TAG + name, re.compile(rf"(?=.{{0,{LONGEST_SCALAR}}}\Z)({pattern})\Z"))
+    for name, pattern in SCALARS.items()
+]
+EXPLICIT_TAGS = {TAG + name for name in ("null", "bool", "int", "float", "str", "seq", "map")}
+# As a key, each of these is more likely an argument's name.
+WORDS = ("yes", "no", "on", "off")
 
 
 def read_yaml(text: str, source: str) -> tuple[Any, dict[Any, int]]:
     """Return the value, and the line of each of its outermost keys."""
-    return _Reader(text, source).document()
+    try:
+        loader, documents = _Loader(text, source), []
+        while loader.check_node():
+            node: Any = loader.get_node()
+            if (value := loader.construct_document(node)) is not None:
+                keys = [key for key, _ in node.value] if isinstance(value, dict) else []
+                documents.append((value, {loader.construct_object(k): _line(k) for k in keys}))
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        line = f", line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        raise InvalidYaml(f"{source}{line} is not valid YAML: {problem}.") from None
+    if len(documents) > 1:
+        raise OptionError(f"{source} holds several documents. Keep one.")
+    return documents[0] if documents else (None, {})
 
 
 def read_value(text: str) -> Any:
     """Read one value from the command line, as it would be read in a YAML file."""
-    if not text.lstrip().startswith(("[", "{", '"', "'")):
-        return _scalar(text.strip())
-    return _Reader(text, repr(text)).document()[0]
+    if (text := text.strip()).startswith(("[", "{", '"', "'")):
+        return read_yaml(text, repr(text))[0]
+    loader = _Loader("", repr(text))
+    tag = loader.resolve(yaml.ScalarNode, text, (True, False))
+    return loader.construct_object(yaml.ScalarNode(tag, text))
+
+
+def as_option(value: Any) -> Any:
+    """The word none turns an option off. Deeper down, as an environment's argument, it is text."""
+    return None if isinstance(value, str) and value.lower() == "none" else value
 
 
 def write_yaml(options: Mapping[str, Any]) -> str:
     """Write values so that `read_yaml` reads the same ones."""
+    return yaml.dump(dict(options), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
-    def quote_if_needed(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
-        style = None if isinstance(_scalar(text), str) else '"'
-        return dumper.represent_scalar("tag:yaml.org,2002:str", text, style)
 
-    class Dumper(yaml.SafeDumper):
-        def ignore_aliases(self, data: Any) -> bool:
-            return True
-
-    def as_in_python(dumper: yaml.SafeDumper, items: tuple[Any, ...]) -> yaml.Node:
-        if _scalar(repr(items)) != items:
-            return dumper.represent_list(items)
-        return dumper.represent_scalar("tag:yaml.org,2002:str", repr(items))
-
-    Dumper.add_representer(str, quote_if_needed)
-    Dumper.add_representer(tuple, as_in_python)
-    return yaml.dump(dict(options), Dumper=Dumper, sort_keys=False, allow_unicode=True)
+class InvalidYaml(OptionError):
+    """Text that breaks YAML's syntax."""
 
 
 def too_deep(source: object) -> OptionError:
     return OptionError(f"{source} is nested deeper than the limit of {MAX_DEPTH} levels.")
 
 
-class _Reader:
-    """Builds values from PyYAML's events, to see duplicates, lines and depth as they come.
+def too_many(source: object) -> OptionError:
+    return OptionError(f"{source} holds more than the limit of {MAX_VALUES:,} values.")
 
-    Its own loaders keep the last duplicate silently, and read 3e-4 as text.
-    """
+
+def _line(node: Any) -> int:
+    return node.start_mark.line + 1
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers = {None: RESOLVERS}
 
     def __init__(self, text: str, source: str) -> None:
-        self._events = yaml.parse(text, Loader=yaml.SafeLoader)
-        self._source = source
-        self._anchors: dict[str, tuple[Any, int]] = {}
-        self._count = 0
-        self._lines: dict[Any, int] = {}
+        super().__init__(text)
+        self._source, self._depth, self._count = source, 0, 0
 
-    def document(self) -> tuple[Any, dict[Any, int]]:
-        try:
-            values = [self._node(e, 0) for e in self._events if isinstance(e, yaml.NodeEvent)]
-        except yaml.YAMLError as error:
-            mark = getattr(error, "problem_mark", None)
-            line = f", line {mark.line + 1}" if mark else ""
-            problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
-            raise OptionError(f"{self._source}{line} is not valid YAML: {problem}.") from None
-        values = [value for value in values if value is not None]
-        if len(values) > 1:
-            raise OptionError(f"{self._source} holds several documents. Keep one.")
-        return (values[0] if values else None), self._lines
+    def refusal(self, node: Any, problem: str) -> OptionError:
+        return OptionError(f"{self._source}, line {_line(node)}: {problem}.")
 
-    def _node(self, event: Any, depth: int) -> Any:
-        if depth > MAX_DEPTH:
-            raise too_deep(self._source)
-        before = self._count
-        self._count += 1
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """The limits are checked as nodes come, so that a huge file is refused early."""
+        event = self.peek_event()
+        is_value = not isinstance(parent, yaml.MappingNode) or index is not None
         if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise self._error(event, f"*{event.anchor} is not defined")
-            value, size = self._anchors[event.anchor]
-            self._count += size
-        elif event.tag not in (None, *NUMBER_TAGS):
-            raise self._error(event, f"the tag {event.tag} is not supported")
-        elif isinstance(event, yaml.ScalarEvent):
-            value = event.value if event.style else _scalar(event.value)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = [self._node(item, depth + 1) for item in self._items()]
-        else:
-            value = self._mapping(depth)
+            node: Any = super().compose_node(parent, index)
+            if node.end_mark is None:
+                raise self.refusal(event, f"*{event.anchor} is inside what it names")
+            self._measure(node, self._depth)
+            return node
+        if event.tag and event.tag not in EXPLICIT_TAGS:
+            raise self.refusal(event, f"the tag {event.tag} is not supported")
+        if is_value:
+            self._measure(None, self._depth)
+        self.anchors.pop(event.anchor, None)  # YAML lets a name be given again
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        is_plain = isinstance(node, yaml.ScalarNode) and not node.style
+        if is_plain and getattr(parent, "flow_style", False) and re.match(r"\([^)]*$", node.value):
+            raise self.refusal(node, "inside [] or {}, write a tuple as a list, such as [4, 5]")
+        return node
+
+    def _measure(self, node: Any, depth: int) -> None:
+        """Count a value, and all that it holds."""
+        self._count += 1
+        if max(depth, self._depth) > MAX_DEPTH:
+            raise too_deep(self._source)
         if self._count > MAX_VALUES:
-            raise OptionError(f"{self._source} holds more than the limit of {MAX_VALUES:,} values.")
-        if event.anchor and not isinstance(event, yaml.AliasEvent):
-            self._anchors[event.anchor] = value, self._count - before
-        return value
+            raise too_many(self._source)
+        for child in node.value if isinstance(node, yaml.CollectionNode) else ():
+            self._measure(child[1] if isinstance(child, tuple) else child, depth + 1)
 
-    def _mapping(self, depth: int) -> dict[Any, Any]:
-        mapping: dict[Any, Any] = {}
-        for key in self._items():
-            line = key.start_mark.line + 1
-            if not isinstance(key, yaml.ScalarEvent):
-                raise self._error(key, "a key must be a name")
-            name = int(key.value) if not key.style and INTEGER.fullmatch(key.value) else key.value
-            if name in mapping:
-                raise self._error(key, f"{name} is set twice")
-            mapping[name] = self._node(next(self._events), depth + 1)
-            if depth == 0:
-                self._lines[name] = line
-        return mapping
-
-    def _items(self) -> Iterator[Any]:
-        return takewhile(lambda e: not isinstance(e, yaml.CollectionEndEvent), self._events)
-
-    def _error(self, event: Any, problem: str) -> OptionError:
-        return OptionError(f"{self._source}, line {event.start_mark.line + 1}: {problem}.")
+    def compose_mapping_node(self, anchor: Any) -> Any:
+        """PyYAML would keep the last of two equal keys in silence."""
+        node, names = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise self.refusal(key, "a key must be a name")
+            if key.value.lower() in WORDS:
+                key.tag = TAG + "str"
+            if (key.tag, key.value) in names:
+                raise self.refusal(key, f"{key.value} is set twice")
+            names.add((key.tag, key.value))
+        return node
 
 
-def _scalar(text: str) -> Any:
-    if len(text) > 100:
+def _construct(name: str, convert: Callable[[str], Any]) -> None:
+    def construct(loader: _Loader, node: Any) -> Any:
+        try:
+            return convert(loader.construct_scalar(node))
+        except (ValueError, KeyError):
+            raise loader.refusal(node, f"{node.value!r:.40} is no {name}") from None
+
+    _Loader.add_constructor(TAG + name, construct)
+
+
+def _float(text: str) -> float:
+    return float(re.sub(r"\.(?=inf|nan)", "", text.lower()))
+
+
+def _tuple(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError):
         return text
-    if INTEGER.fullmatch(text):
-        return int(text)
-    if DECIMAL.fullmatch(text):
-        number = float(text)
-        return int(number) if "." not in text and number.is_integer() else number
-    if text.startswith("(") and text.endswith(")"):
-        with suppress(ValueError, SyntaxError, TypeError):
-            return ast.literal_eval(text)  # a tuple, which YAML has no way to write
-    return YAML_WORDS.get(text.lower(), text)
+
+
+_construct("bool", lambda text: _Loader.bool_values[text.lower()])
+_construct("int", lambda text: int(text, 0 if re.search("[xob]", text) else 10))
+_construct("count", lambda text: int(Decimal(text)))
+_construct("float", _float)
+_construct("merge", str)
+_construct("tuple", _tuple)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that either PyYAML or `read_yaml` would take for something else."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_tuple(self, items: tuple[Any, ...]) -> yaml.Node:
+        if read_value(repr(items)) != items:
+            return self.represent_list(items)
+        return self.represent_scalar(TAG + "tuple", repr(items))
+
+
+_Dumper.add_representer(tuple, _Dumper.represent_tuple)
+for _tag, _pattern in RESOLVERS:
+    _Dumper.add_implicit_resolver(_tag, _pattern, None)

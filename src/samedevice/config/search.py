@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 from typing_extensions import Self
 
 from samedevice.config.common import PLACEMENT_AND_CODE, Options, Validated
-from samedevice.config.plain_yaml import read_value
+from samedevice.config.plain_yaml import as_option, read_value
 from samedevice.config.values import AnyCase, Count, Fixed, Fraction, Positive, parse_number
 from samedevice.errors import OptionError
 
@@ -50,9 +50,9 @@ class Dimension(NamedTuple):
     def parse(cls, name: str, given: Any) -> Self:
         """Read "LOW:HIGH", "log:LOW:HIGH" or "A,B,C"; or (LOW, HIGH), or a list of choices."""
         if isinstance(given, list):
-            return cls(name, choices=tuple(given))
+            return cls(name, choices=tuple(map(as_option, given)))
         if isinstance(given, str) and ":" not in given:
-            return cls(name, choices=tuple(map(read_value, re.findall(r"\[.*?]|[^,]+", given))))
+            return cls.parse(name, [*map(read_value, re.findall(r"\[.*?]|[^,]+", given))])
         try:
             parts = given.split(":") if isinstance(given, str) else list(given)
             is_log = str(parts[0]).strip().lower() == "log"
