@@ -1,13 +1,11 @@
 """Building a run's collector and learner, here or on Ray, and saying what was built."""
 
 from contextlib import ExitStack
-from itertools import pairwise
 from typing import Any, cast
 
 from gymnasium import spaces
 
 from samedevice.algorithms.base import Algorithm
-from samedevice.algorithms.trainable import Clock
 from samedevice.collector import Collector
 from samedevice.config import OffPolicyOptions, Options
 from samedevice.config.common import MAX_ENVS, Task
@@ -16,6 +14,7 @@ from samedevice.data.rollout import Batch
 from samedevice.envs.actions import ActionCodec
 from samedevice.envs.base import EnvSpec, PolicyGroup, draw_sub_envs
 from samedevice.envs.factory import EnvFactory
+from samedevice.envs.generators import SeededGenerators
 from samedevice.envs.observations import ObservationCodec
 from samedevice.envs.spaces import describe
 from samedevice.envs.tensor.conventions import TensorEnv
@@ -23,12 +22,14 @@ from samedevice.envs.workers import open_envs
 from samedevice.errors import EnvError, OptionError, require_extra, warn
 from samedevice.learner import Learner, LearnerSpec, Streams
 from samedevice.nn.spec import AnySpec, PolicySpec, TeamSpec
-from samedevice.placement import HOST, require_room, resolve
+from samedevice.placement import resolve
+from samedevice.room import (
+    require_room_for_data,
+    require_room_for_networks,
+    require_room_for_workers,
+)
 from samedevice.runs.demonstrations import read_demonstrations
 from samedevice.tensor_collector import TensorCollector, stays_on_device
-
-# The weight, its gradient and Adam's two moments.
-BYTES_PER_PARAMETER = 16
 
 
 def assemble(
@@ -53,7 +54,7 @@ def assemble(
         elif isinstance(options, OffPolicyOptions) and options.buffer_size is None:
             options = options.model_copy(update={"buffer_size": default_size(spec.members)})
         spec, demonstrations = stored or (spec, _demonstrations(options, spec))
-        _require_room_for_networks(spec, options)
+        require_room_for_networks(spec, options)
 
         slots = [group.slots for group in env_spec.groups]
         env_device = tensor_env.device if tensor_env and tensor_env.device.type == "cuda" else None
@@ -65,7 +66,7 @@ def assemble(
         else:
             learner = Learner(learner_spec, options)
         undo.callback(learner.close)
-        _require_room_for_a_rollout(learner, env_spec)
+        require_room_for_data(learner, env_spec, options)
         collector.attach(learner.policy, options)
         undo.pop_all()
     return collector, learner
@@ -73,6 +74,7 @@ def assemble(
 
 def _check_before_starting(options: Options) -> None:
     """Environments and processes can be slow to make."""
+    require_room_for_workers(options)
     for name in (options.device, None if options.runners else options.actor_device):
         if name not in ("auto", None):
             resolve(name)
@@ -102,7 +104,9 @@ def _collector(factory: EnvFactory, options: Options, default_count: int) -> Col
         from samedevice.distributed.runners import RemoteCollector
 
         return RemoteCollector(factory, sub_envs, options, rng)
-    return Collector(open_envs(factory, sub_envs, options), rng)
+    factory.import_source()  # first, since only the first run in a process would import it
+    with SeededGenerators()(sub_envs[0].first_seed):
+        return Collector(open_envs(factory, sub_envs, options), rng)
 
 
 def _suited(
@@ -177,26 +181,6 @@ def _demonstrations(options: Options, spec: AnySpec) -> Batch | None:
     return read_demonstrations(source, spec)
 
 
-def _require_room_for_networks(spec: AnySpec, options: Options) -> None:
-    assert options.net_arch is not None
-    count = max(spec.least_parameters(), sum(a * b for a, b in pairwise([1, *options.net_arch.vf])))
-    require_room(
-        f"a network of {count:,} parameters", count * BYTES_PER_PARAMETER, HOST, "net_arch"
-    )
-
-
-def _require_room_for_a_rollout(learner: Learner, env_spec: EnvSpec) -> None:
-    steps = learner.algorithms[0].sampling(Clock(0, None)).steps
-    size = sum(
-        array.nbytes * member.frame_stack * group.slots
-        for member, group in zip(learner.policy.spec.members, env_spec.groups, strict=True)
-        for array in member.observations.allocate(1).values()
-    )
-    what = f"a rollout of {steps:,} steps of each environment"
-    home = learner.placement.device if learner.algorithms[0].on_tensors else HOST
-    require_room(what, steps * env_spec.num_envs * size, home, "n_steps")
-
-
 def describe_run(name: str, collector: Collector, learner: Learner) -> str:
     """The run's first line."""
     spec, options = collector.spec, learner.options
@@ -215,21 +199,39 @@ def describe_run(name: str, collector: Collector, learner: Learner) -> str:
     return ", ".join(filter(None, details))
 
 
-def warn_if_inexact(spec: EnvSpec, options: Options, restarted: int) -> None:
-    """At a resume, at which `restarted` sub-environments had to begin a new episode."""
+def warn_if_inexact(spec: EnvSpec, options: Options, restarted: int, state: dict[str, Any]) -> None:
+    """At a resume from `state`, at which `restarted` sub-environments began a new episode."""
     if spec.is_vector:
         warn(
             "a vector environment cannot replay its episodes and begins new ones, so the run "
             "goes on whole but not bit for bit."
         )
+    elif state.get("broken_off"):
+        warn(
+            "the run was saved in the middle of an iteration. It begins new episodes, and goes on "
+            "whole but not bit for bit."
+        )
     elif restarted:
         warn(
-            f"{restarted} of {spec.num_envs} environments could not replay the episode "
-            "in progress and begin a new one, so the run goes on whole but not bit for bit. An "
-            "environment with a generator of its own needs env_replay='seed' from the start."
+            f"{restarted} of {spec.num_envs} environments could not replay the episode in progress "
+            "and begin a new one, so the run goes on whole but not bit for bit. "
+            + _why_not_replayed(spec, options, state["collector"]["copies"])
         )
     elif spec.has_hidden_generator and options.env_replay == "rng":
         warn(
             "the environment has a random generator of its own, so later episodes may differ "
             "from those of an unbroken run. env_replay='seed' from the start avoids that."
         )
+
+
+def _why_not_replayed(spec: EnvSpec, options: Options, copies: list[dict[str, Any]]) -> str:
+    if options.env_replay == "off":
+        return "That is what env_replay='off' asks for."
+    tapes = [entry["env"]["tape"]["actions"] for entry in copies]
+    limit = options.env_replay_limit
+    if any(tape is None or any(len(a) > limit for a in tape.values()) for tape in tapes):
+        return f"An episode was longer than env_replay_limit, which is now {limit:,}."
+    cause = "The same start and actions gave another result: the environment has changed, or "
+    if options.env_replay == "rng" and not spec.is_team:
+        return f"{cause}has a generator of its own, which needs env_replay='seed' from the start."
+    return f"{cause}depends on more than its seed, such as the time or earlier episodes."

@@ -13,11 +13,11 @@ from samedevice.algorithms.trainable import Clock, Trainable
 from samedevice.config import Options, references
 from samedevice.data.parallel import DataParallelGroup
 from samedevice.data.rollout import Batch, Rollout
-from samedevice.data.statistics import ObservationStatistics
-from samedevice.data.tensor.statistics import TensorObservationStatistics
+from samedevice.data.statistics import REWARD_OUTLIER_CLIP, ObservationStatistics, Outliers
+from samedevice.data.tensor.statistics import TensorObservationStatistics, tensor_outliers
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
-from samedevice.errors import DivergedError
+from samedevice.errors import DivergedError, warn
 from samedevice.nn.custom import running_norms
 from samedevice.nn.policy import build_policy
 from samedevice.nn.spec import AnySpec
@@ -34,6 +34,7 @@ from samedevice.transforms.cloning import Cloning
 from samedevice.transforms.gail import GAIL
 
 IMITATION = {"gail": GAIL, "bc": Cloning}
+REWARD, OBSERVATION = "a reward", "an observation"
 
 
 class Streams(NamedTuple):
@@ -96,11 +97,16 @@ class Learner:
         self.accelerator = UpdateAccelerator(self.trainables, self._networks)
         codecs = [m.observations for m in spec.policy.members]
         self._statistics: list[Any] = [*map(ObservationStatistics, codecs)]
+        self._reward_outliers = [
+            Outliers(np, np.zeros((2, 1)), REWARD_OUTLIER_CLIP) for _ in codecs
+        ]
         if spec.on_tensors:
             self._statistics = [TensorObservationStatistics(codecs[0], self.placement.device)]
+            self._reward_outliers = [tensor_outliers(self.placement.device, 1, REWARD_OUTLIER_CLIP)]
         self._rollouts: list[Rollout] = []
+        self._began, self._warned_of = 0, set[str]()
         if spec.demonstrations:
-            self._update_normalisers([[spec.demonstrations]])
+            self._update_normalisers([[spec.demonstrations]], 0)
 
     def set_options(self, options: Options) -> None:
         for trainable in self.trainables:
@@ -123,17 +129,61 @@ class Learner:
 
     def begin_iteration(self, clock: Clock) -> None:
         self._rollouts.clear()
+        self._began = clock.steps
         for transform in self.transforms:
             transform.begin_iteration(clock)
 
     def update(self, rollout: Rollout, clock: Clock) -> None:
         self._rollouts.append(rollout)
+        for outliers, batch in zip(self._reward_outliers, rollout.batches):  # noqa: B905 (a hot loop)
+            self._clip_rewards(outliers, batch, clock)
         for transform in self.transforms:
             rollout = transform.revise_rollout(rollout, clock)
         for algorithm, batch in zip(self.algorithms, rollout.batches):  # noqa: B905 (a hot loop)
             algorithm.update(batch, clock)
             if algorithm.on_tensors and algorithm.policy.spec.norm_obs:
-                algorithm.call_graphed(self._statistics[0].add, batch)
+                if not self._statistics[0].outliers.has_begun:
+                    self._statistics[0].begin(batch)
+                algorithm.call_graphed(self._add_tensor_observations, batch)
+
+    def _clip_rewards(self, outliers: Outliers, batch: Batch, clock: Clock) -> None:
+        rows, first = batch.rewards.reshape(-1, 1), self.algorithms[0]
+        if first.on_tensors:
+            if not outliers.has_begun:
+                outliers.begin(rows)
+            first.call_graphed(self._clip_tensor_rewards, batch, self.options.norm_reward)
+            return
+        clipped, found = outliers.find(rows)
+        if found:
+            step = clock.steps + found[0] * batch.steps // len(rows)
+            self._warn_of_outlier(REWARD, f"of {found[1]:.3g} {self._at(step)}")
+            if self.options.norm_reward:
+                batch.rewards[...] = clipped.reshape(batch.rewards.shape)
+
+    def _clip_tensor_rewards(self, batch: Any, norm_reward: bool) -> None:
+        """Whether there was an outlier crosses to the host with the metrics."""
+        clipped, found = self._reward_outliers[0].clipped(batch.rewards.reshape(-1, 1))
+        self.algorithms[0].log(**{REWARD: found.any().float()})
+        if norm_reward:
+            batch.rewards.copy_(clipped.view_as(batch.rewards))
+
+    def _add_tensor_observations(self, batch: Batch) -> None:
+        self.algorithms[0].log(**{OBSERVATION: self._statistics[0].add(batch).float()})
+
+    def _at(self, steps_before: int) -> str:
+        own, copy = divmod(steps_before, count := self.options.n_envs or 1)
+        return f"at step {steps_before + 1:,}" + f" (step {own + 1:,} of copy {copy})" * (count > 1)
+
+    def _warn_of_outlier(self, what: str, where: str) -> None:
+        if what in self._warned_of or self.group.rank:
+            return
+        self._warned_of.add(what)
+        is_clipped = what == OBSERVATION or self.options.norm_reward
+        outcome = "It counts as clipped, as will any further one unless they become frequent."
+        warn(
+            f"{what} {where} is over 1,000 times the size of all before it. Is that a fault in the "
+            f"environment? {outcome if is_clipped else 'With norm_reward it would be clipped.'}"
+        )
 
     def end_iteration(self, clock: Clock) -> dict[str, float]:
         by_group = [*map(list, zip(*(each.batches for each in self._rollouts), strict=True))]
@@ -142,22 +192,31 @@ class Learner:
         for index, (algorithm, batches) in enumerate(zip(self.algorithms, by_group, strict=True)):
             prefix = f"kind{index}/" if len(by_group) > 1 else ""
             metrics |= {prefix + k: v for k, v in algorithm.end_iteration(batches).items()}
+        for outliers in self._reward_outliers:
+            outliers.end_iteration()
+        for what in (REWARD, OBSERVATION):
+            if metrics.pop(what, 0):
+                self._warn_of_outlier(what, f"between steps {self._began:,} and {clock.steps:,}")
         for transform in self.transforms:
             metrics |= transform.end_iteration(clock)
         if self.group.size > 1:  # each learner's BatchNorm has seen its own shard
             norms = running_norms(self._networks)
             self.group.average([b for n in norms for b in n.buffers() if b.is_floating_point()])
         # Only now, so that a rollout is learned from exactly as it was acted on.
-        self._update_normalisers(by_group)
+        self._update_normalisers(by_group, clock.steps - self._began)
         return metrics
 
-    def _update_normalisers(self, by_group: list[list[Batch]]) -> None:
+    def _update_normalisers(self, by_group: list[list[Batch]], steps: int) -> None:
+        """`steps` is how many of the run's steps the batches hold."""
         each = zip(self.algorithms, self._statistics, by_group, strict=True)
         for algorithm, statistics, batches in each:
             if algorithm.policy.spec.norm_obs and algorithm.on_tensors:
                 algorithm.call_graphed(statistics.set, algorithm.policy.normaliser)
             elif algorithm.policy.spec.norm_obs and (seen := _observations(batches)):
-                statistics.update(seen, algorithm.policy.normaliser)
+                found = statistics.update(seen, algorithm.policy.normaliser)
+                if found and steps:
+                    step = self._began + int(found[0] * steps)
+                    self._warn_of_outlier(OBSERVATION, f"with {found[1]:.3g} {self._at(step)}")
 
     def weights(self) -> Arrays:
         weights = download(self.policy.state_dict())
@@ -170,6 +229,7 @@ class Learner:
         return {
             "learning": [trainable.state() for trainable in self.trainables],
             "statistics": [each.state() for each in self._statistics],
+            "outliers": [each.state() for each in self._reward_outliers],
             "demonstrations": self._demonstrations and vars(self._demonstrations),
         }
 
@@ -179,6 +239,8 @@ class Learner:
             trainable.restore(saved)
         for statistics, saved in zip(self._statistics, state["statistics"], strict=True):
             statistics.restore(saved)
+        for outliers, saved in zip(self._reward_outliers, state.get("outliers", ()), strict=False):
+            outliers.restore(saved)
 
     def close(self) -> None:
         """A learner in this process alone holds nothing open."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,13 +11,14 @@ import torch
 from samedevice.config import references
 from samedevice.config.common import NOT_PLAIN
 from samedevice.errors import DeviceError, RunError
-from samedevice.evaluation.source import EnvSource, reopened
+from samedevice.evaluation.source import EnvSource
 from samedevice.nn.agent import agent_for
 from samedevice.nn.policy import build_policy
 from samedevice.placement import HOST, building_on_host, choose, load_weights, move, resolve
-from samedevice.runs.checkpoint import AGENT, Checkpoint, Manifest, class_name
+from samedevice.runs.checkpoint import Manifest, class_name
 from samedevice.runs.folder import RunFolder
 from samedevice.trainer import Trainer
+from samedevice.trust import again, trusted
 
 
 def load(
@@ -34,8 +36,7 @@ def load(
     checkpoint = RunFolder(path).newest()
     manifest = checkpoint.manifest
     encoder = references.resolved(_encoder(manifest, encoder, trust_code))
-    _check_sizes(checkpoint)
-    with building_on_host(seed=0):
+    with checkpoint.blamed() if encoder is None else nullcontext(), building_on_host(seed=0):
         policy = build_policy(manifest.policy, encoder)
     with checkpoint.blamed():
         load_weights(policy, checkpoint.weights(), HOST)
@@ -65,7 +66,6 @@ def resume(
     if not checkpoint.can_resume:
         raise RunError(f"{folder.path} holds only an agent. Resume the run's own folder.")
     trainer_type = trainer_type or trainer_named(manifest.algorithm, manifest.algorithm_class)
-    _check_sizes(checkpoint)
 
     code = {name: options.pop(name, None) for name in NOT_PLAIN}
     if code["out"] is not None and RunFolder(code["out"]).path.resolve() != folder.path.resolve():
@@ -73,7 +73,7 @@ def resume(
         folder.require_unused()
     elif folder.is_one_checkpoint:
         raise RunError("to resume from one checkpoint of a run, give a new folder with --out.")
-    stored = {name: value for name, value in manifest.options.items() if name not in NOT_PLAIN}
+    stored = manifest.plain_options
     for name in ("device", "actor_device"):
         if not _exists(stored.get(name)):
             del stored[name]
@@ -96,7 +96,9 @@ def resume(
     changed = changed.changed({"env_kwargs": factory.kwargs, "wrappers": factory.wrappers})
     if (eval_env := manifest.eval_env) and changed.eval_env is None:
         # A run that does not evaluate carries the record on, and need not be trusted with it.
-        opened = eval_env if changed.eval_every == 0 else reopened(eval_env, trust_code=trust_code)
+        opened: Any = eval_env
+        if changed.eval_every != 0:
+            opened = eval_env.factory(trust_code=trust_code, given_as="eval_env")
         changed = changed.changed({"eval_env": opened})
     return trainer_type._resumed(factory, changed, checkpoint, folder)
 
@@ -143,27 +145,9 @@ def _encoder(manifest: Manifest, given: Any, trust_code: bool) -> Any:
 
 
 def trusted_encoder(name: str | None, trust_code: bool) -> str:
-    again = "give it again with --encoder (encoder= in Python)"
-    if name is None:
-        raise RunError(f"the run's encoder had no name to be stored by: {again}.")
-    if not trust_code:
-        raise RunError(
-            f"the run names code to import: its encoder is {name!r:.200}. If you "
-            f"trust it, pass --trust-code (trust_code=True), or {again}."
-        )
-    return name
-
-
-def _check_sizes(checkpoint: Checkpoint) -> None:
-    """Refuse a manifest that asks for a larger network than its file could hold."""
-    with checkpoint.blamed():
-        claimed = checkpoint.manifest.policy.least_parameters()
-    size = checkpoint.manifest.files[AGENT].size
-    if claimed * torch.float32.itemsize > size:
-        raise RunError(
-            f"{checkpoint.folder} describes at least {claimed:,} parameters, but its weights are "
-            f"{size:,} bytes."
-        )
+    if not name:
+        raise RunError(f"the run's encoder had no name to be stored by: give {again('encoder')}.")
+    return trusted("encoder", name, trust_code)
 
 
 def _exists(device: str | None) -> bool:

@@ -28,6 +28,7 @@ from samedevice.data.rollout import Batch, Rollout
 from samedevice.data.statistics import History
 from samedevice.envs.base import Episode
 from samedevice.envs.factory import EnvFactory
+from samedevice.envs.generators import SeededGenerators
 from samedevice.envs.stored import StoredEnv
 from samedevice.errors import (
     DivergedError,
@@ -38,14 +39,17 @@ from samedevice.errors import (
     add_note,
     warn,
 )
+from samedevice.evaluation.lending import Lender
 from samedevice.evaluation.periodic import PeriodicEvaluation
 from samedevice.evaluation.source import EnvSource
 from samedevice.nn.agent import agent_for
 from samedevice.nn.spec import AnySpec
+from samedevice.remedies import with_remedies
+from samedevice.room import SIZES, require_room_for_data
 from samedevice.runs.callbacks import Metrics, ProgressDisplay, as_callbacks
 from samedevice.runs.checkpoint import Checkpoint, Manifest, class_name
 from samedevice.runs.folder import RunFolder
-from samedevice.runs.interrupts import deferred_interrupts
+from samedevice.runs.interrupts import asks_to_stop, deferred_interrupts
 from samedevice.runs.logger import RunLogger
 from samedevice.runs.migration import upgrade_state
 
@@ -60,6 +64,7 @@ class Trainer:
 
     algorithm: ClassVar[type[Algorithm]]
 
+    @with_remedies
     def __init__(self, env: Any, **options: Any) -> None:
         parsed = self.algorithm.options_type.parse(options)
         self._logger: RunLogger | None = None
@@ -79,6 +84,8 @@ class Trainer:
         self._closing = ExitStack()
         self._closing.callback(self._learner.close)
         self._closing.callback(self._collector.close)
+        self._lender, self._seeded = Lender(self._collector), SeededGenerators()
+        self._closing.callback(self._lender.close)
         self._needs_new_episodes = False
         self._ahead: Rollout | None = None  # what the thread collected during the last update
         self._thread = ThreadPoolExecutor(1, "samedevice-collector") if options.threaded else None
@@ -93,18 +100,17 @@ class Trainer:
                 )
             vector_env = getattr(getattr(self._collector, "envs", None), "made", None)
             self._evaluation = PeriodicEvaluation(
-                factory, vector_env, self._learner.policy, options
+                factory, vector_env, self._lender, self._learner.policy, options
             )
         self._closing.callback(self._evaluation.close)
         self.agent: Any = self._new_agent()
         """The `Agent` or `TeamAgent` being trained. It shares the trainer's weights."""
 
     def _new_agent(self) -> Any:
-        source = EnvSource(self._lend_environment, self.options.autoreset)
+        source = EnvSource(self._amended_factory, self.options.autoreset)
         return agent_for(self._learner.policy, source, self.options.seed)
 
-    def _lend_environment(self, *given: Any) -> EnvFactory:
-        """Evaluating in the very instance that trains ends the episode in progress there."""
+    def _amended_factory(self, *given: Any) -> EnvFactory:
         factory = self._factory.amended(*given)
         is_same = factory.source is self._factory.source
         if is_same and self._evaluation.is_singleton and not factory.is_instance:
@@ -112,8 +118,6 @@ class Trainer:
                 f"{self._collector.spec.name} cannot be made twice in a process. Name another "
                 "environment, or save the run and use `samedevice eval`."
             )
-        if is_same and factory.is_instance:
-            self._needs_new_episodes = True
         return factory
 
     @classmethod
@@ -125,6 +129,9 @@ class Trainer:
         with checkpoint.blamed():
             state = checkpoint.state()
             demonstrations = state["demonstrations"] and Batch(**state["demonstrations"])
+            if options.n_envs != len(state["collector"]["copies"]):
+                raise ValueError("n_envs is not the number of stored environments")
+            checkpoint.require_networks(sum(options.least_parameters().values()))
         trainer._assemble(factory, options, (manifest.policy, demonstrations))
         trainer._run_id = manifest.run_id
         trainer._logger = RunLogger(folder) if folder else None
@@ -140,8 +147,10 @@ class Trainer:
             self._ahead = state["ahead"] and Rollout.from_state(state["ahead"])
             if self._logger and self._logger.folder.checkpoints():
                 self._logger.continue_from(checkpoint.manifest, state["log_rows"])
-        restarted = self._collector.restore(state["collector"])
-        warn_if_inexact(self._collector.spec, self.options, restarted)
+            with self._seeding():
+                restarted = self._collector.restore(state["collector"])
+            self._needs_new_episodes = bool(state.get("broken_off"))
+        warn_if_inexact(self._collector.spec, self.options, restarted, state)
 
     def _roll_back(self, folder: RunFolder) -> None:
         """Resume from the last checkpoint in place, with the options now in force."""
@@ -149,7 +158,7 @@ class Trainer:
         learner.reset()
         self._collector.attach(learner.policy, self.options)
         vars(self.agent).update(vars(self._new_agent()))  # the caller may have a reference to it
-        self._history, self._logger, self._needs_new_episodes = History(), RunLogger(folder), False
+        self._history, self._logger = History(), RunLogger(folder)
         checkpoint = folder.newest(whole=True)
         self._restore(checkpoint, checkpoint.state())
 
@@ -159,6 +168,24 @@ class Trainer:
             yield
         except BaseException:
             self._closing.close()
+            raise
+
+    def _seeding(self) -> AbstractContextManager[None]:
+        """Have the global generators follow from the seed and the step."""
+        if self._collector.spec.is_builtin:
+            return nullcontext()
+        return self._seeded(self.options.seed or 0, self.steps)
+
+    @contextmanager
+    def _saved_when_stopped(self, interrupts: Sequence[int] = ()) -> Iterator[None]:
+        """Save before an exit or a closed pipe ends the run, unless a second signal caused it."""
+        try:
+            yield
+        except BaseException as error:
+            is_urgent = interrupts and isinstance(error, SystemExit)
+            is_unsaved = self._logger and self.steps != (self._logger.saved_steps or 0)
+            if asks_to_stop(error) and is_unsaved and not is_urgent:
+                self.save()
             raise
 
     @property
@@ -185,24 +212,33 @@ class Trainer:
                 f"{refused[0]} cannot be set on a trainer. Save it and use sd.resume."
             )
         changed = self.options.changed(options)
+        if not options.keys().isdisjoint(SIZES):
+            require_room_for_data(self._learner, self._collector.spec, changed)
         self._evaluation.set_options(changed)
         self._learner.set_options(changed)
         self._collector.set_options(changed)
 
+    @with_remedies
     def learn(self, steps: int | str | None = None, callback: Any = None) -> Self:
         """Train until `self.steps`, the run's total, reaches `steps`, in whole iterations.
 
         `callback` is an `sd.Callback`, a function of (trainer, metrics), or a list of those.
-        Ctrl-C and SIGTERM take effect once the iteration is over and saved.
+        Ctrl-C, SIGTERM and SIGHUP take effect once the iteration is over and saved.
         """
         if steps is not None:
             self.set(steps=steps)
         if self.options.steps is None:
             raise OptionError("say how long to train, as in learn(100_000).")
         callbacks = as_callbacks(callback)
+        if self.steps >= self.options.steps:
+            warn(
+                f"learn({self.options.steps:,}) has nothing to do: that is the run's total, and it "
+                f"is at step {self.steps:,}. To train on, call learn(trainer.steps + 10_000)."
+            )
         if self.options.progress:
             callbacks.insert(0, ProgressDisplay(self.options.steps))
         with deferred_interrupts() as interrupts, self._writing(), ExitStack() as endings:
+            endings.enter_context(self._saved_when_stopped(interrupts))
             for each in callbacks:
                 each.on_start(self)
                 endings.callback(each.on_end, self)
@@ -228,14 +264,15 @@ class Trainer:
                 f"the run is past its {total:,} steps, so learning_rate={rate!r} stays at 1% of "
                 "its start. Set a larger `steps`, or a constant learning_rate."
             )
-        return self._iterate()[0]
+        with self._saved_when_stopped():
+            return self._iterate()[0]
 
     def _iterate(self, interrupts: Sequence[int] = ()) -> tuple[Metrics, list[Episode]]:
         """There are no metrics if a learner was lost and an interrupt rules out another try."""
         logger, before, result = self._logger, self.steps, None
         with self._first_checkpoint(logger) if logger else nullcontext():
             began = time.perf_counter()
-            with suppress(LearnerLost) if logger else nullcontext():
+            with suppress(LearnerLost) if logger else nullcontext(), self._seeding():
                 result = self._collect_and_learn()
         if result is None:
             assert logger
@@ -262,6 +299,8 @@ class Trainer:
     def _collect_and_learn(self) -> tuple[int, list[Episode], Metrics]:
         """One iteration. Return its steps, its episodes and the learner's metrics."""
         collector, learner, algorithm = self._collector, self._learner, self._learner.algorithms[0]
+        if self._lender.kept:
+            self._lender.take_back()
         if self._needs_new_episodes:
             self._ahead = None
             collector.restart()
@@ -321,7 +360,7 @@ class Trainer:
         """Before this trainer's first iteration, see that a kill leaves this very run to resume."""
         logger.folder.lock()
         is_new = logger.saved_steps is None
-        if not logger.has_logged and logger.saved_options != self._plain_options():
+        if not logger.has_logged and not logger.has_saved(self._manifest()):
             self._checkpoint(logger)
         try:
             yield
@@ -347,7 +386,9 @@ class Trainer:
                 f"{folder.path} already holds another run. This one was saved in {spare}."
             )
         with folder.locked():
-            self._checkpoint(RunLogger(folder))
+            logger = RunLogger(folder)
+            logger.catch_up(own.folder if own else None, self.steps)
+            self._checkpoint(logger)
         return folder.path
 
     def close(self) -> None:
@@ -367,7 +408,8 @@ class Trainer:
 
     def _checkpoint(self, logger: RunLogger) -> None:
         state = self._learner.state() | {
-            "collector": self._collector.state(),
+            "collector": self._lender.collector_state(),
+            "broken_off": self._needs_new_episodes,
             "ahead": self._ahead and self._ahead.state(),
             "history": self._history.state(),
         }
@@ -379,16 +421,13 @@ class Trainer:
         envs = StoredEnv.of(self._factory), self._evaluation.stored
         return self.options.encoder is not None or any(env and env.needs_trust for env in envs)
 
-    def _plain_options(self) -> dict[str, Any]:
-        return self.options.model_dump(mode="json", exclude=NOT_PLAIN)
-
     def _manifest(self, eval_return: float | None = None) -> Manifest:
         return Manifest(
             run_id=self._run_id,
             algorithm=self.algorithm.name,
             algorithm_class=class_name(self.algorithm),
             steps=self.steps,
-            options=self._plain_options(),
+            options=self.options.model_dump(mode="json", exclude=NOT_PLAIN),
             env=StoredEnv.of(self._factory),
             eval_env=self._evaluation.stored,
             policy=self._learner.policy.spec,

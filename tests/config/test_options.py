@@ -156,7 +156,9 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path, name, text, message):
         read_options(tmp_path / name)
 
 
-WORDS = st.sampled_from(["none", "1e3", "No", "", "007", "a: b", "on", "é", "(1, 2)", "<<"]) | st.text(max_size=5)
+WORDS = st.sampled_from(
+    ["none", "1e3", "No", "", "007", "a: b", "on", "é", "(1, 2)", "<<"]
+) | st.text(max_size=5)
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(-1e30, 1e30) | WORDS
 
 

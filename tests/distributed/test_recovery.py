@@ -16,7 +16,7 @@ from samedevice.distributed.learners import NCCL_ERROR_HANDLING, _Rendezvous
 from samedevice.distributed.session import Session
 from samedevice.errors import ClusterError
 from samedevice.runs.folder import RunFolder
-from samedevice.runs.logger import read_table
+from samedevice.runs.tables import read_table
 from tests.support.training import assert_same_weights, small
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")

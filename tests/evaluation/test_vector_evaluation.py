@@ -176,7 +176,10 @@ def test_an_evaluation_leaves_the_global_generators_alone():
             return super().reset(seed=seed)
 
     def draws(**options):
-        small("PPO", Seeding, **options).learn(64)
+        for seed_with in (random.seed, np.random.seed, torch.manual_seed):
+            seed_with(5)
+        if options:
+            small("PPO", Seeding, **options).learn(64)
         return random.random(), np.random.random(), torch.rand(1).item()
 
     assert draws(eval_every=1) == draws(eval_every=1, eval_env=Seeding) == draws()

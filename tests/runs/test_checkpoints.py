@@ -23,6 +23,7 @@ from samedevice.runs import checkpoint
 from samedevice.runs.folder import RunFolder
 from tests.support.encoders import Normed
 from tests.support.envs import Counter, Strict
+from tests.support.planting import newest, rewrite
 from tests.support.teams import Crew
 from tests.support.training import algorithm_of, assert_same_weights, gradient_steps, small
 
@@ -37,19 +38,6 @@ def flipped(data, share):
 
 DAMAGE = [lambda data: b"", lambda data: data[: len(data) // 2], lambda data: data[:-1]]
 DAMAGE += [lambda data, share=share: flipped(data, share) for share in np.linspace(0, 1, 12)]
-
-
-def newest(folder):
-    return max((folder / "checkpoints").iterdir())
-
-
-def rewrite(folder, change):
-    """Edit a manifest as a stranger would, checksum and all."""
-    path = newest(folder) / "manifest.json"
-    whole = json.loads(path.read_text())
-    del whole["sha256"]
-    change(whole, whole["content"])
-    path.write_text(json.dumps(whole | {"sha256": checkpoint._digest(whole)}))
 
 
 @pytest.mark.parametrize("name", FILES)

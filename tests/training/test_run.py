@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import samedevice as sd
 from samedevice.evaluation import evaluate as evaluation
-from samedevice.runs.logger import CsvLog
+from samedevice.runs.tables import CsvLog
 from tests.support.envs import Counter, Faulty, Strict
 from tests.support.training import ROOT, assert_same_weights, small, weights
 
@@ -49,12 +49,12 @@ def test_a_table_gains_columns_and_waits_while_a_spreadsheet_locks_it(tmp_path, 
         raise PermissionError
 
     log = CsvLog(tmp_path / "log.csv", rows=0)
-    log.append([{"a": 1}])
+    log.append([{"steps": 1, "a": 5}])
     with monkeypatch.context() as patch:
         patch.setattr(type(tmp_path), "open", locked)
-        log.append([{"a": 2}])
-    log.append([{"b, c": 0.5}])
-    assert log.path.read_text() == 'a,"b, c"\n1,\n2,\n,0.5\n'
+        log.append([{"steps": 2}])
+    log.append([{"steps": 3, "b, c": 0.5}])
+    assert log.path.read_text() == 'steps,a,"b, c"\n1,5,\n2,,\n3,,0.5\n'
 
 
 def test_callbacks_are_called_in_order_and_can_stop_the_run():

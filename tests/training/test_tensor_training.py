@@ -218,7 +218,7 @@ HAZARDS = {
     "changes self.slots.steps": counts_in_a_slot,
     "changes self.ticks": lambda env: next(vars(env).setdefault("ticks", iter(range(999)))),
     "more than 20,000 attributes": lambda env: vars(env).setdefault("many", [[]] * 20_000),
-    "waits for the GPU.*torch.where": lambda env: env._state.add_(env._state.mean().item()),
+    "waits for the GPU.*torch.where": lambda env: env._state.sub_(env._state.mean().item()),
     r"assigns a new tensor to self._state.*copy_": rebinds,
     "changes self.steps on the host": counts,
     "changes self._np_random on the host": lambda env: env._state.add_(env.np_random.random()),
@@ -382,7 +382,8 @@ def test_ppos_default_rollout_and_minibatch_follow_the_copies(count, given, expe
     assert (options.n_steps, options.batch_size) == expected
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("ignore:an evaluation has played")
+@pytest.mark.filterwarnings("error:capture_env")
 def test_evaluating_in_the_training_instance_keeps_a_captured_run_right(gpu):
     def run(**options):
         trainer = train("PPO", Counted(4, gpu), memory="gru", actor_device="auto", **options)

@@ -226,3 +226,41 @@ def test_the_trainable_runs_in_a_users_own_tuner(local_ray, tmp_path):
         ).fit()
     assert {each.metrics["options"]["gamma"] for each in results} == {0.5, 0.9}
     assert sd.resume(results[0].checkpoint.path, Counter).steps == 64
+
+
+def tune_with(callback, out):
+    options = SMALL | {"steps": 96, "rounds": 3, "population": 2, "scheduler": "pbt"}
+    result = sd.tune("ppo", "CartPole-v1", SPACE, out=out, callbacks=[callback], **options)
+    assert result.exploits
+    return TrialHistory.read(out)
+
+
+@pytest.mark.slow
+@pytest.mark.sample
+def test_mlflow_gets_every_round_and_the_last_options(local_ray, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    mlflow = pytest.importorskip("mlflow")
+    from ray.air.integrations.mlflow import MLflowLoggerCallback
+
+    store = (tmp_path / "mlruns").as_uri()
+    history = tune_with(MLflowLoggerCallback(store, experiment_name="a"), tmp_path / "search")
+    client = mlflow.MlflowClient(store)
+    runs = client.search_runs([client.get_experiment_by_name("a").experiment_id])
+    assert sorted(run.info.run_name for run in runs) == ["trial-0", "trial-1"]
+    for run in runs:
+        assert len(client.get_metric_history(run.info.run_id, "score")) == 3
+        last = history.newest(int(run.info.run_name[-1]))
+        assert float(run.data.params["gamma"]) == last.options["gamma"]
+
+
+@pytest.mark.slow
+def test_wandb_logs_each_trial_offline(local_ray, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    pytest.importorskip("wandb")
+    from ray.air.integrations.wandb import WandbLoggerCallback
+
+    tune_with(WandbLoggerCallback(project="a", dir=str(tmp_path)), tmp_path / "search")
+    logs = [file.read_bytes() for file in tmp_path.glob("wandb/offline-run-*/*.wandb")]
+    assert len(logs) == 2 and all(log.count(b"approx_kl") >= 3 for log in logs)

@@ -153,18 +153,24 @@ def option_values(flags: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _value(name, given) for name, given in flags.items()}
 
 
+def _typed(text: str) -> Any:
+    """After a flag, the word none is None unless it is quoted."""
+    return None if as_option(text.strip()) is None else read_value(text)
+
+
 def _value(name: str, given: Any) -> Any:
     if name in TEXT:
         return given
     if name not in LISTS:
-        return as_option(read_value(given))
+        return _typed(given)
     joined = " ".join(given)
     if joined.startswith("[") or (joined.startswith("{") and name != "wrappers"):
         return read_value(joined)
     if name == "env_kwargs":
         if bad := [pair for pair in given if "=" not in pair]:
             raise OptionError(f"--env-kwargs takes KEY=VALUE, not {bad[0]!r}.")
-        return {key: read_value(text) for key, _, text in (pair.partition("=") for pair in given)}
+        pairs = (pair.partition("=") for pair in given)
+        return {key: _typed(text) for key, _, text in pairs}
     return joined if name in WIDTHS else [read_value(word) for word in given]
 
 

@@ -1,6 +1,9 @@
 """`samedevice resume DIR`."""
 
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import samedevice
 from samedevice.cli.flags import Parser, naming_lines, with_config
@@ -13,7 +16,7 @@ from samedevice.errors import warnings_filter
 DESCRIPTION = """\
 Continue a run from its last checkpoint, up to its own --steps unless a new total is given.
 Options that are given hold from the first gradient step; the others stay as they were.
-A tuning run goes on from its last round."""
+A tuning run goes on from its last round. --simulate leaves a real run as it is."""
 
 EXAMPLES = """\
   samedevice resume runs/pole
@@ -36,13 +39,26 @@ def main(argv: list[str]) -> int:
     options, where = with_config(flags)
 
     def job() -> None:
+        from samedevice.runs.folder import RunFolder
+
+        stored, out = RunFolder(folder), RunFolder(options.get("out") or folder)
+        if not simulate or stored.is_simulated or out.path.resolve() != stored.path.resolve():
+            go_on(folder, options)
+            return
+        with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            go_on(folder, options | {"out": str(Path(scratch, "run"))})
+        print(f"That was a temporary copy, and {folder} is unchanged. A new --out keeps the copy.")
+
+    def go_on(folder: str, options: dict[str, Any]) -> None:
         from samedevice.cli.training import Opener, train_to_the_end
         from samedevice.runs.folder import RunFolder
 
         if RunFolder(folder).is_tuning:
             given = {k: v for k, v in options.items() if k != "device" or not simulate}
-            go_on = partial(samedevice.resume_tuning, folder, env, trust_code=trust_code, **given)
-            tune_to_the_end(go_on, folder)
+            if simulate and "out" in given:
+                folder = str(RunFolder(folder).copy_search_to(given.pop("out")))
+            search = partial(samedevice.resume_tuning, folder, env, trust_code=trust_code, **given)
+            tune_to_the_end(search, folder)
             return
         out = options.get("out") or folder
         with warnings_filter("ignore"):  # the resume itself gives them

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from samedevice.cli.flags import CODE, option_values
+from samedevice.config.variables import SIMULATING, environment
 from samedevice.errors import OptionError, SamedeviceError
 
 MAX_SIMULATED_GPUS = 16
@@ -31,7 +32,8 @@ def run(
 
     from samedevice.check.job import run_simulated
 
-    return run_simulated(job, gpus=gpus, expected=(SamedeviceError,))
+    with environment({SIMULATING: "1"}):
+        return run_simulated(job, gpus=gpus, expected=(SamedeviceError,))
 
 
 def load_agent(flags: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

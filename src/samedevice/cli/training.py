@@ -77,7 +77,7 @@ def _child_main(opener: Opener, out: str, supervisor: Any) -> None:
     show_warnings_plainly()
     try:
         supervisor.send({"reply": replier(_train, opener, out, supervisor)})
-    except (KeyboardInterrupt, SystemExit) as stop:
+    except KeyboardInterrupt as stop:
         supervisor.send({"reply": Reply(None, pickle.dumps(stop), [])})
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 from typing_extensions import Self
 
-from samedevice.config.common import Activation, Options, Task
+from samedevice.config.common import Activation, Options, Task, weights_in
 from samedevice.config.values import (
     AnyCase,
     Count,
@@ -60,6 +60,10 @@ class ImitationOptions(Options):
         if not self.imitation and self.env_reward != 1:
             raise ValueError("env_reward weighs the reward against imitation, and needs demos.")
         return self
+
+    def least_parameters(self) -> dict[str, int]:
+        own = weights_in(self.discriminator_arch) if self.imitation == "gail" else 0
+        return super().least_parameters() | {"discriminator_arch": own}
 
 
 class ClippedOptions(Options):
@@ -155,6 +159,10 @@ class POCAOptions(ClippedOptions):
     clip_range_vf: Scheduled | None = 0.2
     """How far a value or a baseline can move from its estimate in the rollout. Takes lin_X."""
 
+    def least_parameters(self) -> dict[str, int]:
+        # Queries, keys, values and the output.
+        return super().least_parameters() | {"attention_size": 4 * self.attention_size**2}
+
 
 def _parse_gradient_steps(value: Any) -> int:
     if (count := parse_count(value)) < -1:
@@ -241,6 +249,10 @@ class DQNOptions(OffPolicyOptions):
     """Rewards summed before the target's estimate takes over."""
     max_grad_norm: Positive | None = 10.0
     """Gradients are scaled down to this norm."""
+
+    def least_parameters(self) -> dict[str, int]:
+        layers = weights_in(self.net_arch.pi) if self.net_arch else 0  # vf may go unused
+        return super().least_parameters() | {"net_arch": layers}
 
 
 class SACOptions(OffPolicyOptions, ImitationOptions):

@@ -1,6 +1,7 @@
 """The options that every algorithm has."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -77,6 +78,10 @@ def _split_networks(value: Any) -> Any:
     if not isinstance(value, Mapping):
         return {"pi": value, "vf": value}
     return {"vf" if key == "qf" else key: widths for key, widths in value.items()}
+
+
+def weights_in(widths: Sequence[int]) -> int:
+    return sum(a * b for a, b in pairwise([1, *widths]))
 
 
 class Task(NamedTuple):
@@ -263,6 +268,11 @@ class Options(Validated):
         """These options for another process, which is sent the code that it needs apart."""
         code: dict[str, Any] = {"env_kwargs": {}, "wrappers": [], "encoder": None, "eval_env": None}
         return self.model_copy(update=code)
+
+    def least_parameters(self) -> dict[str, int]:
+        """A lower bound on the parameters that each option asks for, whatever the task."""
+        layers = weights_in(self.net_arch.pi) + weights_in(self.net_arch.vf) if self.net_arch else 0
+        return {"net_arch": layers, "memory_size": self.memory_size**2 * bool(self.memory)}
 
     def defaults_for(self, task: Task) -> dict[str, Any]:
         """The defaults that depend on the environment's spaces."""

@@ -16,6 +16,7 @@ from samedevice.config.plain_yaml import (
     too_many,
 )
 from samedevice.errors import OptionError
+from samedevice.trust import depth
 
 MAX_BYTES = 2**20
 
@@ -73,20 +74,11 @@ def _toml_entries(text: str, path: Path) -> list[tuple[str, Any, int]]:
         found = re.search(r"line (\d+)", str(error))
         line = text.split("\n")[int(found[1]) - 1].strip() if found else ""
         raise OptionError(f"{path} is not valid TOML: {error}: {line:.80}") from None
-    if _depth(table) > MAX_DEPTH:
+    if depth(table) > MAX_DEPTH:
         raise too_deep(path)
     starts = [*enumerate(map(TOML_KEY.match, text.split("\n")), 1)]
     lines = {found[1]: number for number, found in reversed(starts) if found}
     return [(key, value, lines.get(key, 1)) for key, value in table.items()]
-
-
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [
-        v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
-    ]:
-        depth, level = depth + 1, [item for container in level for item in container]
-    return depth
 
 
 def _yaml_entries(text: str, path: Path) -> list[tuple[str, Any, int]]:

@@ -7,6 +7,7 @@ import inspect
 import os
 import sys
 import sysconfig
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -103,6 +104,13 @@ def is_users_module(name: str, module: Any) -> bool:
         and file.endswith(".py")
         and not _is_installed(file)
     )
+
+
+def passed_through_users_code(error: BaseException) -> bool:
+    """Whether the traceback has a frame of the user's script or modules."""
+    frames = traceback.walk_tb(error.__traceback__)
+    names = {frame.f_globals.get("__name__", "") for frame, _ in frames}
+    return any(name == "__main__" or is_users_module(name, sys.modules.get(name)) for name in names)
 
 
 def _is_installed(file: str) -> bool:

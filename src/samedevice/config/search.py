@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
@@ -80,6 +80,16 @@ def parse_space(
     if search.exploits and search.population < 2:
         raise OptionError(f"{search.scheduler} needs a population of at least 2.")
     dimensions = [Dimension.parse(k.strip().replace("-", "_"), v) for k, v in space.items()]
+    check_space(dimensions, model, fixed, search)
+    return dimensions
+
+
+def check_space(
+    dimensions: Sequence[Dimension],
+    model: type[Options],
+    fixed: Mapping[str, Any],
+    search: SearchOptions,
+) -> None:
     for each in dimensions:
         name = each.name
         if name not in model.model_fields:
@@ -96,7 +106,6 @@ def parse_space(
             raise OptionError(f"{name} needs {wanted}, {EXAMPLE}.")
         for value in each.choices or (each.low, each.high):
             model.parse({**fixed, **options_in({each.key: value}, model)})
-    return dimensions
 
 
 def options_in(config: Mapping[str, Any], model: type[Options]) -> dict[str, Any]:
@@ -105,10 +114,14 @@ def options_in(config: Mapping[str, Any], model: type[Options]) -> dict[str, Any
     for key, value in config.items():
         name = key.removeprefix(LOG)
         if name != key:
-            value = float(f"{10 ** float(value):.12g}")
+            try:
+                value = float(f"{10 ** float(value):.12g}")
+            except (TypeError, ValueError, OverflowError):
+                raise OptionError(f"{key} cannot be {value!r:.80}: expected a logarithm.") from None
         elif isinstance(value, str) and value.startswith(("[", "{")):
             value = read_value(value)
         field = model.model_fields.get(name)
         is_whole = field and re.search(r"\bint\b", str(field.annotation))
-        options[name] = round(value) if is_whole and isinstance(value, float) else value
+        is_rounded = is_whole and isinstance(value, float) and math.isfinite(value)
+        options[name] = round(value) if is_rounded else value
     return options

@@ -16,10 +16,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
+import psutil
 import ray
 from ray._private import ray_constants
 from ray.exceptions import RayError
 
+from samedevice.config.variables import environment
+from samedevice.distributed.reaper import reaping
 from samedevice.errors import ClusterError
 
 SECONDS_TO_CONNECT = 3.0
@@ -90,9 +93,12 @@ def _start(undo: ExitStack) -> None:
     # Ray read the variable when it was imported, which may have been before now.
     undo.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
     ray_constants.ENABLE_RAY_CLUSTER = False
+    after_shutdown = undo.enter_context(ExitStack())
     undo.callback(ray.shutdown)
+    others = {*psutil.Process().children(recursive=True)}
     with environment(variables):
         ray.init("local", include_dashboard=False, runtime_env={"env_vars": real_homes}, **QUIET)
+    after_shutdown.enter_context(reaping({*psutil.Process().children(recursive=True)} - others))
 
 
 def _forget_token() -> None:
@@ -146,18 +152,6 @@ def _require_answer(address: str) -> None:
             f"no Ray cluster answers at {address} ({problem}). Start one with `ray start --head`, "
             "or leave ray_address out to use this machine."
         )
-
-
-@contextmanager
-def environment(variables: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            os.environ.pop(name, None)
-        os.environ.update(before)
 
 
 def places(resources: Mapping[str, Any], cpus: float, gpus: float) -> float:

@@ -71,13 +71,11 @@ class ActionCodec:
 
     def decode(self, actions: Arrays, masks: np.ndarray | None = None) -> list[Any]:
         """Return one action for each row, clipped to the space and sharing no memory with it."""
-        if self.is_one_choice and masks is None:
-            return [*actions[CHOICES].flat]
         # The last guard. Only scores that have overflowed can lose to a masked one.
-        if not self.allows(actions, masks):
+        if not (self.is_one_choice and masks is None) and not self.allows(actions, masks):
             raise DivergedError("the policy's outputs are not finite")
         if self.is_one_choice:
-            return [*actions[CHOICES].flat]
+            return [*actions[CHOICES].astype(self.space.dtype, copy=False).flat]
         columns = {}
         for field in self.fields:
             values = self._decode(field, actions)

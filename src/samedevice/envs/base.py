@@ -15,6 +15,7 @@ from samedevice.envs.spaces import Arrays
 from samedevice.errors import EnvError
 
 LARGEST_INFO = 1e300  # so that a sum over an episode stays finite
+MAX_INFO_DEPTH = 32
 
 
 @dataclass(frozen=True)
@@ -35,16 +36,24 @@ def mean_info(infos: Sequence[Mapping[str, float]]) -> dict[str, float]:
     return {name: fmean(info[name] for info in infos if name in info) for name in names}
 
 
-def info_numbers(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
-    """Yield the name and value of each finite number in `info`, at any depth."""
+def info_numbers(
+    info: Mapping[Any, Any], prefix: str = "", outer: tuple[int, ...] = ()
+) -> Iterator[tuple[str, float]]:
+    """Yield the name and value of each finite number in `info`. `outer` is the dicts around it."""
     for key, value in info.items():
         if getattr(value, "shape", None) in ((), (1,)):  # NumPy's and torch's scalars
             value = value.item()
         if isinstance(value, int | float):
             if abs(value) < LARGEST_INFO:
                 yield f"{prefix}{key}", float(value)
-        elif isinstance(value, dict):
-            yield from info_numbers(value, f"{prefix}{key}/")
+        elif isinstance(value, dict) and (around := entering(value, info, outer)):
+            yield from info_numbers(value, f"{prefix}{key}/", around)
+
+
+def entering(inner: Any, info: Any, outer: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the dicts around `inner`, or nothing if it holds itself or lies too deep."""
+    around = *outer, id(info)
+    return () if id(inner) in around or len(around) > MAX_INFO_DEPTH else around
 
 
 class ContractError(EnvError):
@@ -75,6 +84,8 @@ class EnvSpec:
     is_vector: bool = False
     has_hidden_generator: bool = False
     """Whether it has a random generator besides `np_random`, which a replay cannot rewind."""
+    is_builtin: bool = False
+    """Whether it is all Gymnasium's own code, which draws from `np_random` alone."""
 
     @cached_property
     def is_team(self) -> bool:
@@ -101,14 +112,14 @@ class SubEnv(NamedTuple):
         return env_name if self.is_only else f"{env_name} (copy {self.number})"
 
     def seed(self, episode: int) -> int:
-        return _mixed(self.first_seed, episode) if episode else self.first_seed
+        return mixed_seed(self.first_seed, episode) if episode else self.first_seed
 
     def after_restarts(self, life: int) -> "SubEnv":
         """Reseed, so that a restarted worker does not repeat the episodes of the dead one."""
-        return self._replace(first_seed=_mixed(self.first_seed, 0, life)) if life else self
+        return self._replace(first_seed=mixed_seed(self.first_seed, 0, life)) if life else self
 
 
-def _mixed(*numbers: int) -> int:
+def mixed_seed(*numbers: int) -> int:
     return int(np.random.SeedSequence(numbers).generate_state(1)[0] >> 1)
 
 

@@ -19,6 +19,8 @@ from samedevice.envs.interface import checked_interface, is_env, without_tensors
 from samedevice.errors import EnvError, OptionError, did_you_mean, warn
 
 ARGUMENTS_OF_MAKE = ("max_episode_steps", "disable_env_checker")
+MEAN = re.compile(r"(?<![a-z])(mean|mu|avg)s?(?![a-z])")
+SPREAD = re.compile(r"(?<![a-z])(var|variance|std|sigma|m2|count)s?(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,7 @@ class EnvFactory:
         for wrapper in self.wrappers:
             env = _resolve_wrapper(wrapper)(checked_interface(env, self.name))
         env = atari.as_whole_games(checked_interface(env, self.name), self.name_for(env))
+        _warn_of_learned_statistics(env)
         # Isaac Lab's and ManiSkill's vector environments are single ones by class.
         if (
             isinstance(env, gym.Env)
@@ -106,6 +109,10 @@ class EnvFactory:
         for spec in self.registered:
             gym.registry.setdefault(spec.id, spec)
 
+    def import_source(self) -> None:
+        if isinstance(self.source, str) and (module := self.source.rpartition(":")[0]):
+            references.import_source(module)
+
     def portable(self, *, remote: bool = False) -> "EnvFactory":
         """The factory for another process; `remote` if that is on a machine without our files."""
         if self.is_instance:
@@ -118,8 +125,7 @@ class EnvFactory:
         if isinstance(source, str) and _names_code(source):
             source = references.load(source) if remote else source
         elif isinstance(source, str):
-            if module := source.rpartition(":")[0]:
-                references.import_source(module)
+            self.import_source()
             source = _Registered(self.name) if self.name in gym.registry else source
         wrappers = [*map(_resolve_wrapper, self.wrappers)] if remote else self.wrappers
         return EnvFactory(source, self.kwargs, wrappers, _added_to_the_registry(), self.atari)
@@ -160,6 +166,23 @@ def inherits(env: Any, name: str, *would_lose: object) -> bool:
             "wrappers of the training. Give them again if it needs them."
         )
     return False
+
+
+def _warn_of_learned_statistics(env: Any) -> None:
+    """A running mean and variance in a wrapper, or in an object that it holds, give it away."""
+    while "env" in (own := getattr(env, "__dict__", {})):
+        held = [value for name, value in own.items() if name != "env"]
+        held += [item for value in held if isinstance(value, dict) for item in value.values()]
+        for names in (" ".join(getattr(each, "__dict__", ())) for each in (env, *held)):
+            if MEAN.search(names) and SPREAD.search(names):
+                warn(
+                    f"the wrapper {type(env).__name__} keeps running statistics, which stay in "
+                    "each copy of the environment: an evaluation, a resume and the saved agent do "
+                    "not get them. Leave it out. norm_obs and norm_reward, which are on by "
+                    "default, keep theirs with the run."
+                )
+                break
+        env = own["env"]
 
 
 def _names_code(source: str) -> bool:
@@ -225,7 +248,8 @@ def _explained(name: str) -> Iterator[None]:
         entry = str(getattr(gym.registry.get(name), "entry_point", ""))
         if not entry.startswith("gymnasium.envs."):
             raise
-        extra = entry.split(".")[2].replace("_", "-")
+        family = entry.split(".")[2]
+        extra = "jax" if family in ("phys2d", "tabular") else family.replace("_", "-")
         raise EnvError(
             f'{name} cannot be made: {error}. Run: pip install "gymnasium[{extra}]"'
         ) from None

@@ -170,6 +170,10 @@ class ObservationCodec:
                 for key in field.path:
                     value = value[key]
                 value = np.asarray(value)
+            except RuntimeError:
+                if not getattr(value, "requires_grad", False):
+                    raise
+                value = np.asarray(value.detach())
             except (LookupError, TypeError, ValueError):
                 if not getattr(value, "is_cpu", True):
                     raise ContractError(

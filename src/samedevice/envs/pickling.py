@@ -102,12 +102,12 @@ class Replier:
         value = error = None
         try:
             value = work(*arguments)
-        except Exception as raised:
+        except (Exception, SystemExit) as raised:
             error = self._pickled(raised)
         caught, self._warnings = self._warnings, []
         return Reply(value, error, caught)
 
-    def _pickled(self, error: Exception) -> bytes:
+    def _pickled(self, error: BaseException) -> bytes:
         trace = f"In {self._name}:\n{''.join(traceback.format_exception(error))}".rstrip()
         if not isinstance(error, SamedeviceError):
             add_note(error, trace)

@@ -14,10 +14,13 @@ Leaf = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 Arrays = dict[str, np.ndarray]
 
 MAX_ENTRIES = 2**25
+MAX_DEPTH = 64
 
 
 def leaves(space: spaces.Space, role: str, path: Path = ()) -> Iterator[tuple[Path, Leaf]]:
     """Yield each innermost space with the keys that lead to it. `role` names it in errors."""
+    if len(path) > MAX_DEPTH:
+        raise EnvError(f"the {role} space is nested deeper than the limit of {MAX_DEPTH} levels.")
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, child in children(space):
             try:
@@ -126,7 +129,8 @@ def describe(space: spaces.Space) -> dict[str, Any]:
         case spaces.Tuple():
             return {"type": "Tuple", "spaces": [*map(describe, space.spaces)]}
         case spaces.Discrete():
-            return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+            dtype = {} if space.dtype == np.int64 else {"dtype": np.dtype(space.dtype).name}
+            return {"type": "Discrete", "n": int(space.n), "start": int(space.start), **dtype}
         case spaces.MultiBinary():
             return {"type": "MultiBinary", "shape": list(space.shape)}
         case spaces.MultiDiscrete():
@@ -148,8 +152,8 @@ def describe(space: spaces.Space) -> dict[str, Any]:
 
 def rebuild(description: Mapping[str, Any]) -> spaces.Space:
     """The inverse of `describe`."""
-    if (entries := _entries(description)) > MAX_ENTRIES:
-        raise EnvError(f"a space has {entries:,} entries, and the limit is {MAX_ENTRIES:,}.")
+    if (count := entries(description)) > MAX_ENTRIES:
+        raise EnvError(f"a space has {count:,} entries, and the limit is {MAX_ENTRIES:,}.")
     kind = description["type"]
     if kind == "Dict":
         pairs = zip(description["keys"], map(rebuild, description["spaces"]), strict=True)
@@ -157,7 +161,8 @@ def rebuild(description: Mapping[str, Any]) -> spaces.Space:
     if kind == "Tuple":
         return spaces.Tuple(map(rebuild, description["spaces"]))
     if kind == "Discrete":
-        return spaces.Discrete(description["n"], start=description["start"])
+        given = {name: description[name] for name in ("start", "dtype") if name in description}
+        return spaces.Discrete(description["n"], **given)
     if kind == "MultiDiscrete":
         return spaces.MultiDiscrete(
             description["nvec"], dtype=description["dtype"], start=description["start"]
@@ -170,10 +175,15 @@ def rebuild(description: Mapping[str, Any]) -> spaces.Space:
     return spaces.Box(low, high, shape, dtype.type)
 
 
-def _entries(description: Mapping[str, Any]) -> int:
+def entries(description: Mapping[str, Any], *, in_bytes: bool = False) -> int:
+    """How large a described space's arrays are, without building any."""
     if "spaces" in description:
-        return sum(map(_entries, description["spaces"]))
-    return abs(math.prod(map(int, description.get("shape", ()))))
+        return sum(entries(each, in_bytes=in_bytes) for each in description["spaces"])
+    dtype = np.dtype(description.get("dtype", np.int64))
+    if dtype.kind not in "biuf":
+        raise ValueError(f"a space cannot hold {dtype}")
+    count = abs(math.prod(map(int, description.get("shape", ()))))
+    return count * dtype.itemsize if in_bytes else count
 
 
 def _describe_bound(bound: np.ndarray) -> list[Any]:

@@ -1,16 +1,16 @@
 """An environment as a run records it, and making it again without running untrusted code."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, field_validator
 from typing_extensions import Self
 
+from samedevice import trust
 from samedevice.config import references
 from samedevice.envs.factory import EnvFactory, inherits, split_wrapper
 from samedevice.errors import RunError
@@ -29,6 +29,13 @@ class StoredEnv(BaseModel):
     wrappers: list[Any] | None
     atari: bool = False
 
+    @field_validator("kwargs", "wrappers")
+    @classmethod
+    def _tuples_are_whole(cls, value: Any) -> Any:
+        if type(with_tuples(value)) is not type(value):
+            raise ValueError("expected no tuple")
+        return value
+
     @classmethod
     def of(cls, factory: EnvFactory) -> Self:
         source, kwargs = factory.source, dict(factory.kwargs)
@@ -37,7 +44,9 @@ class StoredEnv(BaseModel):
         spec = source.spec if isinstance(source, gym.Env) else None
         is_registered = isinstance(spec, EnvSpec) and spec.id in gym.registry  # not so in EnvPool
         if spec and is_registered and not spec.additional_wrappers:
-            limit = {"max_episode_steps": spec.max_episode_steps} if spec.max_episode_steps else {}
+            # -1 takes the registry's limit away.
+            steps = spec.max_episode_steps or (gym.registry[spec.id].max_episode_steps and -1)
+            limit = {"max_episode_steps": steps} if steps else {}
             source, kwargs = spec.id, {**spec.kwargs, **limit}
         wrappers = [_describe_wrapper(wrapper) for wrapper in factory.wrappers]
         return cls(
@@ -50,7 +59,8 @@ class StoredEnv(BaseModel):
 
     @property
     def needs_trust(self) -> bool:
-        return ":" in (self.source or "") or bool(self.wrappers) or _names_a_file(self.kwargs)
+        parts = {"env": self.source, "env_kwargs": self.kwargs, "wrappers": self.wrappers}
+        return any(trust.needs_trust(*part) for part in parts.items())
 
     def factory(
         self,
@@ -59,33 +69,32 @@ class StoredEnv(BaseModel):
         wrappers: Sequence[Any] | None = None,
         *,
         trust_code: bool,
+        given_as: str | None = None,
     ) -> EnvFactory:
-        """As `EnvFactory.amended`, but a stored part that is code needs trust."""
+        """As `EnvFactory.amended`, but a stored part that is code needs trust.
+
+        `given_as` is the option that replaces the whole environment, if only one can.
+        """
         would_lose = self.kwargs != {} and kwargs is None, self.wrappers != [] and wrappers is None
         if not inherits(env, self.name, *would_lose):
             return EnvFactory.other(env, kwargs, wrappers, for_atari=self.atari)
 
-        def stored(option: str, value: Any, is_code: bool) -> Any:
-            flag = f"--{option.replace('_', '-')} ({option}= in Python)"
+        def stored(option: str, value: Any) -> Any:
             if value is None:
                 raise RunError(
-                    f"the run could not store the {option} of {self.name}, which had no name or "
-                    f"JSON form. Give it again with {flag}."
+                    f"the run could not store its {given_as or option}, since a part of "
+                    f"{self.name:.80} had no name or JSON form. Give "
+                    f"{trust.again(given_as or option)}."
                 )
-            if is_code and not trust_code:
-                raise RunError(
-                    f"the run names code or files to open: {option} is {value!r:.200}. If you "
-                    f"trust it, pass --trust-code (trust_code=True), or give it again with {flag}."
-                )
-            return with_tuples(value)
+            return with_tuples(trust.trusted(option, value, trust_code, given_as))
 
         if env is None:
-            env = stored("env", self.source, ":" in (self.source or ""))
+            env = stored("env", self.source)
         if kwargs is None or self.kwargs is not None:
             kept = self.kwargs and {k: v for k, v in self.kwargs.items() if k not in (kwargs or ())}
-            kwargs = {**stored("env_kwargs", kept, _names_a_file(kept)), **(kwargs or {})}
+            kwargs = {**stored("env_kwargs", kept), **(kwargs or {})}
         if wrappers is None:
-            wrappers = stored("wrappers", self.wrappers, bool(self.wrappers))
+            wrappers = stored("wrappers", self.wrappers)
         return EnvFactory(env, kwargs, wrappers, atari=self.atari)
 
 
@@ -123,14 +132,6 @@ def with_tuples(value: Any) -> Any:
         return [*map(with_tuples, value)]
     if not isinstance(value, dict):
         return value
-    if TUPLE in value:
+    if isinstance(value.get(TUPLE), list):
         return tuple(with_tuples(value[TUPLE]))
     return {key: with_tuples(item) for key, item in value.items()}
-
-
-def _names_a_file(value: Any) -> bool:
-    """An argument such as MuJoCo's `xml_file` would have the environment read outside the run."""
-    if isinstance(value, str):
-        return bool(re.search(r"[/\\]|\.[A-Za-z]\w*$", value))
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return any(map(_names_a_file, parts))

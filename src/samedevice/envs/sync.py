@@ -28,11 +28,17 @@ from samedevice.envs.base import (
     info_numbers,
 )
 from samedevice.envs.factory import EnvFactory
+from samedevice.envs.generators import EpisodeGenerators
 from samedevice.envs.observations import LARGEST, ObservationBuffer, not_finite
 from samedevice.envs.spaces import Arrays
 from samedevice.errors import EnvError
 
 ADDED_BY_MAKE = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing)
+
+
+def one_number(reward: Any) -> float:
+    """A tensor, as from a reward model, may be on a GPU or require a gradient."""
+    return float(np.asarray(reward.tolist() if hasattr(reward, "detach") else reward).item())
 
 
 class EpisodeStats:
@@ -67,7 +73,7 @@ class AgentSlot:
 
     def checked_reward(self, reward: Any) -> float:
         try:
-            number = float(np.asarray(reward).item())
+            number = one_number(reward)
         except (TypeError, ValueError):
             raise self.error(f"the reward must be one number, but is {reward!r:.80}.") from None
         if not -LARGEST <= number <= LARGEST:
@@ -100,13 +106,15 @@ class CheckedEnv(AgentSlot):
     def __init__(self, env: gym.Env, name: str, *, use_masking: bool) -> None:
         super().__init__(ActionCodec(env.action_space), name, use_masking=use_masking)
         self.env, self._is_new = env, True
+        self.generators: EpisodeGenerators | None = None
         self._reads_inner_masks = not (masks.changes_actions(env) and masks.has_wrapper_mask(env))
         if self.use_masking:
             masks.expose_hidden_mask(env)
 
     def reset(self, seed: int | None = None) -> None:
         self.stats, self.episodes = EpisodeStats(), self.episodes + 1
-        result = self.env.reset(seed=seed)
+        own = self.generators
+        result = own.reset(self.env, self.episodes, seed) if own else self.env.reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise self.error("reset() must return (observation, info), with a dict as info.")
         self.observation, self.info = result
@@ -115,12 +123,13 @@ class CheckedEnv(AgentSlot):
 
     def step(self, action: Any) -> tuple[float, bool, bool]:
         """Return (reward, terminated, truncated)."""
-        result, stats = self.env.step(action), self.stats
+        own, stats = self.generators, self.stats
+        result = own.call(self.env.step, action) if own and own.swapped else self.env.step(action)
         stats.length += 1
         try:
             self.observation, reward, terminated, truncated, self.info = result
             if type(reward) is not float:
-                reward = float(np.asarray(reward).item())
+                reward = one_number(reward)
             if self.info:
                 stats.add_info(self.info)
             terminated, truncated = bool(terminated), bool(truncated)
@@ -187,6 +196,15 @@ class ReplayableVecEnv(ABC):
             self.checked_type(env, sub_env.name(self._name), use_masking=options.use_masking)
             for env, sub_env in zip(envs, sub_envs, strict=True)
         ]
+        self.instances, self._is_builtin = envs, _is_builtin(envs[0])
+        used: set[str] = set()
+        for checked, sub_env in () if self._is_builtin else zip(self._envs, sub_envs, strict=True):
+            checked.generators = EpisodeGenerators(
+                used,
+                sub_env.first_seed,
+                watches=checked is self._envs[0],
+                threaded=options.threaded,
+            )
         self._logs = [self._reset(index) for index in range(len(envs))]
         self.spec, self._buffers = self._inspect()
         self.views = [buffer.view for buffer in self._buffers]
@@ -225,6 +243,7 @@ class ReplayableVecEnv(ABC):
     def state(self) -> list[dict[str, Any]]:
         return [
             {"tape": log.state(), "episodes": env.episodes, "outcome": self._outcome(index)}
+            | (env.generators.state() if env.generators else {})
             for index, (log, env) in enumerate(zip(self._logs, self._envs, strict=True))
         ]
 
@@ -232,6 +251,8 @@ class ReplayableVecEnv(ABC):
         options, rebuilt = self._options, []
         for index, (env, saved) in enumerate(zip(self._envs, state, strict=True)):
             env.episodes = saved["episodes"] - 1
+            if env.generators:
+                env.generators.restore(saved)
             log = self._logs[index] = EpisodeLog.from_state(saved["tape"])
             rebuilt.append(
                 options.env_replay != "off"
@@ -275,12 +296,16 @@ class SyncVectorEnv(ReplayableVecEnv):
         if first.use_masking:
             masks.warn_of_doubtful_masks(env, first.observation, first.info, found=masked)
         atari.warn_of_raw_frames(env, self._name)
-        inner = [type(layer) for layer in masks.layers(env) if type(layer) not in ADDED_BY_MAKE]
         # Gymnasium's own environments check a Python int faster. Others may need NumPy's methods.
-        is_builtin = all(layer.__module__.startswith("gymnasium.envs.") for layer in inner)
-        self._takes_ints = first.actions.is_one_choice and is_builtin and not masked
+        self._takes_ints = first.actions.is_one_choice and self._is_builtin and not masked
         group = PolicyGroup(env.observation_space, env.action_space, masked)
-        spec = EnvSpec(self._name, count, (group,), has_hidden_generator=_has_hidden_generator(env))
+        spec = EnvSpec(
+            self._name,
+            count,
+            (group,),
+            has_hidden_generator=_has_hidden_generator(env),
+            is_builtin=self._is_builtin,
+        )
         buffer = ObservationBuffer(group, count, self._envs.__getitem__, self._options.frame_stack)
         return spec, [buffer]
 
@@ -344,6 +369,11 @@ class AtariVecEnv(SyncVectorEnv):
 
     def _has_lost_a_life(self, index: int) -> bool:
         return self._envs[index].env.lost_life
+
+
+def _is_builtin(env: Any) -> bool:
+    inner = [type(layer) for layer in masks.layers(env) if type(layer) not in ADDED_BY_MAKE]
+    return all(layer.__module__.startswith("gymnasium.envs.") for layer in inner)
 
 
 def _bit_generator(env: gym.Env) -> np.random.BitGenerator | None:

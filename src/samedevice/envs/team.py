@@ -8,6 +8,7 @@ import numpy as np
 
 from samedevice.envs.actions import ActionCodec
 from samedevice.envs.base import EnvSpec, EpisodeEnd, PolicyGroup, info_numbers, mean_info
+from samedevice.envs.generators import EpisodeGenerators
 from samedevice.envs.masks import declares_mask
 from samedevice.envs.observations import ObservationBuffer
 from samedevice.envs.spaces import Arrays
@@ -26,6 +27,7 @@ class CheckedTeam:
 
     def __init__(self, env: Any, name: str, *, use_masking: bool) -> None:
         self.env, self.name = env, name
+        self.generators: EpisodeGenerators | None = None
         self.slots: dict[Any, AgentSlot] = {}
         for agent in env.possible_agents:
             actions = ActionCodec(env.action_space(agent))
@@ -39,7 +41,8 @@ class CheckedTeam:
         self.stats, self.episodes = EpisodeStats(), self.episodes + 1
         for slot in self.slots.values():
             slot.stats, slot.episodes = self.stats, self.episodes
-        result = self.env.reset(seed=seed)
+        own = self.generators
+        result = own.reset(self.env, self.episodes, seed) if own else self.env.reset(seed=seed)
         self._observations, self._infos = self._dicts(result, "reset()", "observations, infos")
         self.present = list(self.env.agents)
         if not self.present:
@@ -49,8 +52,11 @@ class CheckedTeam:
     def step(self, actions: Mapping[Any, Any]) -> dict[Any, AgentStep]:
         """Take an action for each agent in `present`, which is empty once the episode is over."""
         acted, expected = self.present, "observations, rewards, terminations, truncations, infos"
-        result = self._dicts(self.env.step(actions), "step()", expected)
-        self._observations, rewards, terminations, truncations, self._infos = result
+        own = self.generators
+        result = own.call(self.env.step, actions) if own and own.swapped else self.env.step(actions)
+        parts = self._dicts(result, "step()", expected)
+        self._observations, rewards, terminations, truncations, self._infos = parts
+        terminations, truncations = (self._by_agent(flags) for flags in (terminations, truncations))
 
         def is_done(agent: Any) -> bool:
             return bool(terminations.get(agent) or truncations.get(agent))
@@ -69,6 +75,10 @@ class CheckedTeam:
         infos = [info for info in map(self._infos.get, acted) if isinstance(info, Mapping)]
         self.stats.add_info(mean_info([dict(info_numbers(info)) for info in infos]))
         return steps
+
+    def _by_agent(self, flags: Mapping[Any, Any]) -> Mapping[Any, Any]:
+        """RLlib's "__all__" ends the episode of every agent."""
+        return dict.fromkeys(self.slots, True) if flags.get("__all__") else flags
 
     def _fill_slots(self, agents: Sequence[Any]) -> None:
         for agent in agents:

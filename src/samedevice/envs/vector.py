@@ -53,6 +53,7 @@ class VectorEnvAdapter:
         """Outside `training` nothing bootstraps, and a declared mode wins over `autoreset`."""
         self.made = env
         """The environment as the factory returned it."""
+        self.instances = [env]
         self._factory, self._env, self._first = factory, env, first
         self._name, self._count = factory.name_for(env), env.num_envs
         self.stats, self._all = BatchStats(self._count), np.ones(self._count, bool)
@@ -165,7 +166,7 @@ class VectorEnvAdapter:
         self._method_masks = self._mask_method() if self._mask_method else None
 
     def _checked_rewards(self, rewards: Any, acted: np.ndarray) -> np.ndarray:
-        with suppress(TypeError, ValueError):
+        with suppress(TypeError, ValueError, RuntimeError):  # the last, if they require a gradient
             batch = np.where(acted, np.asarray(rewards, np.float64).reshape(self._count), 0)
             if np.abs(batch).max() <= LARGEST:
                 return batch

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from samedevice.envs.base import LARGEST_INFO, Episode, info_numbers
+from samedevice.envs.base import LARGEST_INFO, Episode, entering, info_numbers
 from samedevice.envs.spaces import take_row
 from samedevice.errors import EnvError
 
@@ -13,6 +13,7 @@ from samedevice.errors import EnvError
 FINAL_OBSERVATION = ("final_obs", "final_observation")
 FINAL_INFO = "final_info"
 FINAL_KEYS = (*FINAL_OBSERVATION, FINAL_INFO)
+MANY_NAMES = 64
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 
 
@@ -61,12 +62,18 @@ def _lengths(batch: Any) -> list[int]:
     return [len(batch)] if isinstance(batch, list) or np.ndim(batch) else []
 
 
-def info_row(info: Mapping[Any, Any], row: int, count: int) -> dict[Any, Any]:
-    return {
-        key: info_row(column, row, count) if isinstance(column, Mapping) else column[row]
-        for key, column, has in _entries(info)
-        if (has is None or has[row]) and (isinstance(column, Mapping) or _is_column(column, count))
-    }
+def info_row(
+    info: Mapping[Any, Any], row: int, count: int, outer: tuple[int, ...] = ()
+) -> dict[Any, Any]:
+    own = {}
+    for key, column, has in _entries(info):
+        if has is not None and not has[row]:
+            continue
+        if _is_column(column, count):
+            own[key] = column[row]
+        elif isinstance(column, Mapping) and (around := entering(column, info, outer)):
+            own[key] = info_row(column, row, count, around)
+    return own
 
 
 def _entries(info: Mapping[Any, Any]) -> Iterator[tuple[Any, Any, Any]]:
@@ -84,13 +91,18 @@ def _is_column(value: Any, count: int) -> bool:
 
 
 def _numbers(
-    info: Mapping[Any, Any], own: np.ndarray, shared: np.ndarray, prefix: str = ""
+    info: Mapping[Any, Any],
+    own: np.ndarray,
+    shared: np.ndarray,
+    prefix: str = "",
+    outer: tuple[int, ...] = (),
 ) -> Iterator[tuple[str, Any, Any]]:
     """`info_numbers` for a batch. Yields (name, rows, values)."""
     for key, column, has in _entries(info):
         selected, sharing = (own, shared) if has is None else np.logical_and((own, shared), has)
         if isinstance(column, Mapping):
-            yield from _numbers(column, selected, sharing, f"{prefix}{key}/")
+            if around := entering(column, info, outer):
+                yield from _numbers(column, selected, sharing, f"{prefix}{key}/", around)
             continue
         if not _is_column(column, len(own)):
             yield from ((name, sharing, n) for name, n in info_numbers({key: column}, prefix))
@@ -148,3 +160,5 @@ class BatchStats:
         for array in (self.returns, self.lengths, *self._info.values()):
             array[..., rows] = 0
         self.episodes[rows] += 1
+        if len(self._info) > MANY_NAMES:  # keys that keep changing would pile up
+            self._info = {name: stats for name, stats in self._info.items() if stats[2].any()}

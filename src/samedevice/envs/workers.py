@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing.util import Finalize
 from types import ModuleType
 from typing import Any
@@ -21,6 +22,7 @@ from samedevice.config import Options
 from samedevice.envs.atari import WholeGame
 from samedevice.envs.base import EnvSpec, EpisodeEnd, SubEnv, VecEnv, View, spans
 from samedevice.envs.factory import EnvFactory
+from samedevice.envs.generators import SeededGenerators
 from samedevice.envs.pickling import CloudpickleWrapper, Replier
 from samedevice.envs.spaces import Arrays
 from samedevice.envs.sync import AtariVecEnv, SyncVectorEnv
@@ -43,6 +45,9 @@ def open_envs(factory: EnvFactory, sub_envs: Sequence[SubEnv], options: Options)
 
 def open_in_process(factory: EnvFactory, sub_envs: Sequence[SubEnv], options: Options) -> VecEnv:
     """Make the sub-environments in this process. A vector environment brings its own."""
+    if options.workers or options.runners:  # the process is the environments' own
+        factory.import_source()
+        SeededGenerators().enter(sub_envs[0].first_seed)
     first = factory.make()
     if isinstance(first, gym.vector.VectorEnv):
         name = factory.name_for(first)
@@ -279,7 +284,7 @@ def _without_main_script() -> Iterator[None]:
 
 
 def _serve(pipe: Any, name: str) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the trainer decides what Ctrl-C means
+    _leave_signals_to_the_trainer()
     threading.Thread(target=end_with_parent, daemon=True).start()
     envs: Any = None
 
@@ -305,6 +310,15 @@ def _serve(pipe: Any, name: str) -> None:
             pipe.send_bytes(pickle.dumps(reply, pickle.HIGHEST_PROTOCOL))
     if envs is not None:
         envs.close()
+
+
+def _leave_signals_to_the_trainer() -> None:
+    """A terminal, Slurm and systemd signal every process, and the trainer needs us to save."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in (signal.SIGTERM, signal.SIGHUP) if os.name == "posix" else ():
+        # Not SIG_IGN, which a simulator that the environment starts would inherit.
+        signal.signal(number, lambda number, frame: None)
+        os.register_at_fork(after_in_child=partial(signal.signal, number, signal.SIG_DFL))
 
 
 def end_with_parent() -> None:

@@ -10,11 +10,13 @@ import numpy as np
 from samedevice.config import Options
 from samedevice.envs.base import Episode, SubEnv
 from samedevice.envs.factory import EnvFactory
+from samedevice.envs.generators import SeededGenerators
 from samedevice.envs.interface import is_team
 from samedevice.envs.sync import AgentSlot, CheckedEnv
 from samedevice.envs.team import CheckedTeam
 from samedevice.envs.vector import VectorEnvAdapter
 from samedevice.errors import EnvError
+from samedevice.evaluation.lending import Lender
 from samedevice.nn.agent import Agent, TeamAgent
 from samedevice.nn.policy import AnyPolicy, TeamPolicy
 from samedevice.runs.demonstrations import Demonstration
@@ -23,20 +25,29 @@ Choose = Callable[[Any, AgentSlot], Any]
 """Takes an agent's name, or None where there is only one, and its slot. Returns its action."""
 
 
+class EnvInUse(EnvError):
+    """What was made for an evaluation is the training's own environment."""
+
+
 class EvalEnv:
     """An environment, for one agent or a team. A vector environment is played through `batch`."""
 
     def __init__(
-        self, factory: EnvFactory, role: str, *, use_masking: bool, in_use: Any = None
+        self, factory: EnvFactory, role: str, *, use_masking: bool, training: Lender | None = None
     ) -> None:
-        """`in_use` is the training's environment, which this one must not be."""
-        self._factory, self.env = factory, factory.make()
+        """It must be none of those that `training` has. Another trainer's is borrowed."""
+        self.seeded = SeededGenerators()
+        with self.seeded(0):
+            self._factory, self.env = factory, factory.make()
         self.name, self._use_masking = factory.name_for(self.env), use_masking
-        if _core(self.env) is _core(in_use):
-            raise EnvError(
+        self._lenders = Lender.of(self.env)
+        if training in self._lenders:
+            raise EnvInUse(
                 f"an evaluation would play in the very {self.name} that is training, and spoil its "
                 "episodes. Make a new one for it."
             )
+        for lender in self._lenders:
+            lender.lend()
         self.is_vector = isinstance(self.env, gym.vector.VectorEnv)
         if not self.is_vector:
             checked = CheckedTeam if is_team(self.env) else CheckedEnv
@@ -44,11 +55,14 @@ class EvalEnv:
 
     @classmethod
     def for_policy(
-        cls, policy: AnyPolicy, factory: EnvFactory, role: str, *, in_use: Any = None
+        cls, policy: AnyPolicy, factory: EnvFactory, role: str, *, training: Lender | None = None
     ) -> "EvalEnv":
-        eval_env = cls(factory, role, use_masking=policy.spec.members[0].use_masking, in_use=in_use)
+        eval_env = cls(
+            factory, role, use_masking=policy.spec.members[0].use_masking, training=training
+        )
         try:
-            eval_env._check_suits(policy)
+            with eval_env.seeded(0):
+                eval_env._check_suits(policy)
         except BaseException:
             eval_env.close()
             raise
@@ -87,15 +101,16 @@ class EvalEnv:
     ) -> Episode:
         """`watch` is called after the reset and after each step."""
         env, running, watch = self.checked, True, watch or (lambda: None)
-        env.reset(seed)
-        watch()
-        while running and env.stats.length < max_steps:
-            if isinstance(env, CheckedTeam):
-                env.step({name: choose(name, env.slots[name]) for name in env.present})
-                running = bool(env.present)
-            else:
-                running = not any(env.step(choose(None, env))[1:])
+        with self.seeded(seed):
+            env.reset(seed)
             watch()
+            while running and env.stats.length < max_steps:
+                if isinstance(env, CheckedTeam):
+                    env.step({name: choose(name, env.slots[name]) for name in env.present})
+                    running = bool(env.present)
+                else:
+                    running = not any(env.step(choose(None, env))[1:])
+                watch()
         return env.stats.episode()
 
     def demonstrate(self, choose: Choose, seed: int, max_steps: int) -> Demonstration:
@@ -113,11 +128,8 @@ class EvalEnv:
             ended = demo.terminated or truncated
 
     def close(self) -> None:
-        self._factory.close(self.env)
-
-
-def _core(env: Any) -> Any:
-    return getattr(env, "unwrapped", env)
+        if not self._lenders:
+            self._factory.close(self.env)
 
 
 def choosing_with(agent: Agent | TeamAgent, *, deterministic: bool) -> Choose:

@@ -117,9 +117,9 @@ def play(
 ) -> Evaluation:
     if stage.is_vector:
         assert isinstance(agent, Agent)
-        envs = stage.batch(seed, agent.policy.spec.frame_stack, options.autoreset)
-        player = BatchAgent(agent.policy, envs, seed, deterministic=deterministic)
-        with torch_settings(small=is_small(agent.policy)):
+        with stage.seeded(seed), torch_settings(small=is_small(agent.policy)):
+            envs = stage.batch(seed, agent.policy.spec.frame_stack, options.autoreset)
+            player = BatchAgent(agent.policy, envs, seed, deterministic=deterministic)
             return Evaluation(play_batch(envs, player, episodes, max_steps, watch))
     choose = choosing_with(_twin(agent, seed, options), deterministic=deterministic)
     with torch_settings(small=is_small(agent.policy)):
@@ -194,7 +194,9 @@ def record(
 
     def demonstrations() -> Iterator[Demonstration]:
         for each in range(seed, seed + episodes):
-            yield eval_env.demonstrate(choose, each, max_steps)
+            with eval_env.seeded(each):
+                demonstration = eval_env.demonstrate(choose, each, max_steps)
+            yield demonstration
             played.append(eval_env.checked.stats.episode())
 
     with closing(eval_env):

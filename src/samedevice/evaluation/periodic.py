@@ -1,11 +1,6 @@
 """Evaluating during training, always on the same episodes, in an environment of its own."""
 
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
-
-import numpy as np
 
 from samedevice.config import Options
 from samedevice.envs import pools
@@ -13,8 +8,9 @@ from samedevice.envs.atari import LONGEST_GAME, WholeGame
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.stored import StoredEnv
 from samedevice.errors import OptionError, warn
-from samedevice.evaluation.eval_env import EvalEnv
+from samedevice.evaluation.eval_env import EnvInUse, EvalEnv
 from samedevice.evaluation.evaluate import PERIODIC_MAX_STEPS, Evaluation, play
+from samedevice.evaluation.lending import Lender
 from samedevice.evaluation.source import eval_factory
 from samedevice.nn.agent import Agent, TeamAgent
 from samedevice.nn.policy import AnyPolicy
@@ -29,12 +25,17 @@ REMEDY = "Pass eval_env= (--eval-env) to name one"
 
 class PeriodicEvaluation:
     def __init__(
-        self, training: EnvFactory, vector_env: Any, policy: AnyPolicy, options: Options
+        self,
+        training: EnvFactory,
+        vector_env: Any,
+        lender: Lender,
+        policy: AnyPolicy,
+        options: Options,
     ) -> None:
         """`vector_env` is the training's own, or None if it has none."""
         self._stage: EvalEnv | None = None
         self._is_vector, self._is_named = vector_env is not None, options.eval_env is not None
-        self._in_use = vector_env if self._is_vector else training.source
+        self._lender = lender
         self.is_singleton = getattr(vector_env, "is_singleton", False)
         self._factory = training
         self.stored: StoredEnv | None = None
@@ -52,7 +53,7 @@ class PeriodicEvaluation:
         elif self.is_singleton:
             self._obstacle = f"{training.name_for(vector_env)} cannot be made twice in a process"
         if self._is_named and not self._obstacle and options.eval_every != 0:
-            with _global_generators_kept(policy, options):  # now, to find a mistake in it early
+            with seeded_torch(options.seed or 0, policy.device):  # now, to find a mistake early
                 self._stage = self._open(policy)
             vector_env = self._stage.env if self._stage.is_vector else None
         self._copies = 1 if vector_env is None else vector_env.num_envs
@@ -75,12 +76,13 @@ class PeriodicEvaluation:
     def run(self, agent: Agent | TeamAgent) -> Evaluation | None:
         """Return None if nobody asked for evaluations, and there turns out to be no environment."""
         options = self._options
-        with _global_generators_kept(agent.policy, options):
+        with seeded_torch(options.seed or 0, agent.device):
             try:
                 self._stage = self._stage or self._open(agent.policy)
             except Exception as error:
                 # A simulator may well be able to run only once, and the training itself is sound.
-                if self._is_named or options.eval_every or not self._is_vector:
+                runs_once = self._is_vector or isinstance(error, EnvInUse)
+                if self._is_named or options.eval_every or not runs_once:
                     raise
                 self._give_up(f"a further {self._factory.name} cannot be made ({error!s:.300})")
                 return None
@@ -100,7 +102,7 @@ class PeriodicEvaluation:
         return result
 
     def _open(self, policy: AnyPolicy) -> EvalEnv:
-        return EvalEnv.for_policy(policy, self._factory, "evaluation", in_use=self._in_use)
+        return EvalEnv.for_policy(policy, self._factory, "evaluation", training=self._lender)
 
     def _give_up(self, obstacle: str) -> None:
         self._obstacle, self.interval = obstacle, None
@@ -113,15 +115,3 @@ class PeriodicEvaluation:
         if self._stage is not None:
             self._stage.close()
         self._stage = None
-
-
-@contextmanager
-def _global_generators_kept(policy: AnyPolicy, options: Options) -> Iterator[None]:
-    """An environment that seeds them in its reset would have the training's repeat itself."""
-    states: Any = random.getstate(), np.random.get_state()
-    try:
-        with seeded_torch(options.seed or 0, policy.device):
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])

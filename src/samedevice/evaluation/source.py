@@ -6,8 +6,7 @@ from functools import partial
 from typing import Any
 
 from samedevice.envs.factory import EnvFactory
-from samedevice.envs.stored import StoredEnv
-from samedevice.errors import RunError, warn
+from samedevice.errors import warn
 
 
 @dataclass(frozen=True)
@@ -37,20 +36,3 @@ def eval_factory(training: EnvFactory, eval_env: Any) -> EnvFactory:
             "of the training. If it needs them, give a function that applies them."
         )
     return replace(training.amended(eval_env, {}, ()), kwargs=kwargs)
-
-
-def reopened(stored: StoredEnv, *, trust_code: bool) -> EnvFactory:
-    """A run's stored `eval_env`, behind the same gate as its `env`."""
-    again = "give it again with --eval-env (eval_env= in Python)"
-    if stored.source is None or stored.kwargs is None or stored.wrappers is None:
-        raise RunError(
-            f"the run could not store its eval_env, {stored.name!r:.80}, which had no name or JSON "
-            f"form: {again}."
-        )
-    if stored.needs_trust and not trust_code:
-        raise RunError(
-            f"the run names code or files to open: eval_env is {stored.source!r:.200}, with "
-            f"arguments {stored.kwargs!r:.200} and wrappers {stored.wrappers!r:.200}. If you trust "
-            f"it, pass --trust-code (trust_code=True), or {again}."
-        )
-    return stored.factory(trust_code=trust_code)

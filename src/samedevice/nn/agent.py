@@ -72,8 +72,12 @@ class Agent:
         The mask is `mask`, or else the `action_mask` in `obs` or in `info`.
         """
         policy, codec = self.policy, self.policy.spec.actor_observations
-        arrays = self._legal(obs, info, mask)
-        codec.write(obs, self._latest, 0)
+        try:
+            arrays = self._legal(obs, info, mask)
+            codec.write(obs, self._latest, 0)
+        except EnvError:
+            _refuse_whole_results(obs, self.observation_space)
+            raise
         if not codec.fits(self._latest):
             codec.check(self._latest, 0)
         self._frames.push(0, first=self._is_first)
@@ -142,6 +146,7 @@ class TeamAgent:
         An agent that is missing from `obs` has left, and starts afresh if it comes back.
         """
         if not isinstance(obs, Mapping):
+            _refuse_whole_results(obs, None)
             raise EnvError(
                 "a team takes a dict of observations by agent. For one agent, use member(name).act."
             )
@@ -158,6 +163,19 @@ class TeamAgent:
     def state_dict(self) -> dict[str, Tensor]:
         """Return a copy of every policy's weights and statistics, on the team's device."""
         return {name: tensor.clone() for name, tensor in self.policy.state_dict().items()}
+
+
+def _refuse_whole_results(obs: Any, space: spaces.Space | None) -> None:
+    """Explain an `obs` that is all that reset() or step() returned."""
+    results = {2: "obs, info = env.reset()", 5: "obs, reward, terminated, truncated, info = ..."}
+    ends_in_info = isinstance(obs, tuple) and len(obs) in results and isinstance(obs[-1], Mapping)
+    if ends_in_info and not (
+        isinstance(space, spaces.Tuple) and isinstance(space[-1], spaces.Dict)
+    ):
+        raise EnvError(
+            "act was given all that reset() or step() returned, info included. Write "
+            f"`{results[len(obs)]}`, and then act(obs, info)."
+        ) from None
 
 
 def agent_for(

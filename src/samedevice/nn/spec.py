@@ -19,6 +19,8 @@ HeadKind = Literal["gaussian", "squashed", "values"]
 
 VECTOR = "vector"
 """The normalised observation's entry for all that is no image."""
+# The default image encoder's first weights for each channel, and its last feature maps.
+LEAST_KERNEL, LEAST_MAPS = 32 * 3 * 3, 32
 SAME_AS_TRAINING = "Use the same arguments and wrappers."
 
 
@@ -123,7 +125,10 @@ class PolicySpec(BaseModel):
         actor = [*trunk, *self.actor_widths, self.actions.mask_width + self.actions.real_width]
         trunk = self._least_trunk(self.observations) if self.is_asymmetric else trunk[-1:]
         critic = [*trunk, *(self.critic_widths or ())]
-        return sum(a * b for widths in (actor, critic) for a, b in pairwise(widths))
+        images = () if self.custom_encoder else self.observations.images
+        channels = sum(image_shape(image.space, self.frame_stack)[0] for image in images)
+        layers = sum(a * b for widths in (actor, critic) for a, b in pairwise(widths))
+        return layers + channels * LEAST_KERNEL + len(images) * LEAST_MAPS * self.features_dim
 
     def _least_trunk(self, codec: ObservationCodec) -> list[int]:
         columns = [codec.vector_columns.get(field.path, range(0)) for field in codec.fields]
@@ -181,10 +186,16 @@ def _inputs(codec: ObservationCodec) -> dict[str, str]:
     return {
         field.name: f"{'an image' if field.array != REAL else 'a Box'} of shape {field.space.shape}"
         if isinstance(field.space, spaces.Box)
-        else str(rebuild(describe(field.space)))
+        else str(rebuild(_values_in(field.space)))
         for field in codec.fields
     }
 
 
 def _outputs(codec: ActionCodec) -> dict[Any, Any]:
-    return {field.path: describe(field.space) for field in codec.fields}
+    return {field.path: _values_in(field.space) for field in codec.fields}
+
+
+def _values_in(space: Leaf) -> dict[str, Any]:
+    """A Discrete of another dtype is the same task."""
+    left_out = "dtype" if isinstance(space, spaces.Discrete) else None
+    return {key: value for key, value in describe(space).items() if key != left_out}

@@ -76,8 +76,9 @@ def deterministic_cuda() -> Iterator[None]:
 
         # TF32 has older switches and newer ones. Setting an older one sets newer ones too, and
         # reading it raises if they disagree.
-        newer = cudnn.conv, cudnn.rnn, cuda.matmul
-        for operator in (*newer, backends.mkldnn.matmul):
+        has_newer = hasattr(backends, "fp32_precision")  # since PyTorch 2.9
+        newer = (cudnn.conv, cudnn.rnn, cuda.matmul) if has_newer else ()
+        for operator in (*newer, backends.mkldnn.matmul) if has_newer else ():
             scope.callback(setattr, operator, "fp32_precision", operator.fp32_precision)
         with suppress(RuntimeError):
             override(scope, _attribute(cudnn, "allow_tf32"), False)

@@ -186,7 +186,7 @@ class Storage:
                 self.columns[name][rows] = array
             return
         flat = {name: a.reshape(rows.size, *a.shape[rows.ndim :]) for name, a in values.items()}
-        moved = upload({**flat, "": rows.ravel()}, self.device)
+        moved = upload({**flat, "": rows.ravel().astype(np.int64, copy=False)}, self.device)
         for name in values:
             self.columns[name].index_copy_(0, moved[""], moved[name])
 

@@ -1,7 +1,6 @@
 """Finding runs, reading their logs, and grouping those that differ only in their seed."""
 
 import json
-import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,14 +14,15 @@ from typing import Any
 import numpy as np
 
 from samedevice.envs.stored import StoredEnv
-from samedevice.errors import RunError
+from samedevice.errors import RunError, warn
 from samedevice.evaluation.batch_play import choosing_batches_at_random, play_batch
 from samedevice.evaluation.eval_env import EvalEnv, choosing_at_random
 from samedevice.evaluation.evaluate import PERIODIC_MAX_STEPS
 from samedevice.runs.checkpoint import Manifest
 from samedevice.runs.folder import TABLES, RunFolder
-from samedevice.runs.logger import read_table
+from samedevice.runs.tables import number, read_table
 from samedevice.runs.trial_history import TrialHistory
+from samedevice.trust import inside
 
 # How many levels of subfolders are searched for runs.
 DEPTH = 3
@@ -77,10 +77,11 @@ def find(paths: Sequence[Path]) -> tuple[list[Group], dict[str, TrialHistory]]:
             problem = "holds no run" if RunFolder(path).path.exists() else "does not exist"
             raise RunError(f"{path} {problem}. Give the folder that was passed as --out.")
         folders |= {folder.path.resolve(): folder for folder in found}
-    tunings = [path for path, folder in folders.items() if folder.is_tuning]
+    read = _readable(folders)
+    tunings = {path: each for path, each in read.items() if isinstance(each, TrialHistory)}
     alike: dict[tuple[str, int], list[Run]] = {}
     repeats: Counter[tuple[str, str]] = Counter()
-    for run in (_read(folder) for folder in folders.values() if not folder.is_tuning):
+    for run in (each for each in read.values() if isinstance(each, Run)):
         setup = json.dumps([run.options, run.task], sort_keys=True)
         # The same seed again is another experiment, such as one with an edited environment.
         again = setup, str(run.manifest.options.get("seed"))
@@ -92,7 +93,7 @@ def find(paths: Sequence[Path]) -> tuple[list[Group], dict[str, TrialHistory]]:
         [h if parents.count(h) == 1 else p[0] for h, p in zip(parents, members, strict=True)]
     )
     groups = [Group(name, runs) for name, runs in zip(names, alike.values(), strict=True)]
-    return groups, dict(zip(_distinct(tunings), map(TrialHistory.read, tunings), strict=True))
+    return groups, dict(zip(_distinct([*tunings]), tunings.values(), strict=True))
 
 
 def _folders(folder: RunFolder, depth: int) -> Iterator[RunFolder]:
@@ -104,24 +105,29 @@ def _folders(folder: RunFolder, depth: int) -> Iterator[RunFolder]:
                 yield from _folders(RunFolder(inner), depth - 1)
 
 
+def _readable(folders: dict[Path, RunFolder]) -> dict[Path, Run | TrialHistory]:
+    """A damaged run is left out, unless there is no other."""
+    read: dict[Path, Run | TrialHistory] = {}
+    errors = []
+    for path, folder in folders.items():
+        try:
+            read[path] = TrialHistory.read(path) if folder.is_tuning else _read(folder)
+        except RunError as error:
+            errors.append(error)
+    if not read:
+        raise errors[0]
+    for each in errors:
+        warn(f"a run is left out of the report: {each}")
+    return read
+
+
 def _read(folder: RunFolder) -> Run:
-    table = folder.path / TABLES[0]
-    lines = read_table(table) if table.is_file() and not table.is_symlink() else []
-    header, *rows = lines or [[]]
-    columns = {
-        name: np.array([_number(row[index]) if index < len(row) else math.nan for row in rows])
-        for index, name in enumerate(header)
-    }
-    if rows and "steps" not in columns:
-        raise RunError(f"{table} has no steps column. Was it saved again with other separators?")
+    table = inside(folder.path, folder.path / TABLES[0])
+    header, *rows = (read_table(table) if table.is_file() else None) or [[]]
+    if not header and table.is_file() and table.stat().st_size:
+        raise RunError(f"{table} has no steps column.")
+    columns = {name: np.array([number(row[at]) for row in rows]) for at, name in enumerate(header)}
     return Run(folder.path, folder.newest().manifest, columns)
-
-
-def _number(cell: str) -> float:
-    try:
-        return float(cell)
-    except ValueError:
-        return math.nan
 
 
 def _experiment_folder(paths: list[Path]) -> Path:

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -74,7 +75,8 @@ class ProgressDisplay(Callback):
             self._bar = Progress(*columns, console=console, redirect_stdout=sys.stdout.isatty())
 
     def on_start(self, trainer: "Trainer") -> None:
-        print(trainer, file=sys.stderr, flush=True)
+        with suppress(OSError):  # a closed pipe ends the run once there is something to save
+            print(trainer, file=sys.stderr, flush=True)
         self._first_steps = trainer.steps
         self._began = self._last_line = time.perf_counter()
         if self._bar is not None:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,14 +12,17 @@ from typing import Annotated, Any
 import numpy as np
 import safetensors.numpy
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from typing_extensions import Self
 
-from samedevice.envs.spaces import Arrays
+from samedevice.config import references
+from samedevice.config.common import NOT_PLAIN
+from samedevice.envs.spaces import Arrays, entries
 from samedevice.envs.stored import StoredEnv
 from samedevice.errors import RunError, SamedeviceError
 from samedevice.nn.spec import AnySpec
-from samedevice.runs.files import retrying
+from samedevice.runs.files import retrying, write_durably
+from samedevice.trust import DamagedError, inside, read_json
 
 FORMAT = "samedevice-checkpoint"
 VERSION = 2
@@ -33,14 +35,12 @@ UNFINISHED = ".unfinished"
 ARRAY = "$array"
 # Arrays are written in files of about this size, which bounds the memory that saving takes.
 SHARD_BYTES = 16 * 2**20
-MAX_JSON_BYTES = 64 * 2**20
+# The bounds of a large image take memory that no weight accounts for.
+FREE_SPACE_BYTES = 32 * 2**20
+BYTES_PER_WEIGHT = 4
 
 # A plain name, so that a manifest cannot point outside its folder.
 FileName = Annotated[str, Field(pattern=r"^[a-z]+(-[0-9]+)?\.(safetensors|json)$")]
-
-
-class DamagedError(RunError):
-    """A checkpoint whose files are not as they were written."""
 
 
 class FileRecord(BaseModel):
@@ -68,18 +68,22 @@ class Manifest(BaseModel):
     files: dict[FileName, FileRecord] = {}
     version: int = Field(default=VERSION, exclude=True)
 
+    @property
+    def plain_options(self) -> dict[str, Any]:
+        """No release stores the others among them, so any that are there were planted."""
+        return {name: value for name, value in self.options.items() if name not in NOT_PLAIN}
+
     def encode(self) -> bytes:
         content = self.model_dump(mode="json", exclude=None if self.eval_env else {"eval_env"})
         whole = {"format": FORMAT, "version": VERSION, "content": content}
         return json.dumps(whole | {"sha256": _digest(whole)}, indent=1).encode()
 
     @classmethod
-    def decode(cls, data: bytes) -> Self:
+    def decode(cls, whole: Any) -> Self:
         try:
-            whole = json.loads(data)
             digest, version = whole.pop("sha256"), whole["version"]
             is_intact = whole["format"] == FORMAT and digest == _digest(whole)
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        except (ValueError, LookupError, TypeError, AttributeError):
             raise DamagedError("its manifest cannot be read") from None
         if not is_intact:
             raise DamagedError("its manifest does not match its checksum")
@@ -114,9 +118,9 @@ def write_checkpoint(
         shutil.rmtree(unfinished, ignore_errors=True)
         unfinished.mkdir(parents=True)
         for name, data in _contents(weights, state):
-            _write(unfinished / name, data)
+            write_durably(unfinished / name, data)
             files[name] = FileRecord(size=len(data), sha256=hashlib.sha256(data).hexdigest())
-        _write(unfinished / MANIFEST, manifest.model_copy(update={"files": files}).encode())
+        write_durably(unfinished / MANIFEST, manifest.model_copy(update={"files": files}).encode())
         retrying(lambda: unfinished.rename(folder))
     except OSError as error:
         shutil.rmtree(unfinished, ignore_errors=True)
@@ -155,13 +159,6 @@ def _serialise(arrays: Arrays) -> bytes:
     return safetensors.numpy.save({k: np.asarray(a, order="C") for k, a in arrays.items()})
 
 
-def _write(path: Path, data: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-
-
 class StoredArray:
     """A large array that is read only when it is needed, so that restoring holds one at a time."""
 
@@ -179,9 +176,34 @@ class Checkpoint:
     def __init__(self, folder: Path, root: Path, *, whole: bool) -> None:
         self.folder = folder
         self._root = root.resolve()
-        self.manifest = Manifest.decode(self._read_json(MANIFEST))
+        self.manifest = Manifest.decode(read_json(self._root, folder / MANIFEST))
         for name in {AGENT, *self.manifest.files} if whole else [AGENT]:
             self._verify(name)
+        with self.blamed():
+            self._check_policy_size()
+
+    def _check_policy_size(self) -> None:
+        """Refuse a policy that the weights' file could not hold, before its spaces are built."""
+        policy, size = self.manifest.policy, self.manifest.files[AGENT].size
+        self._require_weights(sum(entries(each.action_space) for each in policy.members), size)
+        seen = [each.observation_space for each in policy.members]
+        if sum(entries(each, in_bytes=True) for each in seen) > FREE_SPACE_BYTES + 16 * size:
+            raise RunError(
+                f"{self.folder} describes observations of {sum(map(entries, seen)):,} entries, but "
+                f"its weights are {size:,} bytes."
+            )
+        self._require_weights(policy.least_parameters(), size)
+
+    def require_networks(self, parameters: int) -> None:
+        """Refuse options that describe more parameters than all the files could hold."""
+        self._require_weights(parameters, sum(file.size for file in self.manifest.files.values()))
+
+    def _require_weights(self, parameters: int, size: int) -> None:
+        if parameters * BYTES_PER_WEIGHT > size:
+            raise RunError(
+                f"{self.folder} describes at least {parameters:,} parameters, but its weights are "
+                f"{size:,} bytes."
+            )
 
     @property
     def can_resume(self) -> bool:
@@ -194,9 +216,13 @@ class Checkpoint:
             yield
         except SamedeviceError:
             raise
-        except (SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
+        except Exception as error:
+            if isinstance(error, OSError) or references.passed_through_users_code(error):
+                raise
             detail = " ".join(str(error).split())
-            raise RunError(f"{self.folder} does not fit what it describes: {detail:.300}") from None
+            raise RunError(
+                f"{self.folder} does not fit what it describes: {detail:.300}"
+            ) from error
 
     def weights(self) -> Arrays:
         return safetensors.numpy.load_file(self._path(AGENT))
@@ -223,20 +249,12 @@ class Checkpoint:
             return StoredArray(path_of(name), key)
 
         with files:
-            return json.loads(self._read_json(STATE), object_hook=restore)
+            return read_json(self._root, self.folder / STATE, restore)
 
     def _path(self, name: str) -> Path:
-        path = self.folder / name
-        if not path.resolve().is_relative_to(self._root):
-            raise DamagedError(f"{name} is a link that leads out of the run")
-        if not path.is_file():
+        if not (path := inside(self._root, self.folder / name)).is_file():
             raise DamagedError(f"{name} is missing")
         return path
-
-    def _read_json(self, name: str) -> bytes:
-        if self._path(name).stat().st_size > MAX_JSON_BYTES:
-            raise DamagedError(f"{name} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
-        return self._path(name).read_bytes()
 
     def _verify(self, name: str) -> None:
         record, path = self.manifest.files.get(name), self._path(name)

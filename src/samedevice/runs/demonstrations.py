@@ -1,6 +1,5 @@
 """Demonstrations as local Minari datasets."""
 
-import json
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,8 +20,8 @@ from samedevice.envs.sync import AgentSlot
 from samedevice.errors import OptionError, RunError, SamedeviceError, require_extra
 from samedevice.nn.spec import PolicySpec
 from samedevice.runs.files import retrying
-
-METADATA = "metadata.json"
+from samedevice.runs.minari_files import METADATA, check_dataset
+from samedevice.trust import DamagedError
 
 
 @dataclass
@@ -93,10 +92,7 @@ def read_demonstrations(source: str, spec: PolicySpec) -> Batch:
 
     data = _locate(source)
     try:
-        # Without the spaces, Minari would import and make whatever environment the dataset names.
-        metadata = json.loads((data / METADATA).read_bytes())
-        if not {"observation_space", "action_space"} <= metadata.keys():
-            raise ValueError(f"{METADATA} does not state the spaces")
+        check_dataset(data, spec)
         storage = MinariStorage.read(data.absolute())
         recorded = storage.observation_space, storage.action_space
         if difference := spec.difference(*recorded, "the environment", ordered=False):
@@ -105,6 +101,10 @@ def read_demonstrations(source: str, spec: PolicySpec) -> Batch:
             )
         episodes = storage.get_episodes(range(storage.total_episodes))
         steps = [step for episode in episodes for step in _transitions(episode, source, spec)]
+    except DamagedError as error:
+        raise OptionError(
+            f"the demonstrations in {source} are damaged: {error}.", "demos"
+        ) from None
     except SamedeviceError:
         raise
     except Exception as error:  # Minari and HDF5 raise all sorts

@@ -1,5 +1,6 @@
 """File operations that survive a kill, and Windows' habit of holding files open."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,9 +31,16 @@ def retrying(operation: Callable[[], object]) -> None:
     operation()
 
 
+def write_durably(path: Path, data: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def replace_text(path: Path, text: str) -> None:
     """Leave either the old file or the whole new one."""
     unfinished = path.with_name(f".{path.name}.unfinished")
     unfinished.unlink(missing_ok=True)
-    unfinished.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+    write_durably(unfinished, text.encode(errors="backslashreplace"))
     retrying(lambda: unfinished.replace(path))

@@ -11,13 +11,19 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from samedevice.config.variables import SIMULATING
 from samedevice.envs.spaces import Arrays
 from samedevice.errors import RunError, warn
-from samedevice.runs.checkpoint import Checkpoint, DamagedError, Manifest, write_checkpoint
+from samedevice.runs.checkpoint import AGENT, MANIFEST, Checkpoint, Manifest, write_checkpoint
+from samedevice.runs.files import writing
 from samedevice.runs.trial_history import HISTORY_FILE
+from samedevice.trust import DamagedError, require_inside
 
 OPTIONS = "options.yaml"
 TABLES = ("progress.csv", "episodes.csv")
+WRITTEN = (".lock", ".best", "best", "checkpoints", "tensorboard", "trials", *TABLES)
+# A folder has this file for as long as only `--simulate` has written in it.
+SIMULATED = ".simulated"
 CHECKPOINT_NAME = re.compile(r"(\d+)-step-(\d+)")
 
 
@@ -34,7 +40,14 @@ class RunFolder:
 
     @property
     def is_one_checkpoint(self) -> bool:
-        return CHECKPOINT_NAME.fullmatch(self.path.name) is not None
+        is_listed = self.path.parent.name == "checkpoints" and self.path.is_dir()
+        is_named = is_listed and CHECKPOINT_NAME.fullmatch(self.path.name)
+        has_weights = all((self.path / name).is_file() for name in (MANIFEST, AGENT))
+        return bool(is_named or has_weights) and not self.checkpoints()
+
+    @property
+    def is_simulated(self) -> bool:
+        return (self.path / SIMULATED).is_file()
 
     @property
     def is_tuning(self) -> bool:
@@ -79,7 +92,7 @@ class RunFolder:
 
     def require_unused(self) -> None:
         """Refuse, before any work is done, a folder that a new run could not have to itself."""
-        if self.checkpoints() or self.is_tuning:
+        if self.checkpoints() or self.is_tuning or self.is_one_checkpoint:
             raise RunError(
                 f"{self.path} already holds a run. Choose another folder, or continue that run "
                 "with `samedevice resume` (sd.resume in Python)."
@@ -101,6 +114,17 @@ class RunFolder:
             return self.path.exists()
         return False
 
+    def copy_search_to(self, path: str) -> Path:
+        if (copy := RunFolder(path)).path.resolve() != self.path.resolve():
+            copy.require_unused()
+            require_inside(self.path, (*WRITTEN, HISTORY_FILE))
+            with copy.locked(), writing(f"in {copy.path}"):
+                shutil.copy(self.path / HISTORY_FILE, copy.path)
+                for name in ("best", "trials"):
+                    if (self.path / name).is_dir():
+                        shutil.copytree(self.path / name, copy.path / name)
+        return copy.path
+
     def free_neighbour(self) -> Path:
         """Return the first of PATH-2, PATH-3, ... that does not exist."""
         paths = (self.path.with_name(f"{self.path.name}-{number}") for number in count(2))
@@ -109,7 +133,7 @@ class RunFolder:
     def lock(self) -> None:
         """Become the only writer until `unlock`. The system frees the lock if the process dies."""
         if self._lock is None:
-            self._refuse_links()
+            require_inside(self.path, (*WRITTEN, SIMULATED))
             # One lock a process, so that a program can resume a run whose trainer it still holds.
             lock = FileLock(self.path.resolve() / ".lock", is_singleton=True, thread_local=False)
             try:
@@ -121,6 +145,10 @@ class RunFolder:
                 raise RunError(f"cannot write in {self.path}: {error.strerror}.") from None
             self._lock = lock
             self._require_no_other_writer()
+            if not os.environ.get(SIMULATING):
+                (self.path / SIMULATED).unlink(missing_ok=True)
+            elif not self.checkpoints() and not self.is_tuning:
+                (self.path / SIMULATED).touch()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -136,11 +164,6 @@ class RunFolder:
         if self._lock is not None:
             self._lock.release()
             self._lock = None
-
-    def _refuse_links(self) -> None:
-        for name in (".lock", "checkpoints", "best/checkpoints", "tensorboard", "trials", *TABLES):
-            if not (self.path / name).resolve().is_relative_to(self.path.resolve()):
-                raise RunError(f"{self.path / name} is a link that leads out of the run.")
 
     def _require_no_other_writer(self) -> None:
         if max((serial for serial, _ in self.checkpoints()), default=0) > self._serial:

@@ -1,9 +1,9 @@
 """Writing a run as it goes: CSV and TensorBoard logs, checkpoints and the best agent."""
 
-import csv
 import io
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from time import monotonic, time
 from typing import Any
@@ -14,7 +14,8 @@ from samedevice.envs.stored import with_tuples
 from samedevice.errors import RunError, warn
 from samedevice.runs.checkpoint import Manifest
 from samedevice.runs.files import replace_text, writing
-from samedevice.runs.folder import OPTIONS, RunFolder
+from samedevice.runs.folder import OPTIONS, TABLES, RunFolder
+from samedevice.runs.tables import CsvLog, append_bytes, continued
 
 Row = Mapping[str, float]
 
@@ -23,64 +24,6 @@ SECONDS_BETWEEN_CHECKPOINTS = 120.0
 LEAST_INTERVAL_IN_SAVES = 50
 DEVICES = ("device", "actor_device")
 CHECKPOINT_IS_SAFE = " The last checkpoint is untouched."
-
-
-class CsvLog:
-    """A table that gains a column when a row brings a new name. It is open only while written."""
-
-    def __init__(self, path: Path, rows: int) -> None:
-        """Keep the first `rows` rows of an existing file: later ones are about to be repeated."""
-        self.path = path
-        self._columns: list[str] = []
-        self.waiting: list[Row] = []
-        self._written = 0
-        if path.exists():
-            self._columns, *kept = read_table(path)[: rows + 1] or [[]]
-            self._written = len(kept)
-            replace_text(path, _as_csv([self._columns, *kept]))
-
-    @property
-    def rows(self) -> int:
-        return self._written + len(self.waiting)
-
-    def append(self, rows: Sequence[Row]) -> None:
-        self.waiting += rows
-        if not self.waiting:
-            return
-        try:
-            names = dict.fromkeys(name for row in self.waiting for name in row)
-            if new := [name for name in names if name not in self._columns]:
-                old = read_table(self.path)[1:] if self._written else []
-                widened = [self._columns + new, *(row + [""] * len(new) for row in old)]
-                replace_text(self.path, _as_csv(widened))
-                self._columns += new
-            table = [[_cell(row.get(name)) for name in self._columns] for row in self.waiting]
-            _append(self.path, _as_csv(table).encode())
-        except PermissionError:
-            return  # a spreadsheet on Windows locks the file it shows; the rows wait
-        self._written, self.waiting = self.rows, []
-
-
-def _append(path: Path, data: bytes) -> None:
-    """Unbuffered, since setting a buffer up costs more than the write."""
-    with path.open("ab", buffering=0) as file:
-        while data:
-            data = data[file.write(data) :]
-
-
-def read_table(path: Path) -> list[list[str]]:
-    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-        return list(csv.reader(file))
-
-
-def _cell(value: float | None) -> str:
-    return "" if value is None else str(value) if isinstance(value, int) else f"{value:.9g}"
-
-
-def _as_csv(table: Sequence[Sequence[str]]) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(table)
-    return text.getvalue()
 
 
 class TensorBoardLog:
@@ -105,14 +48,14 @@ class TensorBoardLog:
         event = self._event_type(wall_time=time(), **fields)
         record = io.BytesIO()
         self._writer_type(record).write(event.SerializeToString())
-        _append(self.path, record.getvalue())
+        append_bytes(self.path, record.getvalue())
 
 
 class RunLogger:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
-        self.saved_steps: int | None = None
-        self.saved_options: dict[str, Any] | None = None
+        self.saved: Manifest | None = None
+        """That of the last checkpoint."""
         self._log_rows: Mapping[str, int] = {}
         self._tables: dict[str, CsvLog] = {}
         self._board: TensorBoardLog | None = None
@@ -123,22 +66,40 @@ class RunLogger:
     def has_logged(self) -> bool:
         return self._board is not None
 
+    @property
+    def saved_steps(self) -> int | None:
+        return self.saved.steps if self.saved else None
+
+    def has_saved(self, manifest: Manifest) -> bool:
+        """Whether the last checkpoint is of this step, with these options and environments."""
+        settings = {"steps", "options", "env", "eval_env", "encoder"}
+        dump = partial(Manifest.model_dump, include=settings)
+        return self.saved is not None and dump(self.saved) == dump(manifest)
+
     def continue_from(self, manifest: Manifest, log_rows: Mapping[str, int]) -> None:
-        self.saved_steps, self.saved_options = manifest.steps, manifest.options
-        self._log_rows = log_rows
+        self.saved, self._log_rows = manifest, {k: int(rows) for k, rows in log_rows.items()}
+
+    def catch_up(self, source: RunFolder | None, steps: int) -> None:
+        """If this is a folder that the run has left, add what it has logged in `source` since."""
+        for name in TABLES:
+            if (path := self.folder.path / name).exists():
+                with writing(f"the logs in {self.folder.path}"):
+                    later = source.path / name if source else None
+                    self._tables[path.stem] = continued(path, later, steps)
 
     def discard(self) -> None:
         """Delete the only checkpoint of a run that made no progress."""
         self.folder.clear()
-        self.saved_steps = self.saved_options = None
+        self.saved = None
 
     def log(self, metrics: Row, episodes: Sequence[Row]) -> None:
         path = self.folder.path
         with writing(f"the logs in {path}", CHECKPOINT_IS_SAFE):
             if self._board is None:
-                for name in ("progress", "episodes"):
-                    self._tables[name] = CsvLog(path / f"{name}.csv", self._log_rows.get(name, 0))
-                self._board = TensorBoardLog(path / "tensorboard", self.saved_steps or 0)
+                steps = self.saved_steps or 0
+                for file in (path / name for name in TABLES):
+                    self._tables[file.stem] = CsvLog(file, self._log_rows.get(file.stem, 0), steps)
+                self._board = TensorBoardLog(path / "tensorboard", steps)
             self._tables["progress"].append([metrics])
             self._tables["episodes"].append(episodes)
             self._board.append(int(metrics["steps"]), metrics)
@@ -152,7 +113,7 @@ class RunLogger:
         began = monotonic()
         for table in self._tables.values():
             with writing(f"the logs in {self.folder.path}", CHECKPOINT_IS_SAFE):
-                table.append([])  # writes any rows that are waiting
+                table.sync()
             if table.waiting:
                 warn(f"another program has locked {table.path}. Close it, or rows will be lost.")
         rows = {**self._log_rows, **{name: table.rows for name, table in self._tables.items()}}

@@ -4,18 +4,20 @@ import csv
 import io
 import json
 import math
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 from typing_extensions import Self
 
+from samedevice.config.common import NOT_PLAIN
 from samedevice.config.search import Dimension, SearchOptions
 from samedevice.envs.stored import StoredEnv
 from samedevice.errors import RunError
-from samedevice.runs.checkpoint import MAX_JSON_BYTES
 from samedevice.runs.files import replace_text, writing
+from samedevice.trust import DamagedError, read_json
 
 HISTORY_FILE = "tuning.json"
 FORMAT = "samedevice-tuning"
@@ -55,6 +57,21 @@ class TrialHistory(BaseModel):
     finished: list[int] = []
     best_trial: int | None = None
     best_return: float | None = None
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        trials = {*self.finished, *(n for each in self.rounds for n in (each.trial, each.parent))}
+        keys = {key for each in self.rounds for key in each.config}
+        if not all(
+            0 <= trial < self.search.population for trial in trials | {self.best_trial or 0}
+        ):
+            raise ValueError("there is no such trial")
+        if not keys <= {"seed", *(each.key for each in self.space)}:
+            raise ValueError("a trial has an option that is not searched")
+        if not all(type(self.options.get(name)) is int for name in ("seed", "steps")):
+            raise ValueError("the seed or the steps are missing")
+        self.options = {name: each for name, each in self.options.items() if name not in NOT_PLAIN}
+        return self
 
     def newest(self, trial: int) -> Round | None:
         return next((each for each in reversed(self.rounds) if each.trial == trial), None)
@@ -106,15 +123,15 @@ class TrialHistory(BaseModel):
     @classmethod
     def read(cls, folder: Path) -> Self:
         path = folder / HISTORY_FILE
-        if not path.is_file() or path.is_symlink():
+        if not path.is_file():
             raise RunError(f"{folder} holds no tuning run.")
         try:
-            if path.stat().st_size > MAX_JSON_BYTES:
-                raise ValueError
-            whole = json.loads(path.read_bytes())
+            whole = read_json(folder, path)
             if (whole["format"], whole["version"]) == (FORMAT, VERSION):
                 return cls.model_validate(whole["content"])
-        except (ValidationError, ValueError, LookupError, TypeError, RecursionError):
+        except DamagedError as error:
+            raise RunError(f"{folder} is damaged: {error}.") from None
+        except (ValueError, LookupError, TypeError):
             raise RunError(f"{path} is damaged.") from None
         raise RunError(
             f"{path} has format version {whole['version']!r:.20}, and this samedevice reads "
@@ -128,11 +145,18 @@ def _row(record: Round) -> dict[str, Any]:
     )
 
 
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet would take some text for a formula."""
+    if not isinstance(cell, str):
+        return cell
+    return re.sub(r"(^|[;\r\n\t])(?= {0,9}[=+@-])", r"\1'", cell)
+
+
 def _write_table(path: Path, rows: list[dict[str, Any]]) -> None:
     text = io.StringIO()
-    writer = csv.DictWriter(text, rows[0] if rows else [], lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
+    names = [*(rows[0] if rows else ())]
+    table = [names, *([*map(row.get, names)] for row in rows)]
+    csv.writer(text, lineterminator="\n").writerows(map(_as_text, row) for row in table)
     try:
         replace_text(path, text.getvalue())
     except PermissionError:

@@ -9,15 +9,16 @@ from typing import Any
 
 from samedevice.config import BY_ALGORITHM, Options, references
 from samedevice.config.common import NOT_PLAIN
-from samedevice.config.search import SearchOptions, parse_space
+from samedevice.config.search import SearchOptions, check_space, options_in, parse_space
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.stored import StoredEnv
 from samedevice.errors import OptionError, RunError, did_you_mean, require_extra
-from samedevice.evaluation.source import eval_factory, reopened
+from samedevice.evaluation.source import eval_factory
 from samedevice.loading import trainer_named, trusted_encoder
-from samedevice.runs.folder import RunFolder
+from samedevice.runs.folder import WRITTEN, RunFolder
 from samedevice.runs.trial_history import HISTORY_FILE, TrialHistory
 from samedevice.trainer import BUILT_IN, Trainer
+from samedevice.trust import DamagedError, require_inside, trusted
 
 PathLike = str | os.PathLike[str]
 
@@ -111,6 +112,7 @@ def resume_tuning(
     history = TrialHistory.read(folder.path)
     shares = {k: options.pop(k) for k in ("gpus_per_trial", "cpus_per_trial") if k in options}
     history.search = SearchOptions.parse(dict(history.search) | shares)
+    given_demos = options.pop("demos", None)
     if refused := sorted(options.keys() - NOT_PLAIN | options.keys() & {"out"}):
         raise OptionError(
             f"{refused[0]} cannot change in a tuning run. To train its best agent on, resume "
@@ -119,15 +121,38 @@ def resume_tuning(
     if history.has_encoder and options.get("encoder") is None:
         options["encoder"] = trusted_encoder(history.encoder, trust_code)
     trainer_type = trainer_named(history.algorithm)
-    history.options = {k: v for k, v in history.options.items() if k not in NOT_PLAIN}
+    require_inside(folder.path, WRITTEN)
+    if given_demos is not None:
+        history.options["demos"] = os.fspath(given_demos)
+    else:
+        trusted("demos", history.options.get("demos"), trust_code)
     parsed = _parsed(trainer_type, history.options | options)
+    _check_stored_space(history, type(parsed), trust_code)
     code = (getattr(parsed, k) if k in options else None for k in ("env_kwargs", "wrappers"))
     factory = history.env.factory(env, *code, trust_code=trust_code)
     if eval_env := _eval_factory(factory, parsed):
         history.eval_env = StoredEnv.of(eval_env)
     elif history.eval_env:
-        eval_env = reopened(history.eval_env, trust_code=trust_code)
+        eval_env = history.eval_env.factory(trust_code=trust_code, given_as="eval_env")
+    # What was given holds for the next resume too.
+    history.env, history.encoder = StoredEnv.of(factory), references.name_of(parsed.encoder)
+    history.has_encoder = parsed.encoder is not None
     return _run(history, folder, trainer_type, factory, eval_env, parsed, callbacks)
+
+
+def _check_stored_space(history: TrialHistory, model: type[Options], trust_code: bool) -> None:
+    """Hold the space, and each trial's place in it, to the rules for one that is typed."""
+    configs = [{each.key: value} for each in history.space for value in each.choices]
+    try:
+        check_space(history.space, model, history.options, history.search)
+        for entry in history.rounds:
+            model.parse(history.options | options_in(entry.config, model))
+            configs.append(entry.config)
+    except OptionError as error:
+        raise DamagedError(f"{HISTORY_FILE} is damaged: {error}") from None
+    for config in configs:
+        for name, value in options_in(config, model).items():
+            trusted(name, value, trust_code)
 
 
 def _run(

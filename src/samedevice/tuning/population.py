@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 import shutil
 import sys
 import warnings
@@ -16,24 +17,26 @@ import ray
 from ray import tune
 
 from samedevice.algorithms.trainable import Clock
+from samedevice.config.variables import environment
 from samedevice.distributed.session import (
     Session,
-    environment,
     is_remote,
     require_free,
     require_room,
 )
-from samedevice.errors import EnvError, RunError, add_note, warn
+from samedevice.errors import EnvError, add_note, warn
 from samedevice.runs.files import retrying
 from samedevice.runs.folder import RunFolder
 from samedevice.runs.trial_history import Round, TrialHistory
+from samedevice.trust import DamagedError, inside
 from samedevice.tuning.schedulers import Config, GivenTrials, first_configs, scheduler_for
-from samedevice.tuning.trial import SCORE, START, TRIAL_FILE, Job, trial_class
+from samedevice.tuning.trial import SCORE, START, Job, read_progress, trial_class
 
 FINAL_EPISODES = 20
 # The scheduler may still be copying from an older one, and a resume may go back to one.
 CHECKPOINTS_KEPT = 4
 NAME = "trial-"
+TRIAL_NAME = re.compile(NAME + "[0-9]{1,4}")
 
 
 class Population(tune.Callback):
@@ -57,6 +60,9 @@ class Population(tune.Callback):
         trial = trial_class(job, remote=is_remote(self._address))
         self._try_out()
         if configs := self._remaining():
+            if self._folder.is_tuning:  # before Ray's slow start, for what a resume was given
+                with self._folder.locked():
+                    history.write(self._folder.path)
             with closing(Session(self._address)):
                 sized = tune.with_resources(trial, self._resources(len(configs)))
                 with self._folder.locked():
@@ -89,8 +95,11 @@ class Population(tune.Callback):
         """Return each unfinished trial's config, with the checkpoint that it resumes from."""
         history, configs = self._history, {}
         for entry in history.rounds:  # old checkpoints are deleted, and Tune can write over one
-            file = self._checkpoint(entry) / TRIAL_FILE
-            if not file.is_file() or json.loads(file.read_bytes())["round"] != entry.round:
+            try:
+                progress = read_progress(self._checkpoint(entry))
+            except DamagedError:
+                progress = {}
+            if progress.get("round") != entry.round or not TRIAL_NAME.fullmatch(progress["trial"]):
                 entry.checkpoint = ""
         history.rewind()
         for trial in sorted({*range(history.search.population)} - {*history.finished}):
@@ -100,10 +109,7 @@ class Population(tune.Callback):
         return configs
 
     def _checkpoint(self, entry: Round) -> Path:
-        path = self._folder.path / entry.checkpoint
-        if not (path / TRIAL_FILE).resolve().is_relative_to(self._folder.path.resolve()):
-            raise RunError(f"{path} is a link that leads out of the run.")
-        return path
+        return inside(self._folder.path, self._folder.path / entry.checkpoint)
 
     def _resources(self, count: int) -> dict[str, float]:
         """Trials of a synchronous scheduler all run at once, so each keeps its actor."""
@@ -127,6 +133,10 @@ class Population(tune.Callback):
         def tried() -> list[Config]:
             return [*self._firsts, *(entry.config for entry in history.rounds)]
 
+        for callback in callbacks if history.search.exploits else ():
+            # MLflow's would log them at each exploit, and MLflow refuses a parameter that changes.
+            if hasattr(callback, "log_params_on_trial_end"):
+                callback.log_params_on_trial_end = True
         home = self._folder.path / "trials"
         search = tune.TuneConfig(
             scheduler=scheduler_for(history.search, history.space, tried, self._rng),

@@ -13,13 +13,14 @@ import ray
 from ray import tune
 
 from samedevice.config import Fixed, references
-from samedevice.config.common import NOT_PLAIN
+from samedevice.config.common import PLACEMENT_AND_CODE
 from samedevice.config.search import options_in
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.pickling import CloudpickleWrapper
 from samedevice.errors import DivergedError
 from samedevice.runs.folder import RunFolder
 from samedevice.trainer import Trainer
+from samedevice.trust import DamagedError, read_json
 
 SCORE = "score"
 START = "start_from"
@@ -50,11 +51,20 @@ class Job(NamedTuple):
         if run is None:
             return self.trainer_type(factory.source, **options)
         checkpoint = RunFolder(run).newest(whole=True)
-        stored = {k: v for k, v in checkpoint.manifest.options.items() if k not in NOT_PLAIN}
-        fixed = {k: v for k, v in stored.items() if Fixed in options_type.model_fields[k].metadata}
+        fields, stored = options_type.model_fields, checkpoint.manifest.options
+        stored = {k: v for k, v in stored.items() if k not in PLACEMENT_AND_CODE}
+        fixed = {k: v for k, v in stored.items() if k in fields and Fixed in fields[k].metadata}
         parsed = options_type.parse(stored | options | fixed)
         factory = EnvFactory(factory.source, parsed.env_kwargs, parsed.wrappers)
         return self.trainer_type._resumed(factory, parsed, checkpoint, None)
+
+
+def read_progress(checkpoint: Path) -> dict[str, Any]:
+    """The round that a checkpoint ended, and the trial that trained it."""
+    match read_json(checkpoint, checkpoint / TRIAL_FILE):
+        case {"round": int(number), "trial": str(name)}:
+            return {"round": number, "trial": name}
+    raise DamagedError(f"{checkpoint / TRIAL_FILE} is damaged.")
 
 
 def trial_class(job: Job, *, remote: bool) -> type["Trial"]:
@@ -137,7 +147,7 @@ class Trial(tune.Trainable):
 
     def load_checkpoint(self, checkpoint: Any) -> None:
         self.cleanup()
-        self._start, self._progress = None, json.loads(Path(checkpoint, TRIAL_FILE).read_bytes())
+        self._start, self._progress = None, read_progress(Path(checkpoint))
         if Path(checkpoint, "checkpoints").is_dir():  # a trial that diverged begins again
             self.trainer = self._build(Path(checkpoint))
 

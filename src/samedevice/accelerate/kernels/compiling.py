@@ -24,6 +24,8 @@ UNCOUNTED = {"_nrt": False} if hasattr(CPUTargetOptions, "_nrt") else {}
 SETTINGS |= UNCOUNTED
 # Only those that Python calls need the wrapper for that, which is slow to compile.
 INNER = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+# What our folder, numba's own and the name of its temporary file add to a cache's path.
+LONGEST_CACHED_NAME, WINDOWS_MAX_PATH = 140, 260
 
 
 def inner(function: Kernel) -> Kernel:
@@ -62,7 +64,9 @@ def cache_folder() -> str | None:
     here = Path(__file__).parent
     files = *sorted(here.glob("*.py")), here.parents[1] / "nn" / "distributions.py"
     sources = hashlib.sha256(b"".join(file.read_bytes() for file in files))
-    homes = numba.config.CACHE_DIR, here / "__pycache__", user_cache_dir("samedevice", False)
+    beside = here / "__pycache__"
+    fits = sys.platform != "win32" or len(str(beside)) + LONGEST_CACHED_NAME < WINDOWS_MAX_PATH
+    homes = numba.config.CACHE_DIR, beside if fits else None, user_cache_dir("samedevice", False)
     for home in filter(None, homes):
         folder = Path(home, f"kernels-{sources.hexdigest()[:12]}")
         with suppress(OSError):
@@ -79,7 +83,8 @@ class _Announcer(event.Listener):
         if not _Announcer.has_spoken:
             _Announcer.has_spoken = True
             kept = "once" if cache_folder() else "on every run, as no cache folder is writable"
-            print(f"Compiling the CPU kernels, {kept}. That takes about 10 s.", file=sys.stderr)
+            with suppress(OSError):
+                print(f"Compiling the CPU kernels, {kept}. That takes about 10 s.", file=sys.stderr)
 
     def on_end(self, compilation: Any) -> None:
         """Nothing to add."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from samedevice.data.rollout import discounted_sums
-from samedevice.data.statistics import MIN_DEVIATION, REWARD_CLIP, flag_columns
+from samedevice.data.statistics import MIN_DEVIATION, REWARD_CLIP, Outliers, flag_columns
 from samedevice.envs.observations import REAL, ObservationCodec
 from samedevice.nn.policy import Normaliser
 from samedevice.placement import download, upload
@@ -15,6 +15,10 @@ from samedevice.placement import download, upload
 
 def _zeros(device: torch.device, *shape: int) -> Tensor:
     return torch.zeros(shape, dtype=torch.float64, device=device)
+
+
+def tensor_outliers(device: torch.device, columns: int, clip: float = 1) -> Outliers:
+    return Outliers(torch, _zeros(device, 2, columns), clip)
 
 
 def _load(tensor: Tensor, values: Any) -> None:
@@ -60,17 +64,29 @@ class TensorObservationStatistics:
         self._images = [image.array for image in codec.images]
         self._peaks = _zeros(device, len(self._images))
         self._is_flag = upload({"": flag_columns(codec)}, device)[""]
+        self.outliers = tensor_outliers(device, codec.widths[REAL])
 
-    def add(self, batch: Any) -> None:
+    def begin(self, batch: Any) -> None:
+        """Before the first `add`, outside any graph."""
+        if REAL in batch.observations:
+            self.outliers.begin(batch.observations[REAL].reshape(-1, len(self._is_flag)))
+        self.outliers.has_begun = True
+
+    def add(self, batch: Any) -> Tensor:
+        """Return whether there was an outlier."""
+        found = torch.zeros_like(self._is_flag)
         seen: Any = {name: column[:-1] for name, column in batch.observations.items()}
         counts = torch.ones_like(batch.truncated) if batch.present is None else batch.present[:-1]
         if REAL in seen:
             frames = seen[REAL].reshape(*batch.rewards.shape, -1, len(self._is_flag))
-            self.moments.update(frames, counts[..., None].expand(frames.shape[:-1]))
+            rows, found = self.outliers.clipped(frames.flatten(0, 2))
+            self.moments.update(rows, counts[..., None].expand(frames.shape[:-1]))
         for peak, name in zip(self._peaks, self._images, strict=True):
             peak.clamp_(min=(seen[name].flatten(2).abs().amax(2) * counts).max().double())
+        return found.any()
 
     def set(self, normaliser: Normaliser) -> None:
+        self.outliers.end_iteration()
         normaliser.shift.copy_(torch.where(self._is_flag, 0.0, self.moments.mean))
         normaliser.scale.copy_(torch.where(self._is_flag, 1.0, 1 / self.moments.deviation()))
         if self._images:
@@ -79,11 +95,16 @@ class TensorObservationStatistics:
 
     def state(self) -> dict[str, Any]:
         peaks = dict(zip(self._images, download({"": self._peaks})[""].tolist(), strict=True))
-        return {"moments": self.moments.state(), "peaks": peaks}
+        return {
+            "moments": self.moments.state(),
+            "peaks": peaks,
+            "outliers": {REAL: self.outliers.state()},
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.moments.restore(state["moments"])
         _load(self._peaks, [state["peaks"][name] for name in self._images])
+        self.outliers.restore(state.get("outliers", {}).get(REAL))
 
 
 class TensorRewardScale:

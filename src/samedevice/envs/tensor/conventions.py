@@ -189,14 +189,19 @@ def _on_host(nested: Any) -> Any:
     return _mapped(lambda tensor: arrays[id(tensor)], nested, Tensor)
 
 
-def _mapped(function: Callable[[Any], Any], nested: Any, kind: type) -> Any:
-    """Apply `function` to each leaf of one kind."""
+def _mapped(
+    function: Callable[[Any], Any], nested: Any, kind: type, outer: tuple[int, ...] = ()
+) -> Any:
+    """Apply `function` to each leaf of one kind. An `info` that holds itself is cut there."""
     if isinstance(nested, kind):
         return function(nested)
+    if id(nested) in outer:
+        return None
+    outer = *outer, id(nested)
     if isinstance(nested, Mapping):
-        return {key: _mapped(function, part, kind) for key, part in nested.items()}
+        return {key: _mapped(function, part, kind, outer) for key, part in nested.items()}
     if isinstance(nested, tuple | list):
-        parts = [_mapped(function, part, kind) for part in nested]
+        parts = [_mapped(function, part, kind, outer) for part in nested]
         return tuple(parts) if isinstance(nested, tuple) else parts
     return nested
 

@@ -11,6 +11,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from samedevice.envs.base import entering
 from samedevice.envs.masks import find_masks
 from samedevice.envs.tensor.codec import TensorCodec
 from samedevice.envs.tensor.conventions import FINAL, TensorEnv
@@ -95,7 +96,7 @@ class OutputReader:
         return outputs
 
     def _info(
-        self, part: str, info: Mapping[Any, Any], prefix: str = ""
+        self, part: str, info: Mapping[Any, Any], prefix: str = "", outer: tuple[int, ...] = ()
     ) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
         """Numbers are [N], or one for the whole batch, as in Isaac Lab's "log"."""
         count = self._env.num_envs
@@ -107,7 +108,8 @@ class OutputReader:
                 isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
             )
             if isinstance(value, Mapping):
-                yield from self._info(part, value, f"{name}/")
+                if around := entering(value, info, outer):
+                    yield from self._info(part, value, f"{name}/", around)
             elif is_numeric and shape in ((count,), (count, 1), (), (1,)):
                 is_column = shape[:1] == (count,)
                 read = (

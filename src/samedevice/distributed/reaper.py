@@ -1,0 +1,37 @@
+"""Ending the processes of a local Ray if its driver is killed.
+
+Ray's two agents would otherwise spend a minute on telling the dead cluster of it.
+"""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+
+@contextmanager
+def reaping(processes: set[psutil.Process]) -> Iterator[None]:
+    """They are killed when the block ends, or this process does."""
+    words = [sys.executable, __file__, *(str(each.pid) for each in processes)]
+    reaper = subprocess.Popen(words, stdin=subprocess.PIPE, start_new_session=True)
+    try:
+        yield
+    finally:
+        reaper.communicate(b"\n")  # a line, since a forked child may hold the pipe open
+
+
+def _reap(pids: list[str]) -> None:
+    processes = []
+    for pid in pids:
+        with suppress(psutil.Error):
+            processes.append(psutil.Process(int(pid)))  # which notices if its id is used again
+    sys.stdin.readline()
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+
+
+if __name__ == "__main__":
+    _reap(sys.argv[1:])
