@@ -10,11 +10,14 @@ import pytest
 import torch
 from torch import nn
 
+from samedevice.check.simulator import versions
+
+CUDA_ERROR = versions.CudaError.__name__
 RECORDED = json.loads(Path(__file__).with_name("h200_graphs.json").read_text())["verdicts"]
 
 NOT_PINNED = "RuntimeError: Cannot copy between CPU and CUDA tensors"
-NOT_PERMITTED = "AcceleratorError: CUDA error: operation not permitted"
-LEGACY = "AcceleratorError: CUDA error: operation would make the legacy stream"
+NOT_PERMITTED = f"{CUDA_ERROR}: CUDA error: operation not permitted"
+LEGACY = f"{CUDA_ERROR}: CUDA error: operation would make the legacy stream"
 CAPTURED = "ok captured"
 LINEAR = "m = nn.Linear(3, 1).cuda(); step = lambda: m(g).sum().backward(); "
 SIDE = "s = torch.cuda.Stream(); "
@@ -108,7 +111,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_agrees_with_an_h200(gpu, line, monkeypatch):
     # `torch.compile` turns this off for good.
     monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
-    assert verdict_of(line) == RECORDED[line]
+    assert verdict_of(line) == RECORDED[line].replace("AcceleratorError", CUDA_ERROR)
 
 
 @pytest.mark.parametrize("line", INFERRED)

@@ -10,6 +10,7 @@ from torch import nn
 
 import samedevice as sd
 from samedevice.check.findings import Transfers
+from samedevice.check.simulator import versions
 
 
 def mix():
@@ -157,6 +158,7 @@ def test_refuses_a_bad_number_of_gpus(gpus):
 
 
 def test_warns_of_an_untested_torch(monkeypatch):
+    monkeypatch.setattr(versions, "TORCH", (3, 1))
     monkeypatch.setattr(torch, "__version__", "3.1.0")
     with sd.simulate() as gpu:
         pass

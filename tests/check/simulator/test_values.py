@@ -41,7 +41,8 @@ def compare(step):
 
     compared = {results_of: set(), gradient_of: set()}
     for name, op in list(operators.OPERATORS.items())[::step]:
-        if op.has_nondeterministic_output or "empty" in name or not runs_on_cuda(name):
+        is_arbitrary = getattr(op, "has_nondeterministic_output", False)
+        if is_arbitrary or "empty" in name or not runs_on_cuda(name):
             continue
         calls = itertools.islice(operators.samples(op, operators.usual_dtype(op)), SAMPLES)
         for call, outcome in itertools.product(calls, compared):

@@ -57,6 +57,7 @@ from samedevice.check.simulator.tags import (
     tensors_in,
     type_name,
 )
+from samedevice.check.simulator.versions import CudaError
 
 _STRICT_LIBRARIES = ("aten", "torch_nn", "torchvision")
 
@@ -133,7 +134,7 @@ def _run_slow_path(api: Api, args: Args, kwargs: Kwargs, tag: Tag, checked: bool
 
 def require_working_gpu() -> None:
     if machine.bad_fork:
-        raise recorded(torch.AcceleratorError("CUDA error: initialization error"))
+        raise recorded(CudaError("CUDA error: initialization error"))
 
 
 @handles("__getitem__", "__setitem__")

@@ -21,6 +21,7 @@ from samedevice.check.simulator.faults import recorded
 from samedevice.check.simulator.recording.journal import FAULT_ATTRIBUTE
 from samedevice.check.simulator.state import CPU, machine, thread
 from samedevice.check.simulator.tags import PLAIN_TYPES, device_of
+from samedevice.check.simulator.versions import CudaError
 
 _NOT_PERMITTED = "CUDA error: operation not permitted when stream is capturing"
 _INVALIDATED = "CUDA error: operation failed due to a previous error during capture"
@@ -32,6 +33,7 @@ _NO_HANDLE = {
     "cudnn": "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
 }
 _ON_DEFAULT_STREAM = "samedevice_on_default_stream"
+_overrides_stale_stream = getattr(torch._C, "_override_stale_capture_stream", lambda: False)
 
 
 @dataclass(eq=False)
@@ -59,13 +61,13 @@ class Capture:
 
     def require_valid(self) -> None:
         if self.fault is not None:
-            error = torch.AcceleratorError(_INVALIDATED)
+            error = CudaError(_INVALIDATED)
             setattr(error, FAULT_ATTRIBUTE, self.fault)  # reports blame the line that broke it
             raise error
 
     def join(self, stream: Any) -> None:
         if stream.stream_id == 0:
-            raise self.invalidate(torch.AcceleratorError(_LEGACY_STREAM))
+            raise self.invalidate(CudaError(_LEGACY_STREAM))
         self.forks.add(stream)
 
 
@@ -87,7 +89,7 @@ def check_wait(device: int | None = None) -> None:
         is_own = capture is thread.capture and capture.mode != "relaxed"
         is_waited_for = capture is capturing() or capture.stream.device_index == device
         if is_own or is_waited_for or capture.mode == "global":
-            raise capture.invalidate(torch.AcceleratorError(_NOT_PERMITTED))
+            raise capture.invalidate(CudaError(_NOT_PERMITTED))
 
 
 def use_library(library: str, device: int, user: object = None) -> None:
@@ -135,12 +137,12 @@ def check_backward(roots: list[Tensor], inputs: list[Tensor], device: int) -> No
         if node.name() in rules.BACKWARD_READS:
             check_wait()
         leaf = getattr(accumulator, "variable", None)
-        if leaf is None or device_of(leaf) == CPU or torch._C._override_stale_capture_stream():
+        if leaf is None or device_of(leaf) == CPU or _overrides_stale_stream():
             continue
         is_older = node._sequence_nr() < capture.first_node
         is_wanted = not inputs or any(leaf is tensor for tensor in inputs)
         if is_wanted and accumulator.metadata.get(_ON_DEFAULT_STREAM, is_older):
-            raise capture.invalidate(torch.AcceleratorError(_LEGACY_STREAM), leaf)
+            raise capture.invalidate(CudaError(_LEGACY_STREAM), leaf)
 
 
 def _edges(roots: list[Tensor]) -> Iterator[tuple[Any, Any]]:

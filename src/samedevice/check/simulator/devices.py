@@ -11,6 +11,7 @@ from torch.utils._device import DeviceContext, _device_constructors
 from samedevice.check.simulator.faults import recorded
 from samedevice.check.simulator.recording.journal import MAX_GPUS
 from samedevice.check.simulator.state import CPU, machine, thread
+from samedevice.check.simulator.versions import CudaError
 
 HOST = torch.device("cpu")
 GPUS = tuple(torch.device("cuda", index) for index in range(MAX_GPUS))
@@ -42,7 +43,7 @@ def checked_gpu(index: int) -> int:
         except RuntimeError as error:
             raise recorded(error) from None
     if not 0 <= index < machine.visible_gpus:
-        raise recorded(torch.AcceleratorError("CUDA error: invalid device ordinal"))
+        raise recorded(CudaError("CUDA error: invalid device ordinal"))
     return index
 
 

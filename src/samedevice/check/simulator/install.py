@@ -7,20 +7,18 @@ import sys
 import torch
 
 from samedevice.check.findings.causes import Cause
-from samedevice.check.simulator import generators, interception, real
+from samedevice.check.simulator import generators, interception, real, versions
 from samedevice.check.simulator.cuda import compilers, graphs, libraries, runtime
 from samedevice.check.simulator.faults import warn
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import machine
 from samedevice.check.simulator.tensors import autograd, creation, parameters, storage
 
-TESTED_VERSIONS = ("2.13", "2.14")
-
 
 def attach(patches: Patches) -> None:
-    if ".".join(torch.__version__.split(".")[:2]) not in TESTED_VERSIONS:
-        tested = " and ".join(TESTED_VERSIONS)
-        warn(Cause.UNTESTED_TORCH, f"torch {torch.__version__} is untested; {tested} are tested")
+    if not versions.OLDEST <= versions.TORCH <= versions.NEWEST:
+        tested = "{}.{} to {}.{}".format(*versions.OLDEST, *versions.NEWEST)
+        warn(Cause.UNTESTED_TORCH, f"torch {torch.__version__} is untested; {tested} are supported")
     parameters.watch(patches)
     if not machine.real:
         runtime.reset(patches)
@@ -29,7 +27,7 @@ def attach(patches: Patches) -> None:
         return  # one simulation inside another has its own GPUs and journal, and nothing else
     patches.callback(_clear_dynamo_tables)
     creation.watch_constructors(patches)
-    for part in (interception, creation, parameters):
+    for part in (versions, interception, creation, parameters):
         part.install(patches)
     if machine.real:
         real.install(patches)
@@ -50,6 +48,8 @@ def _restore_default_device(before: torch.device | None) -> None:
     now = _own_default_device()
     if now is not None and now.type == "cuda" and now != before:
         torch.set_default_device(before)
+        if before is None:  # which `get_default_device` cannot read in old versions
+            del torch._GLOBAL_DEVICE_CONTEXT.device_context
 
 
 def _clear_dynamo_tables() -> None:

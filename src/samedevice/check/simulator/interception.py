@@ -28,6 +28,7 @@ from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import machine, thread
 from samedevice.check.simulator.tags import PLAIN_TYPES, operands
 from samedevice.check.simulator.tensors import creation
+from samedevice.check.simulator.versions import redispatch
 
 # These say nothing about devices and make no new memory, and they are called very often.
 _QUERIES = frozenset(
@@ -97,7 +98,7 @@ def _step_into(api: Api, args: Args, kwargs: Kwargs) -> Any:
     """Run a function that is written in Python, intercepting the calls that it makes."""
     _push_on_torch_function_stack(_MODE)
     try:
-        return torch.overrides.redispatch_function(api.func, (), args, kwargs)
+        return redispatch(api.func, (), args, kwargs)
     finally:
         _pop_torch_function_stack()
 

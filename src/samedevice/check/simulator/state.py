@@ -47,6 +47,7 @@ class Machine:
 
 class Thread(threading.local):
     joined = False
+    skips_guard = False
     current_gpu = 0
     capture: Capture | None = None
     sharing = False

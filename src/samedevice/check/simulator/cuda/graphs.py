@@ -40,6 +40,7 @@ from samedevice.check.simulator.tags import (
     operands,
     tensors_in,
 )
+from samedevice.check.simulator.versions import holders_of
 
 _MODES = ("global", "thread_local", "relaxed")
 _DEFAULT_STREAM = (
@@ -174,6 +175,8 @@ def _stop_recording() -> None:
     if thread.capture is not None:
         machine.captures.remove(thread.capture)
         thread.capture = None
+        # Old versions crash if they pop the last reference to a mode.
+        _held = torch._C._get_dispatch_stack_at(torch._C._len_torch_dispatch_stack() - 1)
         torch._C._pop_torch_dispatch_stack(None)
 
 
@@ -333,8 +336,7 @@ def _is_freed(alias: Tensor) -> bool:
     """Whether nothing holds its memory but graphs, and the Python object that bears the labels."""
     if alias.layout is not torch.strided:
         return False
-    holders = torch._C._storage_Use_Count(alias.untyped_storage()._cdata)
-    return holders <= len(labels(alias)[_ALIASES]) + 1
+    return holders_of(alias.untyped_storage()) <= len(labels(alias)[_ALIASES]) + 1
 
 
 def _poison(tensor: Tensor) -> None:

@@ -373,8 +373,9 @@ def install(patches: Patches) -> None:
     patches.set(torch.version, cuda=torch.version.cuda or "13.0", hip=None)
     # On a Mac, programs that prefer MPS must take their CUDA branch.
     patches.wrap(torch.backends.mps, "is_available", _constant(False))
-    patches.callback(torch.get_device_module.cache_clear)
-    torch.get_device_module.cache_clear()
+    if forget := getattr(torch.get_device_module, "cache_clear", None):
+        patches.callback(forget)
+        forget()
 
     for module in (torch.cuda, torch.cuda.streams):
         patches.set(module, Stream=Stream, Event=Event)

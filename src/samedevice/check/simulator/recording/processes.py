@@ -52,7 +52,7 @@ def begin(patches: Patches, settings: Settings) -> None:
 def _start_thread(start: Callable[..., None], thread: Any) -> None:
     # Not `threading.excepthook`, which test runners and frameworks replace.
     def report(dying: threading.Thread, report_as_usual: Any = thread._invoke_excepthook) -> None:
-        if isinstance(error := sys.exception(), Exception) and _failures_matter():
+        if isinstance(error := sys.exc_info()[1], Exception) and _failures_matter():
             record_death(without_own_frames(error))
         report_as_usual(dying)
 

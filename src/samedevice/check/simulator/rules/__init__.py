@@ -1,30 +1,35 @@
-"""Reading the data that says what CUDA accepts: placement.toml and kernels.toml."""
+"""What CUDA accepts. `placement` and `kernels` hold the data."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from importlib import resources
 from typing import Any
 
-import tomllib
-
-
-def _load(name: str) -> dict[str, Any]:
-    return tomllib.loads(resources.files(__package__).joinpath(name).read_text(encoding="utf-8"))
-
-
-def _by_name(table: dict[str, str]) -> dict[str, str]:
-    """Turn `{value: "name name"}` round."""
-    return {name: value for value, names in table.items() for name in names.split()}
-
-
-_PLACEMENT, _KERNELS = _load("placement.toml"), _load("kernels.toml")
-MESSAGES: dict[str, str] = _PLACEMENT["messages"]
+from samedevice.check.simulator.rules.kernels import (
+    ALIASES,
+    AUTOCAST,
+    BACKWARD_READS,
+    CAPTURE_READS,
+    LIBRARIES,
+    MATCHING_TYPES,
+    MAY_LACK_KERNEL,
+    NO_BFLOAT16_KERNEL,
+    NO_HALF_KERNEL,
+    NO_INTEGER_KERNEL,
+    NO_KERNEL,
+    NONDETERMINISTIC,
+    NONDETERMINISTIC_BACKWARD,
+    NUMBERS,
+    PAGEABLE_READS,
+    READS,
+    WIDENED,
+)
+from samedevice.check.simulator.rules.placement import MESSAGES, RULES
 
 
 class Role(Enum):
-    """Where an argument may be. placement.toml explains each."""
+    """Where an argument may be. `placement` explains each."""
 
     SAME = ""
     SCALAR = "scalar"
@@ -73,33 +78,8 @@ POINTWISE = Rule(others=Role.SCALAR, message="iterator")
 FREE = Rule(others=Role.ANY)
 LIBRARY_CONVOLUTION = Rule(("Input", "weight", "bias"), message="library_convolution")
 
-_RULES = {
-    name: Rule.parse(**{key: value for key, value in entry.items() if key != "names"})
-    for entry in _PLACEMENT["rule"]
-    for name in entry["names"].split()
-}
+_RULES = {name: Rule.parse(**fields) for names, fields in RULES for name in names.split()}
 
 
 def rule_for(name: str) -> Rule | None:
     return _RULES.get(name) or _RULES.get(name.removesuffix("_"))
-
-
-ALIASES: dict[str, str] = _KERNELS["aliases"]
-AUTOCAST = _by_name(_KERNELS["autocast"])
-READS = {name: int(count) for name, count in _by_name(_KERNELS["reads"]).items()}
-LIBRARIES = _by_name(_KERNELS["capture"]["libraries"])
-CAPTURE_READS = frozenset(_KERNELS["capture"]["reads"].split())
-PAGEABLE_READS = frozenset(_KERNELS["capture"]["pageable_reads"].split())
-BACKWARD_READS = frozenset(_KERNELS["capture"]["backward_reads"].split())
-NUMBERS: dict[str, list[int]] = _KERNELS["numbers"]
-NO_INTEGER_KERNEL = _by_name(_KERNELS["missing"]["integers"])
-NO_HALF_KERNEL = _by_name(_KERNELS["missing"]["halves"])
-NO_BFLOAT16_KERNEL = _by_name(_KERNELS["missing"]["bfloat16"])
-NO_KERNEL = frozenset(_by_name(_KERNELS["missing"]["everything"]))
-MAY_LACK_KERNEL = frozenset(
-    name for table in _KERNELS["missing"].values() for name in _by_name(table)
-)
-MATCHING_TYPES = frozenset(_KERNELS["types"]["must_match"].split())
-WIDENED = frozenset(_KERNELS["types"]["widened"].split())
-NONDETERMINISTIC = _by_name(_KERNELS["nondeterministic"]["forward"])
-NONDETERMINISTIC_BACKWARD = _by_name(_KERNELS["nondeterministic"]["backward"])

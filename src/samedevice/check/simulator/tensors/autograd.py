@@ -191,5 +191,6 @@ def install(patches: Patches) -> None:
     patches.wrap(torch.autograd, "_engine_run_backward", _run_engine)
     patches.set(Function, apply=classmethod(_apply_function))
     for name in ("apply", "apply_boxed"):
-        patches.wrap(BackwardCFunction, name, _run_backward)
+        if hasattr(BackwardCFunction, name):
+            patches.wrap(BackwardCFunction, name, _run_backward)
     patches.wrap(torch._C._autograd, "_push_saved_tensors_default_hooks", _push_saved_tensor_hooks)
