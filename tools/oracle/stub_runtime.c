@@ -13,7 +13,7 @@
 
 #define SUCCEEDS(name) int name() { return 0; }
 
-enum { GPUS = 2, ALIGNMENT = 512, MAX_PINNED = 4096 };
+enum { GPUS = 2, ALIGNMENT = 512, MAX_PINNED = 4096, MAX_GRID = 65535 };
 
 /* Read by stub.py: copies to the device, copies to the host, and waits. */
 long stub_traffic[3];
@@ -52,7 +52,7 @@ int cudaGetDeviceProperties(struct cudaDeviceProp *p) {
       .maxBlocksPerMultiProcessor = 16, .regsPerBlock = 65536, .regsPerMultiprocessor = 65536,
       .sharedMemPerBlock = 49152, .sharedMemPerBlockOptin = 49152,
       .sharedMemPerMultiprocessor = 49152, .maxThreadsDim = {1024, 1024, 1024},
-      .maxGridSize = {2147483647, 65535, 65535}};
+      .maxGridSize = {2147483647, MAX_GRID, MAX_GRID}};
   return 0;
 }
 
@@ -124,7 +124,19 @@ SUCCEEDS(cudaEventRecordWithFlags)
 
 /* Kernels */
 
-int __cudaPushCallConfiguration() { return 1; } /* a failure here skips the <<<...>>> launch */
+struct extent { unsigned x, y, z; };
+static __thread int last_error;
+
+int __cudaPushCallConfiguration(struct extent grid) {
+  if (grid.y > MAX_GRID || grid.z > MAX_GRID) last_error = cudaErrorInvalidValue;
+  return 1; /* a failure here skips the <<<...>>> launch */
+}
+
+int cudaGetLastError() {
+  int error = last_error;
+  last_error = 0;
+  return error;
+}
 
 int cudaFuncGetAttributes(struct cudaFuncAttributes *attributes) {
   *attributes = (struct cudaFuncAttributes){
@@ -143,7 +155,6 @@ int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void 
 SUCCEEDS(__cudaGetKernel)
 SUCCEEDS(__cudaLaunchKernel)
 SUCCEEDS(cudaFuncSetAttribute)
-SUCCEEDS(cudaGetLastError)
 SUCCEEDS(cudaLaunchKernel)
 SUCCEEDS(cudaLaunchKernelExC)
 SUCCEEDS(cudaPeekAtLastError)
