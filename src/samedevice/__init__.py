@@ -62,7 +62,10 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     for module, names in _MODULES.items():
         if name in names:
-            return getattr(import_module(f"samedevice.{module}"), name)
+            from samedevice.installation import naming_missing_packages
+
+            with naming_missing_packages(f"samedevice.{name}"):
+                return getattr(import_module(f"samedevice.{module}"), name)
     raise AttributeError(f"module 'samedevice' has no attribute {name!r}")
 
 

@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from samedevice.check.output import noting_unused_gpu, print_report
 from samedevice.check.simulator import simulate
-from samedevice.check.simulator.recording.journal import record_death, without_own_frames
+from samedevice.check.simulator.recording.deaths import record_death, without_own_frames
+from samedevice.check.status import status_of
 
 
 def run_simulated(
@@ -27,4 +28,4 @@ def run_simulated(
             traceback.print_exception(without_own_frames(error))
     report = noting_unused_gpu(simulation.report)
     print_report(report)
-    return 1 if report.findings else 0
+    return int(status_of(report))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import json
-import linecache
 import os
 import re
 import sys
@@ -16,19 +15,24 @@ from pathlib import Path
 from samedevice.check.findings import Finding, Location, Report, TensorFacts
 from samedevice.check.findings.causes import Cause, explain
 from samedevice.check.findings.frames import Owner, owner_of
+from samedevice.check.findings.sources import source_line
+from samedevice.check.status import is_limit
 
 _NOT_SIMULATED = "The CPU computed the values: a GPU's rounding, speed and memory were not checked."
+_NO_VERDICT = "no verdict, because the checker could not run all of the program"
 _WIDTH = 100
 _BUSIEST_LINES = 15
 _MESSAGE_LINES = 12
 _COLOURS = {"error": "1;31", "warning": "1;33", "ok": "1;32"}
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_MOST_LISTED = 8
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]")
+_WORKFLOW_COMMAND = re.compile(r"^\s*:(?=:)|##(?=\[)")
 
 
-def noting_unused_gpu(report: Report) -> Report:
+def noting_unused_gpu(report: Report, why: str = "") -> Report:
     if report.gpu_operators or report.findings:
         return report
-    unused = explain(Cause.GPU_UNUSED, "nothing ran on a GPU")
+    unused = explain(Cause.GPU_UNUSED, ": ".join(filter(None, ["nothing ran on a GPU", why])))
     return replace(report, warnings=[*report.warnings, unused])
 
 
@@ -51,6 +55,8 @@ def write_json(report: Report, path: Path) -> None:
 def render_report(report: Report, *, transfers: bool = False, colour: bool = False) -> str:
     parts = [render_finding(warning, "warning", colour) for warning in report.warnings]
     parts += [render_finding(finding, "error", colour) for finding in report.findings]
+    if report.saved_for_cuda:
+        parts.append(_saved_note(report.saved_for_cuda))
     if transfers:
         parts.append(_transfer_table(report))
     return "\n\n".join([*parts, _summary(report, colour)])
@@ -66,10 +72,32 @@ def render_finding(finding: Finding, level: str = "error", colour: bool = False)
     lines += _tensor_table(finding.tensors)
     if finding.tensors:
         lines += _origin(finding.tensors[0], finding.at)
+    lines += _other_lines(finding.also_at)
     lines += _note("stack", " > ".join(_folded(finding.stack)) if len(finding.stack) > 1 else "")
     lines += _note("cause", finding.cause) + _note("help", finding.help)
-    body = _CONTROL_CHARACTERS.sub("?", "\n".join([headline, *lines]))
-    return f"{_paint(f'{level}[{finding.kind}]', level, colour)}: {body}"
+    return f"{_paint(f'{level}[{finding.kind}]', level, colour)}: {_as_text([headline, *lines])}"
+
+
+def _as_text(lines: list[str]) -> str:
+    """Keep the program's names and messages from acting on a terminal, or on GitHub's runner."""
+    plain = (_CONTROL_CHARACTERS.sub("?", line) for line in lines)
+    return "\n".join(_WORKFLOW_COMMAND.sub(r"\g<0> ", line) for line in plain)
+
+
+def _other_lines(places: tuple[Location, ...]) -> list[str]:
+    lines = [f"      = also at {p}: {source_line(p)}".rstrip(": ") for p in places[:_MOST_LISTED]]
+    if hidden := len(places[_MOST_LISTED:]):
+        lines.append(f"      = and at {_counted(hidden, 'more line')}, which --json lists")
+    return lines
+
+
+def _saved_note(saved: list[str]) -> str:
+    names = [name.removeprefix(os.getcwd() + os.sep) for name in saved[:_MOST_LISTED]]
+    if hidden := len(saved[_MOST_LISTED:]):
+        names.append(f"and {hidden:,} more")
+    advice = 'where there is no GPU, load them with `torch.load(file, map_location="cpu")`'
+    heading = "note: files saved under the simulator are tagged for CUDA, as a GPU's would be"
+    return _as_text([heading, *(f"      * {name}" for name in names), *_note("help", advice)])
 
 
 def _paint(text: str, level: str, colour: bool) -> str:
@@ -80,12 +108,8 @@ def _function(place: Location) -> str:
     return f", in {place.function}" if place.function not in ("", "<module>") else ""
 
 
-def _source(place: Location) -> str:
-    return linecache.getline(place.file, place.line).strip()
-
-
 def _excerpt(place: Location, mark: str = "^") -> list[str]:
-    source = _source(place)
+    source = source_line(place)
     return [f"{place.line:>5} | {source}", f"      | {mark * len(source)}"] if source else []
 
 
@@ -154,10 +178,10 @@ def _transfer_table(report: Report) -> str:
     ]
     for place, counts in rows[:_BUSIEST_LINES]:
         numbers = f"{counts.to_device:>10,} {counts.to_host:>10,} {counts.syncs:>10,}"
-        lines.append(f"{numbers}  {place}  {_source(place)}".rstrip())
+        lines.append(f"{numbers}  {place}  {source_line(place)}".rstrip())
     if hidden := len(rows[_BUSIEST_LINES:]):
         lines.append(f"... and {_counted(hidden, 'quieter line')}, which --json lists")
-    return _CONTROL_CHARACTERS.sub("?", "\n".join(lines))
+    return _as_text(lines)
 
 
 def _counted(number: int, noun: str) -> str:
@@ -165,11 +189,17 @@ def _counted(number: int, noun: str) -> str:
 
 
 def _summary(report: Report, colour: bool) -> str:
-    verdict = _counted(len(report.findings), "finding") if report.findings else "no findings"
+    faults = [finding for finding in report.findings if not is_limit(finding)]
+    verdict = _counted(len(faults), "finding") if faults else "no findings"
+    if len(faults) < len(report.findings):
+        verdict = f"{verdict}, and not everything could be checked" if faults else _NO_VERDICT
     if report.warnings:
         verdict += f", {_counted(len(report.warnings), 'warning')}"
+    if report.ignored:
+        verdict += f", {len(report.ignored):,} ignored"
     calls = ", ".join(f"{count:,} on {device}" for device, count in report.operators.items())
-    verdict = _paint(verdict, "error" if report.findings else "ok", colour)
+    is_clean = report.gpu_operators and not report.findings
+    verdict = _paint(verdict, "error" if faults else "ok" if is_clean else "warning", colour)
     return f"samedevice: {verdict}" + (f" (operators: {calls})" if calls else "")
 
 
@@ -181,7 +211,9 @@ def github_annotations(report: Report) -> Iterator[str]:
             fields = {"title": f"samedevice: {finding.kind}"}
             if finding.at:
                 file = finding.at.file.removeprefix(workspace).replace(os.sep, "/")
-                fields = {"file": file, "line": str(finding.at.line)} | fields
+                # A line of a cell is no line of the notebook's file; the message has both.
+                line = {"line": str(finding.at.line)} if finding.at.cell is None else {}
+                fields = {"file": file} | line | fields
             listed = ",".join(f"{key}={_escape(value, ':,')}" for key, value in fields.items())
             yield f"::{level} {listed}::{_escape(render_finding(finding, level))}"
 

@@ -10,7 +10,8 @@ from collections.abc import Generator
 import pytest
 
 from samedevice.check.simulator import Simulation, simulate
-from samedevice.check.simulator.recording.journal import without_own_frames
+from samedevice.check.simulator.recording.deaths import record_death, without_own_frames
+from samedevice.check.simulator.state import machine
 
 _SIMULATION = pytest.StashKey[Simulation]()
 
@@ -68,12 +69,19 @@ def pytest_runtest_teardown(item: pytest.Item) -> Generator[None]:
             item.stash[_SIMULATION].stop()
 
 
+def pytest_exception_interact(node: pytest.Item | pytest.Collector, call: pytest.CallInfo) -> None:
+    """Under `samedevice check pytest`, a fault that fails a test is a finding."""
+    if machine.sees_everything and call.excinfo and _SIMULATION not in node.stash:
+        record_death(call.excinfo.value, only_faults=True)
+
+
 def _explaining(item: pytest.Item) -> Generator[None]:
     try:
         yield
     except Exception as error:
         if _SIMULATION in item.stash:
             item.stash[_SIMULATION].record(error)
+        if _SIMULATION in item.stash or machine.sees_everything:
             without_own_frames(error)
         raise
 

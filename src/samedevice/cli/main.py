@@ -1,11 +1,13 @@
 """`samedevice COMMAND ...`: hands the arguments to the command's module."""
 
+import io
 import sys
 import warnings
 from importlib import import_module
 
 from samedevice import __version__
 from samedevice.errors import SamedeviceError, did_you_mean, show_warnings_plainly
+from samedevice.installation import naming_missing_packages
 
 # command: (module, summary). A module is imported only when its command runs.
 COMMANDS = {
@@ -32,6 +34,10 @@ INTERRUPTED = 130
 
 
 def main(argv: list[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        # Redirected on Windows, a stream is in a code page that lacks most of the world's letters.
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help"):
         print(_usage())
@@ -45,10 +51,11 @@ def main(argv: list[str] | None = None) -> int:
                 f"unknown command {command!r}.{did_you_mean(command, COMMANDS)} "
                 f"The commands are {', '.join(COMMANDS)}."
             )
-        module = import_module(f"samedevice.cli.{COMMANDS[command][0]}")
-        with warnings.catch_warnings():
-            show_warnings_plainly()
-            return module.main(arguments)
+        with naming_missing_packages(f"`samedevice {command}`"):
+            module = import_module(f"samedevice.cli.{COMMANDS[command][0]}")
+            with warnings.catch_warnings():
+                show_warnings_plainly()
+                return module.main(arguments)
     except SamedeviceError as error:
         print(f"error: {error}", *getattr(error, "__notes__", ()), file=sys.stderr)
         return BAD_INPUT

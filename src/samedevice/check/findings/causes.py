@@ -190,6 +190,27 @@ class Cause(Enum):
         "keep that tensor, and change it in place with `copy_`; or capture again",
     )
 
+    # Compiled and scripted code.
+    FROZEN_BY_TRACING = (
+        "device-frozen-by-tracing",
+        "tracing recorded the device of {name} as the constant {device}, and this call is on "
+        "{other}; even `device=x.device` is recorded as a constant",
+        "trace with the model and the example on the device where it will run, register the "
+        "tensor as a buffer, or use `torch.jit.script`",
+    )
+    MADE_IN_SCRIPT = (
+        "cpu-tensor-in-script",
+        "TorchScript made or holds {name} on the CPU, and it met a tensor on {other}",
+        "inside the script, take the device from an input, as in `device=x.device`; register a "
+        "constant as a buffer",
+    )
+    OVERWRITTEN_OUTPUT = (
+        "compiled-output-overwritten",
+        "{name} came from code compiled with CUDA graphs, whose memory the call at {detail} reused",
+        "`.clone()` the output outside the compiled code before the next call, or compile in a "
+        "mode without CUDA graphs",
+    )
+
     # Silent on every device.
     PARAMETER_NOT_OPTIMIZED = (
         "parameter-not-optimized",
@@ -223,6 +244,17 @@ class Cause(Enum):
         "not-simulated",
         "this is a limit of the simulator, not a fault in the program",
         "check this part on a real GPU, with `samedevice check --real`",
+    )
+    UNKNOWN_MAGIC = (
+        "unknown-magic",
+        "the checker runs notebooks without IPython, and does not know this magic",
+        "write this step in plain Python, or tag the cell `skip-execution`",
+    )
+    SIMULATOR_ERROR = (
+        "simulator-error",
+        "this is a failure of samedevice itself, not a fault in the program",
+        "report it to samedevice with the traceback and your version of PyTorch; until it is "
+        "mended, check on a real GPU",
     )
     GPU_UNUSED = (
         "gpu-unused",

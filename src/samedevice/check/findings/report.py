@@ -7,6 +7,8 @@ from collections import Counter
 from dataclasses import asdict, astuple, dataclass, field
 from typing import Any
 
+from samedevice.check.notebook.cells import cell_file, split_cell_file
+
 FORMAT_VERSION = 1
 
 
@@ -15,6 +17,12 @@ class Location:
     file: str
     line: int
     function: str = ""
+    cell: int | None = None
+    """In a notebook, the cell that `line` counts from."""
+
+    def __post_init__(self) -> None:
+        if self.cell is None:  # the code of a cell has its number in its file name
+            vars(self)["file"], vars(self)["cell"] = split_cell_file(self.file)
 
     @property
     def short_file(self) -> str:
@@ -23,7 +31,8 @@ class Location:
         return rest if in_library else self.file.removeprefix(os.getcwd() + os.sep)
 
     def __str__(self) -> str:
-        return f"{self.short_file}:{self.line}"
+        file = self.short_file if self.cell is None else cell_file(self.short_file, self.cell)
+        return f"{file}:{self.line}"
 
     @staticmethod
     def from_json(data: dict[str, Any] | None) -> Location | None:
@@ -70,6 +79,8 @@ class Finding:
     exception: str | None = None
     stack: tuple[Location, ...] = ()
     """Outermost call first."""
+    also_at: tuple[Location, ...] = ()
+    """Other lines that failed because of the same tensor."""
 
     @property
     def identity(self) -> str:
@@ -92,6 +103,7 @@ class Finding:
             "at": Location.from_json(data["at"]),
             "tensors": tuple(map(TensorFacts.from_json, data["tensors"])),
             "stack": tuple(Location(**frame) for frame in data["stack"]),
+            "also_at": tuple(Location(**place) for place in data.get("also_at", ())),
         }
         return Finding(**data | nested)
 
@@ -119,6 +131,10 @@ class Report:
     operators: Counter[str] = field(default_factory=Counter)
     """How many PyTorch calls ran on each device."""
     transfers_by_line: dict[Location, Transfers] = field(default_factory=dict)
+    ignored: list[Finding] = field(default_factory=list)
+    """Findings and warnings on lines with a `# samedevice: ignore` comment."""
+    saved_for_cuda: list[str] = field(default_factory=list)
+    """Files that were saved with tensors on a simulated GPU; for a stream, the line that saved."""
 
     @property
     def transfers(self) -> Transfers:
@@ -136,6 +152,8 @@ class Report:
             "version": FORMAT_VERSION,
             "findings": [finding.to_json() for finding in self.findings],
             "warnings": [warning.to_json() for warning in self.warnings],
+            "ignored": [finding.to_json() for finding in self.ignored],
+            "saved_for_cuda": self.saved_for_cuda,
             "operators": dict(self.operators),
             "transfers": asdict(self.transfers),
             "transfers_by_line": [

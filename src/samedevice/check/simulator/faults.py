@@ -27,6 +27,7 @@ from samedevice.check.findings.frames import (
     locations,
     stack_of,
 )
+from samedevice.check.findings.sources import is_ignored
 from samedevice.check.simulator.recording.journal import FAULT_ATTRIBUTE, Level
 from samedevice.check.simulator.state import CPU, machine, thread
 from samedevice.check.simulator.tags import TAG, device_name, device_of, labels, tag_of
@@ -41,14 +42,15 @@ class NotSimulatedError(RuntimeError):
 def refuse(
     error: Exception, *tensors: Tensor, state: Sequence[Tensor] = (), cause: Cause | None = None
 ) -> None:
-    """Raise the error that CUDA raises. When told to keep going, record it and return.
+    """Raise the error that CUDA raises. When told to keep going or ignore it, record it instead.
 
     `state` says which of the tensors are a recurrent layer's memory. The `cause` is needed only
     where the error's words do not give it away.
     """
-    if not machine.keep_going:
+    finding = _diagnosis(error, tensors, state, cause)
+    if not (machine.keep_going or is_ignored(finding)):
         raise recorded(error, *tensors, state=state, cause=cause)
-    machine.journal.add(_diagnosis(error, tensors, state, cause), "finding")
+    machine.journal.add(finding, "finding")
 
 
 def recorded(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -12,8 +13,9 @@ from types import TracebackType
 from samedevice.check.findings import Finding, Report, Transfers
 from samedevice.check.output import render_finding, render_report
 from samedevice.check.simulator.patching import Patches
-from samedevice.check.simulator.recording.journal import read_report, record_death
-from samedevice.check.simulator.recording.processes import begin
+from samedevice.check.simulator.recording.deaths import record_death
+from samedevice.check.simulator.recording.journal import read_report
+from samedevice.check.simulator.recording.processes import attach_simulator, begin
 from samedevice.check.simulator.recording.settings import Settings, validate_gpus
 from samedevice.check.simulator.state import machine
 from samedevice.errors import add_note
@@ -49,8 +51,6 @@ class Simulation:
             raise RuntimeError("a simulation cannot run inside `samedevice check --real`")
         import torch  # noqa: F401 (under `check`, this import attaches the outer simulation)
 
-        from samedevice.check.simulator import install
-
         self._folder = Path(tempfile.mkdtemp(prefix="samedevice-"))
         self._patches = patches = Patches()
         try:
@@ -60,7 +60,7 @@ class Simulation:
             for name, value in settings.environment().items():
                 patches.set_item(os.environ, name, value)
             begin(patches, settings)
-            install.attach(patches)
+            attach_simulator(patches)
         except BaseException:
             self._close()
             raise
@@ -105,6 +105,8 @@ class Simulation:
         for finding in self.findings:
             if finding not in known and finding.cause:
                 add_note(error, "\n" + render_finding(finding))
+                if sys.version_info < (3, 11) and "exceptiongroup" not in sys.modules:
+                    print(render_finding(finding), file=sys.stderr)  # no traceback would show it
 
     @property
     def report(self) -> Report:

@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +20,10 @@ from types import ModuleType, TracebackType
 from typing import Any
 
 from samedevice.check.simulator.patching import Patches
-from samedevice.check.simulator.recording.journal import Journal, record_death, without_own_frames
+from samedevice.check.simulator.recording.blame import SimulatorError
+from samedevice.check.simulator.recording.deaths import record_death, without_own_frames
+from samedevice.check.simulator.recording.journal import Journal
+from samedevice.check.simulator.recording.saved import note_saved_tensor
 from samedevice.check.simulator.recording.settings import Settings
 from samedevice.check.simulator.state import machine
 
@@ -43,6 +47,7 @@ def begin(patches: Patches, settings: Settings) -> None:
         "multiprocessing.process", "BaseProcess._bootstrap", _bootstrap_process
     )
     if not settings.real:
+        patches.wrap_when_imported("torch.serialization", "location_tag", note_saved_tensor)
         patches.when_imported(
             "ray._private.accelerators.nvidia_gpu",
             lambda module: _show_gpus_to_ray(patches, module),
@@ -52,7 +57,7 @@ def begin(patches: Patches, settings: Settings) -> None:
 def _start_thread(start: Callable[..., None], thread: Any) -> None:
     # Not `threading.excepthook`, which test runners and frameworks replace.
     def report(dying: threading.Thread, report_as_usual: Any = thread._invoke_excepthook) -> None:
-        if isinstance(error := sys.exception(), Exception) and _failures_matter():
+        if isinstance(error := sys.exc_info()[1], Exception) and _failures_matter():
             record_death(without_own_frames(error))
         report_as_usual(dying)
 
@@ -107,6 +112,7 @@ def adopt_this_process() -> None:
     patches.set(machine, sees_everything=True, is_program=is_program)
     patches.when_imported("torch", lambda _: _attach(patches))
     _watch_for_uncaught_exception(settings)
+    patches.wrap_when_imported("unittest.result", "TestResult.addError", _add_test_error)
     if not is_program:
         patches.wrap_when_imported("ray.tune.trainable.trainable", "Trainable.train", _dying_with)
     if is_program and settings.deadline is not None:
@@ -115,10 +121,36 @@ def adopt_this_process() -> None:
         timer.start()
 
 
-def _attach(patches: Patches) -> None:
-    from samedevice.check.simulator import install
+def _add_test_error(add: Callable[..., None], result: Any, test: Any, info: Any) -> None:
+    record_death(info[1], only_faults=True)
+    add(result, test, info)
 
-    install.attach(patches)
+
+def attach_simulator(patches: Patches) -> None:
+    """Nothing of the program runs in here, so whatever goes wrong is the simulator's failure."""
+    import torch
+
+    try:
+        from samedevice.check.simulator import install
+
+        install.attach(patches)
+    except Exception as error:
+        failure = f"{type(error).__name__}: {error}"
+        version = getattr(torch, "__version__", "of unknown version")
+        raise SimulatorError(
+            f"the simulator could not start on torch {version}: {failure}"
+        ) from error
+
+
+def _attach(patches: Patches) -> None:
+    try:
+        attach_simulator(patches)
+    except SimulatorError as error:
+        # The program could catch this, and go on with a PyTorch that is patched by halves.
+        record_death(error)
+        traceback.print_exception(error)
+        sys.stdout.flush()
+        os._exit(1)
     atexit.register(machine.watch.review)
 
 

@@ -4,6 +4,8 @@ import importlib.util
 import os
 import sys
 
+_OLDEST_PYTHON = (3, 10)
+
 
 def _run_hidden_sitecustomize() -> None:
     """Step out of the path, and run the `sitecustomize` that this one stood in front of."""
@@ -17,11 +19,39 @@ def _run_hidden_sitecustomize() -> None:
         sys.modules.setdefault("sitecustomize", this)
 
 
-try:
-    _run_hidden_sitecustomize()
-finally:
-    # The program may start some other interpreter, which need not have samedevice.
-    if importlib.util.find_spec("samedevice"):
+def _lend_samedevice() -> None:
+    """An interpreter from another environment gets this package, and none of its neighbours."""
+    package = os.path.normpath(os.path.join(os.path.dirname(__file__), *[os.pardir] * 4))
+    spec = importlib.util.spec_from_file_location(
+        "samedevice", os.path.join(package, "__init__.py")
+    )
+    if spec is not None and spec.loader is not None:
+        sys.modules["samedevice"] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+def _join_simulation() -> None:
+    try:
+        if not importlib.util.find_spec("samedevice"):
+            _lend_samedevice()
         from samedevice.check.simulator.recording.processes import adopt_this_process
 
         adopt_this_process()
+    except Exception as error:
+        # Python would print one line and run the program unchecked. Nothing of samedevice can be
+        # relied on here, so the journal's reader is left a plain file.
+        import json
+        import traceback
+
+        traceback.print_exc()
+        folder = json.loads(os.environ["SAMEDEVICE_SIMULATION"])["folder"]
+        with open(os.path.join(folder, f"{os.getpid()}.failed"), "w", encoding="utf-8") as file:
+            file.write(f"{type(error).__name__}: {error}")
+        os._exit(1)
+
+
+try:
+    _run_hidden_sitecustomize()
+finally:
+    if sys.version_info >= _OLDEST_PYTHON:
+        _join_simulation()

@@ -1,0 +1,81 @@
+"""From the journals' entries to verdicts: which faults are findings, and which only warnings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from samedevice.check.findings import Finding
+
+Level = Literal["finding", "warning", "raised"]
+"""A raised fault is a finding if something dies of it, and otherwise a warning."""
+Entry = dict[str, Any]
+
+
+@dataclass
+class Tally:
+    """One fault, with all its repeats in every process."""
+
+    finding: Finding
+    level: Level
+    is_fatal: bool = False
+    """Whether a process, a thread or a test died of it."""
+
+    def as_reported(self) -> Finding:
+        if self.level != "raised":
+            return self.finding
+        causes = [self.finding.cause, "the program caught this error and went on"]
+        return replace(self.finding, cause="; ".join(filter(None, causes)))
+
+
+def tally_up(entries: list[Entry], failed: bool) -> list[Tally]:
+    """Judge entries that are in the order of their times.
+
+    If the program `failed` with nothing else to show for it, a fault after which its process did
+    no more work was caught only to be reported, and is a finding.
+    """
+    tallies: dict[str, Tally] = {}
+
+    def count(data: dict[str, Any], level: Level, times: int) -> Tally:
+        finding = Finding.from_json(data)
+        tally = tallies.setdefault(finding.identity, Tally(replace(finding, count=0), level))
+        tally.finding = replace(tally.finding, count=tally.finding.count + times)
+        if level == "finding":
+            tally.level = level
+        return tally
+
+    aftermath = []
+    for entry in entries:
+        if "finding" in entry:
+            if entry["count"]:
+                count(entry["finding"], entry["level"], entry["count"])
+        elif fatal := _causes_of_death(entry, tallies):
+            for tally in fatal:
+                tally.level, tally.is_fatal = "finding", True
+        elif entry["death"] is not None and entry["is_aftermath"]:
+            aftermath.append(entry)
+        elif entry["death"] is not None:
+            count(entry["death"], "finding", 1).is_fatal = True
+    if failed and not any(tally.level == "finding" for tally in tallies.values()):
+        for entry in entries:
+            if entry.get("level") == "raised" and entry["was_last"]:
+                count(entry["finding"], "finding", 0).is_fatal = True
+    if not any(tally.is_fatal for tally in tallies.values()):
+        for entry in aftermath:  # no other death explains them
+            count(entry["death"], "finding", 1).is_fatal = True
+    return list(tallies.values())
+
+
+def _causes_of_death(death: Entry, tallies: dict[str, Tally]) -> list[Tally]:
+    if known := [tallies[identity] for identity in death["faults"] if identity in tallies]:
+        return known
+    faults = [tally for tally in tallies.values() if tally.level != "warning"]
+    text = death["text"]
+    quoted = [tally for tally in faults if _is_quoted(tally.finding, text)]
+    placed = [t for t in quoted if t.finding.at and f"line {t.finding.at.line}," in text]
+    return (placed or quoted)[-1:]
+
+
+def _is_quoted(fault: Finding, text: str) -> bool:
+    headline = fault.message.partition("\n")[0]
+    return bool(headline) and f"{fault.exception}: {headline}" in text

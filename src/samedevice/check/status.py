@@ -1,0 +1,32 @@
+"""The exit statuses of `check`."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+from samedevice.check.findings import Finding, Report
+from samedevice.check.findings.causes import Cause
+
+_LIMITS = {
+    cause.kind for cause in (Cause.NOT_SIMULATED, Cause.UNKNOWN_MAGIC, Cause.SIMULATOR_ERROR)
+}
+
+
+class Status(IntEnum):
+    """The last two are from `sysexits.h`, clear of the small numbers that programs exit with."""
+
+    CLEAN = 0
+    FINDINGS = 1
+    LIMIT = 69
+    NOTHING_CHECKED = 75
+
+
+def is_limit(finding: Finding) -> bool:
+    """Whether it is the checker that fell short, rather than the program."""
+    return finding.kind in _LIMITS
+
+
+def status_of(report: Report) -> Status:
+    if not report.findings:
+        return Status.CLEAN
+    return Status.LIMIT if all(map(is_limit, report.findings)) else Status.FINDINGS
