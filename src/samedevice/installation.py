@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from samedevice.errors import SamedeviceError
 
 TRAINING_MODULES = frozenset(
-    """cloudpickle exceptiongroup filelock gymnasium llvmlite numba numpy psutil pydantic rich
-    ruamel safetensors scipy tensorboard threadpoolctl tomli torch typing_extensions
+    """charset_normalizer cloudpickle exceptiongroup filelock gymnasium llvmlite numba numpy psutil
+    pydantic rich ruamel safetensors scipy tensorboard threadpoolctl tomli torch typing_extensions
     yaml""".split()  # noqa: SIM905
 )
 

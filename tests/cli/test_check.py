@@ -8,6 +8,7 @@ import textwrap
 import psutil
 import pytest
 
+from samedevice.check.program import describe_crash, exit_status
 from samedevice.cli.check import main
 
 FAULTS = """
@@ -155,7 +156,7 @@ def test_the_report_survives_a_killed_program():
     assert report()["operators"] == {"cuda:0": 1}
 
 
-def test_max_seconds_ends_an_endless_program_cleanly(capfd):
+def test_max_seconds_ends_a_program_cleanly_and_is_not_green_before_any_gpu_work(capfd):
     program = """
         import time
         try:
@@ -163,16 +164,17 @@ def test_max_seconds_ends_an_endless_program_cleanly(capfd):
         finally:
             print("cleaned up")
     """
-    assert check(program, "--max-seconds", "1.5") == (0, [])
+    assert check(program, "--max-seconds", "1.5") == (75, [])
     printed = capfd.readouterr()
     assert printed.out.strip() == "cleaned up"
     assert "Traceback" not in printed.err
+    assert "nothing ran on a GPU: time ran out first" in printed.err
 
 
 def test_max_seconds_also_ends_a_program_that_will_not_listen(monkeypatch):
     monkeypatch.setattr("samedevice.check.program._GRACE_SECONDS", 0.2)
     program = "import signal, time; signal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(600)"
-    assert check(program, "--max-seconds", "1") == (0, [])
+    assert check(program, "--max-seconds", "1") == (75, [])
 
 
 LEAVES_A_GRANDCHILD = """
@@ -219,11 +221,17 @@ def test_however_it_ends_the_report_is_written_and_no_process_is_left(ending, st
         (["--real", "--keep-going", "ran.py"], "do not go with --real"),
         (["--json", "missing/report.json", "ran.py"], "cannot write"),
         (["--json", "ran.py", "ran.py"], "would overwrite"),
+        (["no-such-command"], "no such file or command"),
+        (["config.json"], "is not Python, a notebook or an executable"),
+        (["."], "is a folder with no __main__.py"),
+        ([sys.executable, "-uI", "ran.py"], "would keep the simulator out"),
+        (["--json", "mine.ipynb", "ran.py"], "would overwrite"),
         (["--keep", "ran.py"], "unrecognized arguments: --keep"),
     ],
 )
 def test_wrong_usage_exits_with_2_before_anything_runs(capfd, arguments, complaint):
     write("print('ran')", "ran.py")
+    write('{"lr": 0.1}', "config.json")
     assert main(arguments) == 2
     printed = capfd.readouterr()
     assert complaint in printed.err
@@ -263,3 +271,85 @@ def test_a_program_may_run_a_simulation_of_its_own():
     """
     assert check(program) == (0, [])
     assert (report()["warnings"], report()["operators"]) == ([], {"cuda:2": 1})
+
+
+def test_strict_fails_a_run_that_used_no_gpu():
+    assert check("pass", "--strict") == (75, [])
+    assert check("raise SystemExit(3)", "--strict") == (3, [])
+
+
+def test_a_limit_of_the_simulator_has_a_status_of_its_own(capfd):
+    assert check("raise RuntimeError('x must be a CUDA tensor')") == (1, ["uncaught-exception"])
+    program = "import torch; raise RuntimeError('x must be a CUDA tensor')"
+    assert check(program) == (69, ["not-simulated"])
+    assert "samedevice: no verdict" in capfd.readouterr().err
+
+
+def test_a_torch_that_the_simulator_cannot_start_on_is_not_the_programs_fault(capfd):
+    write("__version__ = '1.0.0'", "torch.py")
+    program = """
+        try:
+            import torch
+        except Exception:
+            print("went on")
+    """
+    assert check(program) == (69, ["simulator-error"])
+    assert report()["findings"][0]["at"] is None
+    printed = capfd.readouterr()
+    assert "could not start on torch 1.0.0" in printed.err
+    assert printed.out == ""
+
+
+def test_a_failure_before_the_program_starts_is_not_the_programs_fault(capfd, folder, monkeypatch):
+    write("import sys; sys.modules['mmap'] = None", "sitecustomize.py")
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    assert check("print('unchecked')") == (69, ["simulator-error"])
+    assert capfd.readouterr().out == ""
+
+
+@pytest.mark.parametrize("options", [[], ["--keep-going"]])
+def test_fail_fast_ends_a_program_that_waits_for_its_dead_thread(options, monkeypatch):
+    monkeypatch.setattr("samedevice.check.program._LAST_WORDS_SECONDS", 0)
+    program = """
+        import queue, threading
+        results = queue.Queue()
+        threading.Thread(target=lambda: results.put(1 / 0)).start()
+        results.get()
+    """
+    assert check(program, "--fail-fast", *options) == (1, ["uncaught-exception"])
+
+
+@pytest.mark.slow
+def test_fail_fast_lets_repaired_and_caught_faults_pass(capfd):
+    program = FAULTS + "import time; time.sleep(3); print('finished')"
+    assert check(program, "--fail-fast", "--keep-going", "--strict")[0] == 1
+    assert capfd.readouterr().out == "finished\n"
+
+
+@pytest.mark.slow
+def test_max_seconds_is_no_failure_once_the_gpu_has_been_used():
+    program = "import time, torch; torch.ones(1, device='cuda'); time.sleep(600)"
+    assert check(program, "--max-seconds", "30", "--strict") == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("returncode", "status"), [(0xFFFFFFFF, -1), (0xFFFFFF9C, -100), (255, 255), (0, 0)]
+)
+def test_a_negative_exit_on_windows_is_no_crash(returncode, status):
+    assert (describe_crash(returncode), exit_status(returncode)) == (None, status)
+
+
+@pytest.mark.parametrize("returncode", [0xC0000005, 0xC0000409, 0xE06D7363, -11])
+def test_a_fault_of_the_process_is_a_crash(returncode):
+    assert describe_crash(returncode)
+
+
+def test_a_name_that_the_stream_cannot_encode_is_escaped():
+    program = """
+        from samedevice.cli.main import main
+        main(["--version"])
+        print("runs/\\u0141ukasz")
+    """
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    output = subprocess.check_output([sys.executable, write(program)], env=environment)
+    assert output.splitlines()[-1] == rb"runs/\u0141ukasz"

@@ -65,6 +65,16 @@ def test_a_programs_text_cannot_become_a_command_or_an_escape_sequence():
     assert not any(line.lstrip().startswith("::") for line in text.splitlines())
 
 
+@pytest.mark.parametrize(
+    "text", ["s\n::notice::hi", "s\r::notice::hi", "##[error]", "x" * 99 + " ::a::"]
+)
+def test_no_field_of_a_finding_can_start_a_workflow_command(text):
+    tensor = TensorFacts("cpu", (), "float32", text, Location(text, 1), text)
+    finding = Finding("k", text, text, text, at=Location(text, 1, text), tensors=(tensor,))
+    printed = render_report(Report([finding], saved_for_cuda=[text]))
+    assert not any(line.lstrip().startswith("::") or "##[" in line for line in printed.splitlines())
+
+
 def test_every_cause_has_an_entry_in_the_docs():
     docs = (Path(__file__).parents[3] / "docs" / "causes.md").read_text(encoding="utf-8")
     assert re.findall(r"^### (.+)$", docs, re.M) == [cause.kind for cause in Cause]

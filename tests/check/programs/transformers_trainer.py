@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 
-os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0")  # else it downloads CUDA extensions
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments

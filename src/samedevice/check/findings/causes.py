@@ -200,13 +200,12 @@ class Cause(Enum):
     )
     MADE_IN_SCRIPT = (
         "cpu-tensor-in-script",
-        "TorchScript made or holds {name} on the CPU, and it met a tensor on {other}",
-        "inside the script, take the device from an input, as in `device=x.device`; register a "
-        "constant as a buffer",
+        "a script made {name} on the CPU, and it met a tensor on {other}",
+        "inside the script, take the device from an input, as in `device=x.device`",
     )
     OVERWRITTEN_OUTPUT = (
         "compiled-output-overwritten",
-        "{name} came from code compiled with CUDA graphs, whose memory the call at {detail} reused",
+        "{name} came from code compiled with CUDA graphs, and a later call reused its memory",
         "`.clone()` the output outside the compiled code before the next call, or compile in a "
         "mode without CUDA graphs",
     )

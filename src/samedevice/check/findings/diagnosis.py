@@ -15,6 +15,9 @@ from samedevice.check.findings.frames import Stack, locations
 from samedevice.check.findings.naming import Namer, Path, tensors_under
 from samedevice.check.findings.report import Finding, Location, TensorFacts
 
+SCRIPTED, TRACED = "TorchScript", "tracing"
+"""What a tensor was `made_by`, if a script made it or a trace froze it."""
+
 _MOVE_IT = "move it with `x = x.to(device)` before this line"
 _PLAIN_CONTAINERS = (list, tuple, dict, set)
 _SYMPTOMS = {
@@ -67,6 +70,7 @@ _SYMPTOMS = {
         "must be captured on a non-default stream",
         "generator not in capture mode",
     ),
+    Cause.OVERWRITTEN_OUTPUT: ("output of CUDAGraphs that has been overwritten",),
     Cause.DEVICE_MISMATCH: (
         "(on|at) the same device",
         "module must have its parameters and buffers on device",
@@ -153,6 +157,9 @@ def _why_it_strayed(stray: Suspect, paths: list[Path]) -> _Verdict:
             return _Verdict(cause, evidence=path)
     if stray.facts.device != "cpu":
         return _Verdict(Cause.TWO_GPUS)
+    if stray.facts.made_by in (SCRIPTED, TRACED):
+        is_traced = stray.facts.made_by == TRACED
+        return _Verdict(Cause.FROZEN_BY_TRACING if is_traced else Cause.MADE_IN_SCRIPT)
     if stray.built_in_forward:
         return _Verdict(Cause.LAYER_BUILT_IN_FORWARD)
     if stray.copy_discarded:

@@ -93,6 +93,12 @@ def locate(site: Site | None) -> Location | None:
     return Location(code.co_filename, line or code.co_firstlineno, code.co_name)
 
 
+@functools.cache
+def site_at(file: str, line: int) -> Site:
+    """For a line that is not running, such as one that TorchScript has compiled."""
+    return compile("", file, "exec").replace(co_firstlineno=line), -1
+
+
 def callers(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame

@@ -24,6 +24,7 @@ from samedevice.check.findings.frames import Owner, current_stack, owner_of
 from samedevice.check.simulator import calls, real
 from samedevice.check.simulator.api import HANDLERS, Api, Args, Handler, Kwargs, Layer, describe
 from samedevice.check.simulator.capture import note_accumulators
+from samedevice.check.simulator.compiled_outputs import refuse_expired
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import machine, thread
 from samedevice.check.simulator.tags import PLAIN_TYPES, operands
@@ -56,6 +57,8 @@ class Interceptor(Layer):
             _held = note_accumulators(operands(args, kwargs))
         if handler is None:
             return func(*args, **kwargs)
+        if machine.expired_outputs and handler is not _step_into:
+            refuse_expired(api, args, kwargs)
         if machine.real and handler is not _step_into:
             return real.observe(api, args, kwargs)
         return handler(api, args, kwargs)

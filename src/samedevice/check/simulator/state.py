@@ -38,6 +38,9 @@ class Machine:
     bad_fork = False
     default_type_on_gpu = False
     sync_debug_mode = 0
+    expired_outputs: dict[int, tuple[bool, object]] = {}
+    """Memory that compiled code has reused, by the `id` of its labels."""
+    marked_steps = 0
     captures: list[Capture] = []
     handles: set[tuple[str, int, object]]
     """The library, the GPU and the thread of each handle to cuBLAS or cuDNN."""

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from samedevice.check.findings.frames import Site, call_sites
 from samedevice.check.simulator.state import CPU, machine, thread
+from samedevice.check.simulator.tracing import note_traced_gpu
 
 TAG = "_samedevice_tag"
 PINNED = "_samedevice_pinned"
@@ -96,6 +97,8 @@ def begin_at(tensor: Tensor, device: int, made_by: str, **history: Any) -> Tenso
     found[TAG] = tag = Tag(device, *call_sites(), made_by, id(found), **history)
     if type(tensor) not in PLAIN_TYPES:
         _stamp_parts(tensor, tag)
+    if device != CPU and torch._C._is_tracing() and not machine.real:
+        note_traced_gpu(tensor, device)
     return tensor
 
 

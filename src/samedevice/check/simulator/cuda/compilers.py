@@ -1,32 +1,50 @@
-"""Compilers, and code that is built for a GPU: run eagerly where that is faithful, else refused."""
+"""`torch.compile` and the operators that need it, all run eagerly, so that they are checked."""
 
 from __future__ import annotations
 
-import re
+import functools
 from collections.abc import Callable
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch._C import DisableTorchFunction
-from torch.utils._pytree import tree_leaves
 
-from samedevice.check.simulator.api import Api, Args, Kwargs, handles
-from samedevice.check.simulator.calls import DeviceCheck, OperatorMode, home_tag
-from samedevice.check.simulator.devices import as_device
-from samedevice.check.simulator.faults import not_simulated
-from samedevice.check.simulator.interception import intercepting, stepping_aside
+from samedevice.check.simulator.api import Api, Args, Kwargs, handles, is_above_simulator
+from samedevice.check.simulator.compiled_outputs import GraphedFunction, Steps
+from samedevice.check.simulator.cuda import exporting, extensions, scripts
+from samedevice.check.simulator.interception import intercepting
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import CPU, machine
-from samedevice.check.simulator.tags import Tag, device_of, operands, stamp
-
-_ASKS_ABOUT_DEVICES = re.compile(r"prim::(device|is_cuda)|aten::(to|cuda|cpu|type_as)\b|Device =")
+from samedevice.check.simulator.tags import device_of
 
 
 def _run_eagerly(patches: Patches, eval_frame: ModuleType) -> None:
     """`torch.compile` returns what it always does, but runs the original code."""
-    patches.set(eval_frame, _stance=eval_frame.DynamoStance("force_eager"))
+    eager, steps = eval_frame.DynamoStance("force_eager"), Steps()
+
+    def compile_(decorate: Callable[..., Any], context: Any, original: Any) -> Any:
+        compiled = decorate(context, original)
+        config = getattr(context, "compiler_config", None)
+        uses_graphs = isinstance(config, dict) and config.get("triton.cudagraphs")
+        if not (uses_graphs and isinstance(compiled, FunctionType)):
+            return compiled  # a module comes back here with its `forward`
+        graphed = GraphedFunction(compiled, original, steps)
+
+        @functools.wraps(compiled)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            is_compiling = eval_frame._stance is eager and not torch._dynamo.config.disable
+            if is_compiling and is_above_simulator():
+                return graphed.run(args, kwargs)
+            return compiled(*args, **kwargs)
+
+        return call
+
+    patches.set(eval_frame, _stance=eager)
+    patches.wrap(eval_frame._TorchDynamoContext, "__call__", compile_)
+
+
+def _mark_step(mark: Callable[[], None]) -> None:
+    machine.marked_steps += 1
 
 
 @handles("cond")
@@ -36,88 +54,35 @@ def _cond(api: Api, args: Args, kwargs: Kwargs) -> Any:
         return (if_true if predicate else if_false)(*inputs)
 
 
-def _export(export: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Tracing takes a simulated device for a real one. A model on the CPU can still be traced."""
-    leaves = tree_leaves((args, kwargs))
-    weights = (
-        t for leaf in leaves if isinstance(leaf, nn.Module) for t in leaf.state_dict().values()
-    )
-    if any(isinstance(t, Tensor) and device_of(t) != CPU for t in (*leaves, *weights)):
-        raise not_simulated(
-            "exporting a model that is on the GPU; a copy on the CPU can be exported"
-        )
-    with stepping_aside(), Patches() as patches:
-        from torch._dynamo import eval_frame
+def _flex_attention(call: Callable[..., Any], operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's reference version is plain operators, so it has the gradients that CUDA has."""
+    from torch._higher_order_ops.flex_attention import math_attention
 
-        patches.set(eval_frame, _stance=eval_frame.DynamoStance())  # compile as usual
-        return export(*args, **kwargs)
+    if not is_above_simulator():
+        return call(operator, *args, **kwargs)
+    inputs, options = args[:3], args[3:]
+    if torch.is_autocast_enabled("cuda") and device_of(inputs[0]) != CPU:
+        inputs = tuple(tensor.to(torch.get_autocast_dtype("cuda")) for tensor in inputs)
+    with torch.autocast("cuda", enabled=False):
+        return math_attention(*inputs, *options, **kwargs)
 
 
-def _run_script(call: Callable[..., Any], script: Any, *args: Any, **kwargs: Any) -> Any:
-    """TorchScript runs below the simulator, so only its operators can be checked."""
-    tensors = operands(args, kwargs) + _weights_of(getattr(script, "owner", None))
-    with DisableTorchFunction(), torch.jit.optimized_execution(False):
-        home = home_tag(tensors) if tensors else Tag(CPU)
-        machine.journal.counts[home.device + 1] += 1
-        # A script that asks for a tensor's device hears "cpu", so it cannot be held to its answer.
-        asks = _ASKS_ABOUT_DEVICES.search(str(script.inlined_graph))
-        mode = _ScriptMode(None if asks else DeviceCheck(tensors), home)
-        try:
-            result = mode.run(call, (script, *args), kwargs)
-        except RuntimeError as error:
-            if mode.error is None:
-                raise
-            raise RuntimeError(f"{error}{mode.error}") from mode.error
-        stamp(tree_leaves(result), home)
-        return result
-
-
-class _ScriptMode(OperatorMode):
-    """Keeps the exception, of which the TorchScript interpreter passes on nothing."""
-
-    error: Exception | None = None
-
-    def __torch_dispatch__(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return super().__torch_dispatch__(*args, **kwargs)
-        except Exception as error:
-            self.error = error
-            raise
-
-
-def _weights_of(module: Any) -> list[Tensor]:
-    if module is None:
-        return []
-    parameters: Any = torch._C.ParameterDict(module)
-    own = [tensor for _, tensor in parameters.items() if tensor is not None]
-    return own + [t for _, child in torch._C.ModuleDict(module).items() for t in _weights_of(child)]
-
-
-def _load_script(
-    load: Callable[..., Any], f: Any, map_location: Any = None, *a: Any, **k: Any
-) -> Any:
-    if map_location is None or as_device(map_location).type != "cuda":
-        return load(f, map_location, *a, **k)
-    return load(f, "cpu", *a, **k).to(map_location)
-
-
-def _build_extension(build: Callable[..., Any], name: str, sources: Any, *a: Any, **k: Any) -> Any:
-    files = [sources] if isinstance(sources, str) else sources
-    if k.get("with_cuda") or any(str(file).endswith((".cu", ".cuh")) for file in files):
-        raise not_simulated(f"the CUDA extension {name!r}")
-    return build(name, sources, *a, **k)
-
-
-def _launch_triton(index: Callable[..., Any], kernel: Any, grid: Any) -> Any:
-    raise not_simulated("Triton kernels")
+def _skip_advice_to_compile(patches: Patches, flex: ModuleType) -> None:
+    """It cannot tell that it was compiled."""
+    if hasattr(flex, "_WARNINGS_SHOWN"):
+        patches.set(flex, _WARNINGS_SHOWN={*flex._WARNINGS_SHOWN, "flex_attention_performance"})
 
 
 def install(patches: Patches) -> None:
+    patches.set(machine, expired_outputs={}, marked_steps=0)
     patches.when_imported("torch._dynamo.eval_frame", lambda module: _run_eagerly(patches, module))
-    patches.wrap_when_imported("torch.export", "export", _export)
-    patches.wrap_when_imported("torch.onnx", "export", _export)
-    for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod):
-        patches.wrap(kind, "__call__", _run_script)
-    patches.wrap(torch.jit, "load", _load_script)
-    patches.wrap_when_imported("torch.utils.cpp_extension", "_jit_compile", _build_extension)
-    patches.wrap_when_imported("triton.runtime.jit", "KernelInterface.__getitem__", _launch_triton)
+    for module in ("torch.compiler", "torch._inductor"):  # on a CPU build, theirs cannot load
+        patches.wrap_when_imported(module, "cudagraph_mark_step_begin", _mark_step)
+    patches.wrap_when_imported(
+        "torch._higher_order_ops.flex_attention", "FlexAttentionHOP.__call__", _flex_attention
+    )
+    patches.when_imported(
+        "torch.nn.attention.flex_attention", lambda flex: _skip_advice_to_compile(patches, flex)
+    )
+    for part in (scripts, exporting, extensions):
+        part.install(patches)

@@ -43,6 +43,7 @@ class Journal:
             file.truncate(_SLOTS * 8)
             self.counts = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
         self._path.touch()
+        self.transfer_events = 0
         self._lock = threading.RLock()
         self._next_slot = len(_DEVICES)
         self._finding_slots: dict[tuple[str, Level], int] = {}
@@ -97,6 +98,7 @@ class Journal:
             line = locate(site)
             self._line_slots[key] = self._declare(3, line=line and asdict(line)), site
         slot, counts = self._line_slots[key][0], self.counts
+        self.transfer_events += 1
         counts[slot] += to_device
         counts[slot + 1] += to_host
         counts[slot + 2] += syncs

@@ -1,0 +1,154 @@
+import json
+import os
+
+import pytest
+
+from samedevice.check.findings import Finding, Location, Report
+from samedevice.check.findings.sources import is_ignored
+from samedevice.check.notebook.cells import NotebookError, read_cells
+from samedevice.check.notebook.syntax import to_python
+from samedevice.check.output import github_annotations
+from samedevice.cli.check import main
+
+
+def code(source, *tags):
+    return {"cell_type": "code", "source": source.splitlines(True), "metadata": {"tags": tags}}
+
+
+@pytest.fixture
+def notebook(tmp_path):
+    def write(*cells, name="my notes.ipynb"):
+        cells = [code(cell) if isinstance(cell, str) else cell for cell in cells]
+        (tmp_path / name).write_text(json.dumps({"cells": cells, "nbformat": 4}))
+        return str(tmp_path / name)
+
+    return write
+
+
+def test_a_finding_names_the_cells_of_the_use_and_of_the_origin(notebook, check):
+    path = notebook(
+        {"cell_type": "markdown", "source": "# Title"},
+        "%matplotlib inline\nimport torch\n%time scale = torch.ones(2)",
+        "%%time\nx = torch.ones(2, device='cuda')\nx * scale",
+        "print('not reached')",
+    )
+    result = check(path)
+    assert (result.status, result.kinds(), result.stdout) == (1, ["device-mismatch"], "")
+    (finding,) = result.report["findings"]
+    assert finding["at"] == {"file": path, "cell": 3, "line": 3, "function": "<module>"}
+    assert (finding["tensors"][0]["name"], finding["tensors"][0]["origin"]["cell"]) == ("scale", 2)
+    assert "my notes.ipynb:cell 3:3\n    3 | x * scale" in result.stderr
+    assert "run.py" not in result.stderr
+
+
+def test_magics_do_what_later_cells_depend_on(notebook, check, tmp_path):
+    (tmp_path / "data").mkdir()
+    notebook("shared = 'from another notebook'", name="other.ipynb")
+    path = notebook(
+        "!pip install -q no-such-package\n%pip install no-such-package\n%load_ext autoreload",
+        "%%writefile helper.py\nimport sys\nanswer = sys.argv[1:]",
+        "import helper\n%run helper.py a 'b c'\n%run other.ipynb\nprint(answer, shared)",
+        "%env COLOUR=deep red\n%cd data\nimport os\nprint(os.environ['COLOUR'], os.getcwd()[-4:])",
+        "for word in ['hi']:\n    lines = !echo {word}-$word\nprint(lines)",
+        "import asyncio, pickle\nclass Own: ...\nawait asyncio.sleep(0)\npickle.dumps(Own())",
+        code("1 / 0", "raises-exception"),
+        code("1 / 0", "skip-execution"),
+        "%%html\n<b>not code</b>",
+        "%%capture noise\nprint?\ndisplay('shown')\n%mystery",
+    )
+    result = check(path)
+    assert result.stdout.splitlines() == [
+        "['a', 'b c'] from another notebook",
+        "deep red data",
+        "['hi-hi']",
+        "shown",
+    ]
+    assert (result.status, result.kinds("warnings")) == (0, ["unknown-magic", "gpu-unused"])
+    assert result.stderr.count("not installing anything") == 2
+
+
+def test_a_cell_that_could_not_be_run_is_not_green(notebook, check):
+    result = check(notebook("%%cython\nx = 1"))
+    assert (result.status, result.kinds()) == (69, ["unknown-magic"])
+
+
+def test_a_syntax_error_names_its_cell(notebook, check):
+    (finding,) = check(notebook("x = 1", "!true\ndef broken(:")).report["findings"]
+    place = finding["at"]
+    assert (finding["exception"], place["cell"], place["line"]) == ("SyntaxError", 2, 2)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "x = (a\n     %b\n     != c)",
+        "x = a \\\n%b",
+        'text = """\n!ls\n%time\nwhy?\n"""',
+        "a != b\nx = a %b\nx %= 2\ny = a ==b",
+        "# what?\nx = 1  # really?",
+        "cat = 1",
+    ],
+)
+def test_python_is_left_as_it_is(source):
+    assert to_python(source) == source
+
+
+@pytest.mark.parametrize(
+    ("source", "python"),
+    [
+        ("%timeit -n 10 -r3 -q f(x)", "f(x)"),
+        ("if x:\n    y = %time f(x)", "if x:\n    y = f(x)"),
+        ("\n%%timeit -n1 x = 1\nf(x)", "\nx = 1\nf(x)"),
+        ("  x = 1\n  y = 2", "x = 1\ny = 2"),
+        ("!echo a \\\nb\nx = 1", "get_ipython().system('echo a  b')\n\nx = 1"),
+        ("pip install x", "get_ipython().run_line_magic('pip', 'install x')"),
+        ("!echo it's\ntorch.ones??", 'get_ipython().system("echo it\'s")\npass'),
+    ],
+)
+def test_ipythons_syntax_keeps_its_line_numbers(source, python):
+    assert to_python(source) == python
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps({"cells": [code("x = 1\r\ny = 2")]}).encode("utf-8-sig"),
+        json.dumps({"cells": [{"cell_type": "code", "source": "x = 1\ny = 2"}]}).encode("utf-16"),
+        b'{"worksheets": [{"cells": [{"cell_type": "code", "input": ["x = 1\\n", "y = 2"]}]}]}',
+    ],
+)
+def test_notebooks_are_read_as_editors_save_them(tmp_path, content):
+    (path := tmp_path / "a.ipynb").write_bytes(content)
+    assert [cell.source for cell in read_cells(str(path))] == ["x = 1\ny = 2"]
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        ("", "not JSON"),
+        ("<<<<<<< HEAD", "not JSON"),
+        ("[1]", "no proper list of cells"),
+        ('{"cells": [{"cell_type": "code", "source": [1]}]}', "no proper list of cells"),
+        ('{"cells": [], "metadata": {"kernelspec": {"language": "R"}}}', "only Python"),
+    ],
+)
+def test_what_is_no_python_notebook_is_refused(tmp_path, content, complaint):
+    (path := tmp_path / "a.ipynb").write_text(content)
+    with pytest.raises(NotebookError, match=complaint):
+        read_cells(str(path))
+    assert main([str(path)]) == 2
+
+
+def test_a_notebook_with_no_code_is_refused(notebook, capsys):
+    assert main([notebook({"cell_type": "markdown", "source": "x"}, "  \n")]) == 2
+    assert "has no code to run" in capsys.readouterr().err
+
+
+def test_cells_have_ignore_comments_and_annotations(notebook, monkeypatch):
+    path = notebook("!echo it's\n%time f()  # samedevice: ignore\ng()")
+    known, new = (Finding("k", "m", at=Location(path, line, cell=1)) for line in (2, 3))
+    assert (is_ignored(known), is_ignored(new)) == (True, False)
+    monkeypatch.setenv("GITHUB_WORKSPACE", os.path.dirname(path))
+    (annotation,) = github_annotations(Report([new]))
+    assert annotation.startswith("::error file=my notes.ipynb,title=")
+    assert ":cell 1:3" in annotation
