@@ -5,11 +5,11 @@ from contextlib import contextmanager
 
 from samedevice.errors import SamedeviceError
 
-TRAINING_MODULES = frozenset(
-    """charset_normalizer cloudpickle exceptiongroup filelock gymnasium llvmlite numba numpy psutil
-    pydantic rich ruamel safetensors scipy tensorboard threadpoolctl tomli torch typing_extensions
-    yaml""".split()  # noqa: SIM905
+DEPENDENCIES = frozenset(
+    """bs4 cloudpickle exceptiongroup filelock gymnasium llvmlite numba numpy psutil pydantic rich
+    safetensors scipy tensorboard threadpoolctl tomli torch typing_extensions yaml""".split()  # noqa: SIM905
 )
+"""The modules of the packages that `pip install .` brings."""
 
 
 class NotInstalledError(SamedeviceError, ModuleNotFoundError):
@@ -22,7 +22,7 @@ def naming_missing_packages(feature: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]
-        if package not in TRAINING_MODULES:
+        if package not in DEPENDENCIES:
             raise
         raise NotInstalledError(
             f"{feature} needs {package}, which is not installed. `pip install --no-deps` gives the "

@@ -8,10 +8,11 @@ import re
 import subprocess
 import sys
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 
-from samedevice.installation import TRAINING_MODULES
+from samedevice.installation import DEPENDENCIES
 
 OF_TORCH = {"torch", "numpy", "filelock", "typing_extensions"}
 OF_PYTEST = {"exceptiongroup", "tomli"}  # on Python 3.10
@@ -21,7 +22,7 @@ FAULT = "torch.ones(2, device='cuda') + torch.ones(2)"
 @pytest.fixture
 def python(tmp_path):
     def run(*arguments, also=frozenset()):
-        hidden = sorted(TRAINING_MODULES - OF_TORCH - also)
+        hidden = sorted(DEPENDENCIES - OF_TORCH - also)
         (tmp_path / "sitecustomize.py").write_text(
             f"import sys; sys.modules.update(dict.fromkeys({hidden}))"
         )
@@ -74,6 +75,8 @@ def test_training_says_what_to_install(python):
 
 
 def test_every_dependency_is_known():
-    required = [line for line in metadata.requires("samedevice") if "extra ==" not in line]
-    names = {re.match(r"[\w-]+", line)[0].lower().replace("-", "_") for line in required}
-    assert {name.replace("pyyaml", "yaml") for name in names} <= TRAINING_MODULES
+    project = (Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8")
+    listed = project.partition("\ndependencies = [")[2].partition("\n]")[0]
+    names = [name.replace("-", "_") for name in re.findall(r'^ +"([\w-]+)', listed, re.MULTILINE)]
+    modules = {"pyyaml": "yaml", "beautifulsoup4": "bs4"}
+    assert {"torch"} < {modules.get(name, name) for name in names} <= DEPENDENCIES

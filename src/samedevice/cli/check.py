@@ -11,6 +11,7 @@ from pathlib import Path
 from samedevice.check.output import print_report, write_json
 from samedevice.check.program import check_program
 from samedevice.check.simulator.recording.settings import validate_gpus
+from samedevice.check.status import Status
 from samedevice.check.target import command_for, module_command
 from samedevice.errors import SamedeviceError
 
@@ -57,6 +58,8 @@ def main(argv: list[str]) -> int:
     if outcome.failed_fast:
         print("\nsamedevice: stopped at the first failure, as asked", file=sys.stderr)
     print_report(outcome.report, transfers=options.transfers, simulated=not options.real)
+    if outcome.status == Status.NOTHING_CHECKED and not outcome.report.gpu_operators:
+        print("samedevice: nothing was checked, so this is a failure", file=sys.stderr)
     return outcome.status
 
 

@@ -6,7 +6,6 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import torch
 from torch import nn
 
@@ -123,6 +122,8 @@ def _free_bytes(device: torch.device) -> int:
         # The driver counts as used what PyTorch's allocator only keeps cached.
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
+    import psutil  # here, so that `to_device` works where the checker is installed alone
+
     limits = [psutil.virtual_memory().available]
     container = Path("/sys/fs/cgroup/memory.max")
     if container.is_file() and (limit := container.read_text().strip()).isdigit():

@@ -14,7 +14,7 @@ from typing import Any
 from samedevice.check.notebook.cells import Cell, cell_file, read_cells
 from samedevice.check.notebook.shell import Shell
 from samedevice.check.notebook.syntax import to_python
-from samedevice.check.simulator.recording.deaths import without_own_frames
+from samedevice.check.simulator.recording.deaths import record_death, without_own_frames
 
 
 def main() -> None:
@@ -32,7 +32,12 @@ def main() -> None:
     # Not a builtin, from which libraries would conclude that a kernel is running.
     names["get_ipython"] = lambda: shell
     vars(builtins).setdefault("display", lambda *values, **_: print(*values, sep="\n"))
-    _run_notebook(path, names)
+    try:
+        _run_notebook(path, names)
+    except Exception as error:  # Python's own hook would look for the cells' source on disk
+        record_death(error)
+        traceback.print_exception(without_own_frames(error))
+        sys.exit(1)
 
 
 def _run_notebook(path: str, names: dict[str, Any]) -> None:

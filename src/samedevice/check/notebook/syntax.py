@@ -28,7 +28,7 @@ def to_python(source: str) -> str:
     if first is None:
         return source
     if magic := _CELL_MAGIC.fullmatch(lines[first].strip()):
-        return "\n".join([*lines[:first], _cell_magic(*magic.groups(), lines[first + 1 :])])
+        return "\n".join([*lines[:first], _cell_magic(magic[1], magic[2], lines[first + 1 :])])
     if _AUTOMAGIC.fullmatch("\n".join(lines).strip()):
         lines[first] = "%" + lines[first]
     return "\n".join(_translated(lines))
