@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._higher_order_ops import while_loop
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import samedevice as sd
@@ -44,7 +45,7 @@ def test_an_output_and_its_views_last_until_the_next_call(gpu, x, options):
     view, kept = first[:1], first.clone()
     assert double(x)["y"].equal(kept)
     assert (first.shape, first.is_cuda) == ((2,), True)
-    for use in (first.sum, view.tolist, lambda: print(first)):
+    for use in (first.sum, view.tolist, lambda: x + first):
         with overwritten():
             use()
     assert {warning.kind for warning in gpu.warnings} == {"compiled-output-overwritten"}
@@ -124,6 +125,14 @@ def test_flex_attention_refuses_a_table_on_the_cpu(gpu):
         flex_attention(q, q, q, lambda score, b, h, i, j: score + table[h])
 
 
+def test_control_flow_has_gradients(gpu):
+    x, start = torch.ones(2, device="cuda", requires_grad=True), torch.zeros((), device="cuda")
+    y = torch.cond(x.sum() > 0, lambda x: x * 3, torch.neg, (x,))
+    _, y = while_loop(lambda i, y: i < 2, lambda i, y: (i + 1, y * 2), (start, y))
+    y.sum().backward()
+    assert (x.grad.is_cuda, x.grad.tolist()) == (True, [12, 12])
+
+
 class NamesItsDevice(nn.Module):
     def __init__(self):
         super().__init__()
@@ -145,6 +154,13 @@ def test_onnx_export_from_the_gpu_gives_the_models_function(gpu, tmp_path, dynam
     torch.testing.assert_close(torch.from_numpy(result), model(x).cpu())
     assert model.layer.weight.is_cuda
     assert gpu.findings == gpu.warnings == []
+
+
+def test_onnx_export_of_a_script_on_the_gpu(gpu):
+    onnx, file = pytest.importorskip("onnx"), io.BytesIO()
+    script = torch.jit.script(nn.Linear(2, 2).cuda())
+    torch.onnx.export(script, (torch.ones(3, 2).cuda(),), file, dynamo=False)
+    assert len(onnx.load_from_string(file.getvalue()).graph.initializer) == 2
 
 
 def test_onnx_export_with_an_example_on_the_cpu_fails_as_on_a_gpu(gpu):

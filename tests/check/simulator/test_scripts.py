@@ -1,5 +1,6 @@
 """TorchScript: what scripts make, what traces freeze, and what both hear of devices."""
 
+import copy
 import inspect
 import io
 
@@ -127,3 +128,13 @@ def test_a_trace_from_the_simulator_runs_after_it():
     with sd.simulate():
         traced = torch.jit.trace(adds_positions, on_gpu(4))
     assert traced(torch.ones(4)).tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: nn.LSTM(4, 4), lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0)]
+)
+def test_layers_whose_kernels_differ_on_the_cpu_can_be_traced_and_copied(gpu, make):
+    model, x = make().cuda().eval(), torch.randn(2, 1, 4, device="cuda")
+    traced = copy.deepcopy(torch.jit.trace(model, x))
+    torch.testing.assert_close(traced(x), model(x))
+    assert gpu.findings == gpu.warnings == []

@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 
-from samedevice.check.simulator.api import Api, Args, Kwargs, handles, is_above_simulator
+from samedevice.check.simulator.api import is_above_simulator
 from samedevice.check.simulator.compiled_outputs import GraphedFunction, Steps
 from samedevice.check.simulator.cuda import exporting, extensions, scripts
-from samedevice.check.simulator.interception import intercepting
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import CPU, machine
 from samedevice.check.simulator.tags import device_of
@@ -47,11 +46,21 @@ def _mark_step(mark: Callable[[], None]) -> None:
     machine.marked_steps += 1
 
 
-@handles("cond")
-def _cond(api: Api, args: Args, kwargs: Kwargs) -> Any:
+def _cond(call: Callable[..., Any], operator: Any, *args: Any) -> Any:
+    """For gradients, PyTorch would trace the branches with tensors that claim to be on CUDA."""
+    if not is_above_simulator():
+        return call(operator, *args)
     predicate, if_true, if_false, inputs = args
-    with intercepting():
-        return (if_true if predicate else if_false)(*inputs)
+    return (if_true if predicate else if_false)(*inputs)
+
+
+def _while_loop(call: Callable[..., Any], operator: Any, *args: Any) -> Any:
+    if not is_above_simulator():
+        return call(operator, *args)
+    goes_on, body, carried, others = args
+    while goes_on(*carried, *others):
+        carried = body(*carried, *others)
+    return tuple(carried)
 
 
 def _flex_attention(call: Callable[..., Any], operator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -78,9 +87,12 @@ def install(patches: Patches) -> None:
     patches.when_imported("torch._dynamo.eval_frame", lambda module: _run_eagerly(patches, module))
     for module in ("torch.compiler", "torch._inductor"):  # on a CPU build, theirs cannot load
         patches.wrap_when_imported(module, "cudagraph_mark_step_begin", _mark_step)
-    patches.wrap_when_imported(
-        "torch._higher_order_ops.flex_attention", "FlexAttentionHOP.__call__", _flex_attention
-    )
+    for module, operator, run in (
+        ("cond", "CondOp", _cond),
+        ("while_loop", "WhileLoopOp", _while_loop),
+        ("flex_attention", "FlexAttentionHOP", _flex_attention),
+    ):
+        patches.wrap_when_imported(f"torch._higher_order_ops.{module}", f"{operator}.__call__", run)
     patches.when_imported(
         "torch.nn.attention.flex_attention", lambda flex: _skip_advice_to_compile(patches, flex)
     )

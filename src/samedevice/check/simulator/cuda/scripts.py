@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -11,7 +12,8 @@ from torch import Tensor
 from torch._C import DisableTorchFunction
 from torch.utils._pytree import tree_leaves
 
-from samedevice.check.simulator.api import Args, Kwargs
+from samedevice.check.simulator import rules
+from samedevice.check.simulator.api import Args, Kwargs, is_above_simulator, name_of
 from samedevice.check.simulator.calls import DeviceCheck, OperatorMode, home_tag
 from samedevice.check.simulator.cuda import script_graphs
 from samedevice.check.simulator.devices import as_device
@@ -19,6 +21,7 @@ from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import CPU, machine
 from samedevice.check.simulator.tags import Tag, operands, stamp, tensors_in
 
+_CPU_ONLY = re.compile("_for_cpu|mkldnn")
 _CALL_FUNCTION = torch._C.ScriptFunction.__call__
 
 
@@ -33,6 +36,8 @@ _plans: WeakKeyDictionary[Any, _Plan] = WeakKeyDictionary()
 
 def _run_script(call: Callable[..., Any], script: Any, *args: Any, **kwargs: Any) -> Any:
     """TorchScript runs below the simulator, so only its operators can be checked."""
+    if not is_above_simulator():
+        return call(script, *args, **kwargs)
     owner = getattr(script, "owner", None)
     tensors = tensors_in(tree_leaves((args, kwargs))) + _weights_of(owner)
     with DisableTorchFunction(), torch.jit.optimized_execution(False):
@@ -93,10 +98,20 @@ class _ScriptMode(OperatorMode):
                 stamp([tensor for tensor in operands(args, {}) if tensor.dim()], self._home)
                 if op.namespace == "samedevice":  # in inference mode
                     return op(*args)
+                if _CPU_ONLY.search(op.name()):
+                    return self._run_substitute(op, args, kwargs or {})
             return super().__torch_dispatch__(op, types, args, kwargs)
         except Exception as error:
             self.error = error
             raise
+
+    def _run_substitute(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        """An operator that PyTorch chose because it sees a CPU, in place of one that CUDA has."""
+        if self._check is not None:
+            self._check.device_for(name_of(op), rules.STRICT, args, kwargs)
+        result = op(*args, **kwargs)
+        stamp(result, home_tag(operands(args, kwargs)))
+        return result
 
 
 def _weights_of(module: Any) -> list[Tensor]:
@@ -105,6 +120,12 @@ def _weights_of(module: Any) -> list[Tensor]:
     parameters: Any = torch._C.ParameterDict(module)
     own = [tensor for _, tensor in parameters.items() if tensor is not None]
     return own + [t for _, child in torch._C.ModuleDict(module).items() for t in _weights_of(child)]
+
+
+def _copy_module(copy: Callable[..., Any], *args: Any) -> Any:
+    """Native code makes the copies, and under a mode each takes the tag of its original."""
+    with DisableTorchFunction():
+        return OperatorMode(None, Tag(CPU)).run(copy, args, {})
 
 
 def _load_script(
@@ -118,4 +139,5 @@ def _load_script(
 def install(patches: Patches) -> None:
     for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod):
         patches.wrap(kind, "__call__", _run_script)
+    patches.wrap(torch._C.ScriptModule, "__deepcopy__", _copy_module)
     patches.wrap(torch.jit, "load", _load_script)
