@@ -34,6 +34,12 @@ class Cause(Enum):
         'register it with `self.register_buffer("{detail}", tensor)`, or wrap it in '
         "`nn.Parameter` if it should be trained",
     )
+    CACHED_BEFORE_MOVE = (
+        "cached-before-move",
+        "{name} was computed from a weight at {detail}, and stayed behind when the module moved",
+        "compute it after the move, or move it where it is used, as in `x.to(self.weight.device)`; "
+        "a buffer with `persistent=False` moves with its module",
+    )
     TO_RESULT_DISCARDED = (
         "to-result-discarded",
         "{name} was copied to the GPU at {detail}, and the copy was thrown away",
@@ -149,7 +155,50 @@ class Cause(Enum):
     NO_CUDA_KERNEL = (
         "no-cuda-kernel",
         "the CPU implements this operator for the type of {name}, and CUDA does not",
-        "convert the operands with `.float()`, or do this step on the CPU",
+        "{detail}",
+    )
+    KERNEL_LIMIT = (
+        "kernel-limit",
+        "CUDA's kernel for this operator takes fewer shapes than the CPU's",
+        "pad the operands to the sizes that the message asks for, or use a floating-point type",
+    )
+    GRID_TOO_LARGE = (
+        "grid-too-large",
+        "the kernel starts a block for each batch entry, head or channel of {name}, and CUDA "
+        "allows 65,535",
+        "split that axis into pieces of at most 65,535, and concatenate the results",
+    )
+    SHARED_MEMORY_LIMIT = (
+        "antialias-scale-too-large",
+        "CUDA keeps the antialiasing filter in shared memory, and this much shrinking overflows it",
+        "shrink in two steps, for example with `avg_pool2d` first",
+    )
+    HALF_FFT = (
+        "half-precision-fft",
+        "{name} is float16, for which cuFFT takes only lengths that are powers of two",
+        "convert the signal with `.float()` first; CUDA's autocast does not, unlike the CPU's",
+    )
+    NO_ATTENTION_KERNEL = (
+        "no-attention-kernel",
+        "none of the attention kernels that are allowed here takes this type, mask or head size",
+        "add `SDPBackend.MATH` to the kernels that `sdpa_kernel` allows",
+    )
+    ATTENTION_LAYOUT = (
+        "attention-output-layout",
+        "{name} came from CUDA's attention kernel, which lays it out with the heads innermost but "
+        "one",
+        "use `.reshape()` in place of `.view()`",
+    )
+    DEVICE_ASSERT = (
+        "device-side-assert",
+        "a kernel met an index or a probability that is out of range; CUDA reports that on some "
+        "later line, and the process cannot use the GPU again",
+        "correct the values before this call; the error cannot be caught and handled on a GPU",
+    )
+    CUBLAS_WORKSPACE = (
+        "cublas-workspace-not-set",
+        "before PyTorch 2.10, deterministic matrix products need cuBLAS to be configured",
+        "set `CUBLAS_WORKSPACE_CONFIG=:4096:8` in the environment before the first use of CUDA",
     )
     NONDETERMINISTIC = (
         "no-deterministic-kernel",
@@ -160,6 +209,50 @@ class Cause(Enum):
         "unsafe-autocast",
         "CUDA's autocast refuses this loss, although the CPU's accepts it",
         "drop the sigmoid and use `binary_cross_entropy_with_logits` or `nn.BCEWithLogitsLoss`",
+    )
+    AUTOCAST_TYPE = (
+        "autocast-changed-type",
+        "CUDA's autocast gives some results half precision and others float32, not as the CPU's "
+        "does, and this operator cannot take what it got",
+        "convert {name} with `.float()`, or make one operand from the other, as in `y.new_zeros()`",
+    )
+    HALF_OVERFLOW = (
+        "float16-overflow",
+        "{name} is float16, the default of CUDA's autocast, which ends at 65,504",
+        "take the number from the type, as in `torch.finfo(x.dtype).min`, or use bfloat16",
+    )
+    SCALER_HALF_WEIGHTS = (
+        "scaler-with-half-weights",
+        "`GradScaler`, which does nothing without a GPU, needs the trained weights in float32",
+        "keep those in float32 and let autocast convert them; with bfloat16, drop the scaler",
+    )
+    SCALER_ORDER = (
+        "scaler-calls-out-of-order",
+        "`GradScaler`, which does nothing without a GPU, checks the order of its calls",
+        "in each step call `scale(loss).backward()`, `unscale_` at most once, `step` for each "
+        "optimizer that has gradients, and `update`",
+    )
+    RNN_STATE_LAYOUT = (
+        "rnn-state-not-contiguous",
+        "cuDNN needs a contiguous recurrent state, and {name} is a transposed or sliced view",
+        "call `.contiguous()` on the state, after any slicing, `transpose` or `expand`",
+    )
+    SEQUENCE_TOO_LONG = (
+        "rnn-sequence-too-long",
+        "cuDNN takes at most 65,535 steps in one call; contiguity has nothing to do with it",
+        "split the sequence, and pass the state from each piece to the next",
+    )
+    RNN_IN_TRANSFORM = (
+        "rnn-in-func-transform",
+        "cuDNN needs the addresses of a recurrent layer's weights, which `torch.func` hides",
+        "make the call under `torch.backends.cudnn.flags(enabled=False)`, or use "
+        "`torch.autograd.grad`",
+    )
+    RNN_SHARED_WEIGHTS = (
+        "rnn-weights-share-memory",
+        "on a GPU, cuDNN packs a recurrent layer's weights into one storage, which safetensors "
+        "refuses",
+        "save copies: `save_file({{k: v.clone() for k, v in model.state_dict().items()}}, path)`",
     )
     CUDNN_RNN = (
         "cudnn-rnn-limit",
@@ -175,8 +268,7 @@ class Cause(Enum):
     NOT_CAPTURABLE = (
         "not-capturable",
         "a CUDA graph cannot record this line as it stands",
-        "run the same code once before the capture, on the same thread; use a side stream, pinned "
-        "host memory and registered generators; and do the rest outside the captured region",
+        "{detail}",
     )
     KEPT_AUTOGRAD_GRAPH = (
         "autograd-graph-kept-before-capture",
@@ -188,6 +280,95 @@ class Cause(Enum):
         "graph-uses-freed-memory",
         "a replay uses the addresses of its capture, and this tensor has been dropped or replaced",
         "keep that tensor, and change it in place with `copy_`; or capture again",
+    )
+
+    # Between processes.
+    CPU_TENSOR_IN_NCCL = (
+        "cpu-tensor-in-nccl",
+        "{name} is on the CPU, and NCCL serves only GPUs",
+        "put every tensor of the collective on this rank's GPU, or start the group with the "
+        'backend "cpu:gloo,cuda:nccl" and keep them all on the CPU',
+    )
+    NCCL_LAYOUT = (
+        "nccl-tensor-not-contiguous",
+        "{name} is a view with gaps, and NCCL sends memory as it lies",
+        "pass a `.contiguous()` copy, and read the result from that",
+    )
+    RANKS_SHARE_GPU = (
+        "ranks-share-a-gpu",
+        "NCCL needs a GPU for each rank, and two ranks use the same one",
+        "give each rank its own GPU before it makes any tensor: `torch.cuda.set_device(local_rank)`"
+        ", and simulate as many with `--gpus N`",
+    )
+    SHARED_WITH_ITSELF = (
+        "gpu-tensor-sent-to-own-process",
+        "a GPU tensor crosses a queue as a handle, which the process that sent it cannot open",
+        "send `x.cpu()`, or use `queue.Queue` within one process",
+    )
+
+    # Races, which give wrong numbers and no error.
+    DOWNLOAD_RACE = (
+        "download-not-awaited",
+        "the `non_blocking` copy into {name} at {detail} only starts the transfer, and nothing has "
+        "waited for it",
+        "wait between the two lines, with `torch.cuda.synchronize()` or an event that is recorded "
+        "after the copy; or drop `non_blocking=True`",
+    )
+    UPLOAD_RACE = (
+        "pinned-buffer-overwritten",
+        "the `non_blocking` copy at {detail} reads {name} later, when the GPU gets to it",
+        "record an event after the copy and `synchronize()` it before refilling, or pin a new "
+        "tensor for each batch",
+    )
+    STREAM_RACE = (
+        "stream-not-awaited",
+        "streams run side by side, and this one has not waited for the use of {name} at {detail}",
+        "between the two lines, make the later stream wait: `later.wait_stream(earlier)`. A wait "
+        "covers only the work that was queued before it",
+    )
+    REUSED_MEMORY = (
+        "freed-while-stream-uses-it",
+        "a tensor that another stream used at {detail} was freed, and its own stream may reuse "
+        "the memory at once",
+        "call `x.record_stream(stream)` with the stream that uses it, or make its own stream wait "
+        "for that one first",
+    )
+    EVENT_NOT_FINISHED = (
+        "event-not-awaited",
+        "recording an event only queues it, and nothing has waited for the GPU to reach it",
+        "call `end.synchronize()` before `elapsed_time`",
+    )
+
+    # Results that differ on a GPU.
+    TIES_REORDERED = (
+        "ties-reordered",
+        "{name} has equal values, whose indices CUDA returns in no particular order",
+        "if their order matters, use `argsort(stable=True)`, and slice it in place of `topk`",
+    )
+    DUPLICATE_INDEX = (
+        "duplicate-index-write",
+        "on the CPU the last write to an element of {name} wins; on a GPU any of them may",
+        "remove the duplicates first, or choose among them with `scatter_reduce_`",
+    )
+    TF32_ROUNDING = (
+        "tf32-rounding",
+        "{name} comes from {detail}, where cuDNN may round its inputs to three decimal digits",
+        "set `torch.backends.cudnn.allow_tf32 = False`, or compare to about 1e-2",
+    )
+    RANK_DEFICIENT = (
+        "lstsq-needs-full-rank",
+        "CUDA's only solver, `gels`, assumes full rank, and otherwise gives NaN or huge numbers",
+        "use `torch.linalg.pinv(a) @ b`, or solve on the CPU",
+    )
+    DIVISION_BY_ZERO = (
+        "integer-division-by-zero",
+        "the CPU raises an error for this; a GPU gives a meaningless number and goes on",
+        "keep the divisor from zero, as with `clamp(min=1)`",
+    )
+    GPU_RNG_NOT_RESTORED = (
+        "gpu-rng-not-restored",
+        "`torch.set_rng_state` restores only the CPU's generator, and a GPU draws from its own",
+        "use `torch.random.fork_rng()`, or restore `torch.cuda.get_rng_state()` too",
     )
 
     # Compiled and scripted code.

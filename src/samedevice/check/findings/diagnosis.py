@@ -11,13 +11,41 @@ import torch
 from torch import nn
 
 from samedevice.check.findings.causes import Cause, explain
-from samedevice.check.findings.frames import Stack, locations
+from samedevice.check.findings.frames import Owner, Stack, locations, owner_of
 from samedevice.check.findings.naming import Namer, Path, tensors_under
 from samedevice.check.findings.report import Finding, Location, TensorFacts
+from samedevice.check.findings.sources import source_line
 
 _MOVE_IT = "move it with `x = x.to(device)` before this line"
+_HOIST = "do this outside the captured region"
+_WARM_UP = "run the same code once before the capture, on the same thread"
+_CAPTURE_FIXES = {
+    "capturable is False": "make the optimizer with `capturable=True`",
+    "tensor is pinned": "copy with `non_blocking=True` and contiguous pinned memory, or " + _HOIST,
+    "generator not in capture": "call `graph.register_generator_state(generator)` first",
+    "non-default stream": "capture with `torch.cuda.graph`, or on a side stream",
+    "CUBLAS_STATUS": _WARM_UP,
+    "CUDNN_STATUS": _WARM_UP,
+}
+_PLACES_ITS_RESULT = re.compile(r"\bdevice\s*=|\.to\([^)]*device")
+_LONGEST_STATEMENT = 12
 _PLAIN_CONTAINERS = (list, tuple, dict, set)
 _SYMPTOMS = {
+    Cause.SCALER_HALF_WEIGHTS: ("Attempting to unscale FP16", "non_finite_check_and_unscale_cuda"),
+    Cause.SCALER_ORDER: (
+        r"(unscale_|step)\(\) (has already been|is being) called",
+        "No inf checks were recorded",
+        r"Attempted \w+ but _(scale|growth_tracker) is None",
+    ),
+    Cause.SHARED_MEMORY_LIMIT: ("Too much shared memory required",),
+    Cause.HALF_FFT: ("cuFFT only supports dimensions",),
+    Cause.RNN_STATE_LAYOUT: ("rnn: [hc]x is not contiguous",),
+    Cause.DEVICE_ASSERT: ("device-side assert triggered",),
+    Cause.CUBLAS_WORKSPACE: ("not deterministic because it uses CuBLAS",),
+    Cause.CPU_TENSOR_IN_NCCL: ("No backend type associated with device type cpu",),
+    Cause.RANKS_SHARE_GPU: ("Duplicate GPU detected",),
+    Cause.EVENT_NOT_FINISHED: ("Both events must be completed",),
+    Cause.RANK_DEFICIENT: ("other than `gels` is not supported",),
     Cause.NO_CUDA_KERNEL: (r'cuda\w*" not implemented for',),
     Cause.NOT_SIMULATED: (
         "samedevice cannot simulate",
@@ -86,6 +114,8 @@ class Suspect:
     """Where a copy of it was sent to a GPU."""
     copy_discarded: bool = False
     built_in_forward: bool = False
+    is_stale: bool = False
+    """Whether it was computed from a weight that has been moved since."""
     missed_default_device: bool = False
     is_recurrent_state: bool = False
     related: Callable[[torch.Tensor], bool] = lambda tensor: False
@@ -111,19 +141,34 @@ def diagnose(
     """Describe a fault. A `DEVICE_MISMATCH` is narrowed to its cause where the evidence allows."""
     namer = Namer(stack if suspects else ())
     paths = {suspect: _paths_to(suspect, namer) for suspect in suspects}
-    verdict = _Verdict(cause, _MOVE_IT)
+    verdict = _Verdict(cause, _remedy(cause, error, suspects))
     if cause is Cause.DEVICE_MISMATCH and suspects:
         suspects = sorted(suspects, key=lambda suspect: _stray_order(suspect, paths[suspect]))
         verdict = _why_it_strayed(suspects[0], paths[suspects[0]])
     return explain(
         verdict.cause,
-        str(error).strip(),
+        str(error).strip() or type(error).__name__,
         tensors=[_named(suspect, paths[suspect]) for suspect in suspects],
         stack=locations(stack),
         exception=type(error).__name__,
         detail=verdict.detail,
         subject=str(verdict.evidence or ""),
     )
+
+
+def _remedy(cause: Cause, error: BaseException, suspects: Sequence[Suspect]) -> str:
+    """For the causes whose fix depends on the case."""
+    if cause is Cause.NO_CUDA_KERNEL:
+        if "Could not run" in str(error) or all(s.facts.dtype == "float32" for s in suspects):
+            return "do this step on the CPU: pass `x.cpu()`, and move the result back"
+        return "convert the operands to float32, outside autocast, or do this step on the CPU"
+    if cause is Cause.NOT_CAPTURABLE:
+        return next((fix for words, fix in _CAPTURE_FIXES.items() if words in str(error)), _HOIST)
+    return _MOVE_IT
+
+
+def named(suspect: Suspect, stack: Stack) -> TensorFacts:
+    return _named(suspect, _paths_to(suspect, Namer(stack)))
 
 
 def _paths_to(suspect: Suspect, namer: Namer) -> list[Path]:
@@ -159,8 +204,10 @@ def _why_it_strayed(stray: Suspect, paths: list[Path]) -> _Verdict:
         return _Verdict(Cause.TO_RESULT_DISCARDED, stray.copied_at)
     if stray.missed_default_device:
         return _Verdict(Cause.DEFAULT_DEVICE_IN_OTHER_THREAD)
-    if stray.is_recurrent_state:
+    if stray.is_recurrent_state and not _names_a_device(stray.facts.origin):
         return _Verdict(Cause.MEMORY_ON_CPU)
+    if stray.is_stale:
+        return _Verdict(Cause.CACHED_BEFORE_MOVE, stray.facts.origin)
     for path in paths:
         if hidden := hiding_place(path, stray.tensor):
             return _Verdict(*hidden, evidence=path)
@@ -187,8 +234,25 @@ def _how_to_place(stray: TensorFacts) -> str:
     if place is None or stray.made_in is not None:
         return _MOVE_IT
     if call in ("cpu", "to", "type", "type_as"):
-        return f"keep it on the GPU at {place}, or move it back with `x = x.to(device)`"
+        return f"keep it on the GPU at {place}, or move it back before this line"
+    if _names_a_device(place):
+        return (
+            f"the device that {place} names was the CPU when that line ran; take it from a tensor "
+            "that is already on the GPU, or make this one after the model has moved"
+        )
     return f"give it a device at {place}, with `device=device` or `.to(device)`"
+
+
+def _names_a_device(place: Location | None) -> bool:
+    """Whether the statement that begins there already passes a device."""
+    if place is None:
+        return False
+    text = ""
+    for line in range(place.line, place.line + _LONGEST_STATEMENT):
+        text += source_line(replace(place, line=line)).partition("#")[0]
+        if text.count("(") <= text.count(")"):
+            break
+    return bool(_PLACES_ITS_RESULT.search(text))
 
 
 def _optimizer_cause(path: Path) -> Cause | None:
@@ -229,6 +293,26 @@ def cause_of(error: BaseException) -> Cause | None:
     if "Input type (" in message and "cuda" not in message:
         return None  # the same words report a mix of dtypes
     return next((cause for cause, pattern in _PATTERNS.items() if pattern.search(message)), None)
+
+
+def cause_on(stack: Stack, error: BaseException) -> Cause | None:
+    """For words that have to do with a GPU only where they are raised."""
+    functions, message = {frame.f_code.co_name for frame, _ in stack}, str(error)
+    if "flatten_parameters" in functions and "doesn't have storage" in message:
+        return Cause.RNN_IN_TRANSFORM
+    if re.search("covering the entire storage|tensors share memory", message):
+        return Cause.RNN_SHARED_WEIGHTS if re.search(r"_(ih|hh)_l\d", message) else None
+    return None
+
+
+def tensors_named_by(stack: Stack) -> list[torch.Tensor]:
+    """The tensors in the variables that the user's innermost line mentions."""
+    for (frame, _), place in zip(stack[::-1], locations(stack)[::-1], strict=True):
+        if owner_of(frame.f_code.co_filename) is Owner.USER:
+            scope = frame.f_globals | dict(frame.f_locals)
+            values = map(scope.get, re.findall(r"(?<![.\w])\w+", source_line(place)))
+            return [value for value in values if isinstance(value, torch.Tensor)]
+    return []
 
 
 def tensors_behind(

@@ -14,6 +14,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from samedevice.check.simulator import rules
+from samedevice.check.simulator.operators.registry import KERNELS
 from samedevice.check.simulator.tags import tensors_in
 
 Args = tuple[Any, ...]
@@ -21,6 +22,7 @@ Kwargs = dict[str, Any]
 
 _WATCHED = {*rules.READS, *rules.CAPTURE_READS, *rules.NUMBERS, *rules.NO_KERNEL}
 _TYPED = rules.MAY_LACK_KERNEL | rules.MATCHING_TYPES
+_ASSIGNMENTS = ("__setitem__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
@@ -41,6 +43,8 @@ class Api:
     depends_on_types: bool
     """Whether CUDA lacks it for some types other than float32."""
     library: str | None
+    is_in_place: bool
+    """Whether it changes the values of its first argument."""
 
     def recurrent_state(self, args: Args) -> list[Tensor]:
         return tensors_in(args[1:2]) if self.name.removesuffix("_cell") in _RECURRENT else []
@@ -92,11 +96,18 @@ def describe(func: Callable[..., Any]) -> Api:
         for argument in op._schema.arguments
     )
     needs_host = rule is not None and rule.needs_host
-    is_special = needs_host or name in _WATCHED
+    is_special = needs_host or name in _WATCHED or name in KERNELS
     if rule is not None and (rule.operator_only or not all(map(is_composite, overloads))):
         rule = None  # it has a kernel, and is checked when that is reached
     traits = is_random, takes_device, needs_host, is_special, name in _TYPED
-    return Api(func, name, rule, *traits, rules.LIBRARIES.get(name))
+    return Api(func, name, rule, *traits, rules.LIBRARIES.get(name), _is_in_place(name))
+
+
+def _is_in_place(name: str) -> bool:
+    if name.startswith("__"):
+        return name in _ASSIGNMENTS
+    is_view = any(torch.Tag.inplace_view in op.tags for op in overloads_of(name))
+    return name.endswith("_") and not is_view and name not in ("share_memory_", "requires_grad_")
 
 
 @functools.cache

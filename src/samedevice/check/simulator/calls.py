@@ -10,7 +10,6 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,7 +25,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from samedevice.check.findings.causes import Cause
-from samedevice.check.findings.frames import callers
+from samedevice.check.findings.frames import call_sites, callers
 from samedevice.check.simulator import generators, kernels, rules, traffic
 from samedevice.check.simulator.api import (
     Api,
@@ -37,12 +36,18 @@ from samedevice.check.simulator.api import (
     name_of,
     overloads_of,
 )
-from samedevice.check.simulator.capture import use_library
+from samedevice.check.simulator.capture import capturing, use_library
 from samedevice.check.simulator.devices import HOST, gpu_index
 from samedevice.check.simulator.faults import recorded, refuse, warn
+from samedevice.check.simulator.operators import determinism, failures
+from samedevice.check.simulator.operators.registry import KERNELS, Call
+from samedevice.check.simulator.ordering.accesses import note_write
 from samedevice.check.simulator.rules import Role, Rule
-from samedevice.check.simulator.state import CPU, machine
+from samedevice.check.simulator.state import CPU, machine, thread
 from samedevice.check.simulator.tags import (
+    DOUBTED,
+    PLAIN_TYPES,
+    TAG,
     UNSEEN,
     Tag,
     amend,
@@ -77,17 +82,46 @@ def run(api: Api, args: Args, kwargs: Kwargs, tag: Tag, mixed: bool = False) -> 
     machine.journal.counts[tag.device + 1] += 1
     if api.library and tag.device != CPU:
         use_library(api.library, tag.device)
+    time = machine.timeline.now  # before any wait that the call ends with
     try:
         if mixed or api.is_random or (tag.device != CPU and _needs_slow_path(api, args, kwargs)):
             result = _run_slow_path(api, args, kwargs, tag, mixed)
         else:
             result = api.func(*args, **kwargs)
-    except RuntimeError as error:
-        if tag.device == CPU or not kernels.is_missing_on_cpu(api.name, error):
+    except (RuntimeError, IndexError) as error:
+        if tag.device == CPU:
             raise
+        if not kernels.is_missing_on_cpu(api.name, error):
+            if (failure := failures.as_on_gpu(api.name, args, kwargs, error)) is error:
+                raise
+            raise failure from None
         result = kernels.run_widened(api, args, kwargs, error)
-    stamp(result, tag)
+    if tag.device != CPU:
+        stamp_written(result, tag, api, time)
+    elif tag.weight is None or tag.weight.has_moved:
+        stamp(result, tag)
+    else:
+        stamp(result, tag._replace(computed_at=(call_sites()[0], api.name)))
     return result
+
+
+def stamp_written(result: Any, tag: Tag, api: Api, time: int) -> None:
+    """`stamp` the results of a call on a GPU, and note that their values are pending."""
+    if type(result) in PLAIN_TYPES:
+        found = labels(result)
+        if TAG not in found:
+            found[TAG] = found.pop(DOUBTED, tag)
+            is_written = "empty" not in api.name
+        else:  # while there are side streams, `races` keeps the record
+            is_written = api.is_in_place and not machine.timeline.side_queues
+            is_written = is_written and result._base is None and found[TAG].device != CPU
+        if is_written and not (thread.capture and capturing(tag.device)):
+            note_write(found, tag.device, api.name, time)
+    elif isinstance(result, tuple):
+        for item in result:
+            stamp_written(item, tag, api, time)
+    else:
+        stamp(result, tag)
 
 
 def _needs_slow_path(api: Api, args: Args, kwargs: Kwargs) -> bool:
@@ -99,6 +133,7 @@ def _needs_slow_path(api: Api, args: Args, kwargs: Kwargs) -> bool:
         or _is_any_autocast_enabled()
         or _get_deterministic_algorithms()
         or machine.bad_fork
+        or machine.failed_assertion is not None
     )
 
 
@@ -125,16 +160,34 @@ def _run_slow_path(api: Api, args: Args, kwargs: Kwargs, tag: Tag, checked: bool
         checked = checked or kernels.may_lack_kernel(api.name, args, kwargs)
         if api.needs_host:  # a foreach call is given only lists, as a rule
             checked = checked or any(isinstance(arg, Tensor) for arg in (*args, *kwargs.values()))
-    with generators.drawing(tag.device, kwargs) if api.is_random else nullcontext(kwargs) as kwargs:
-        result = _run_checked(api, args, kwargs, tag) if checked else api.func(*args, **kwargs)
+
+    def launch(args: Args, kwargs: Kwargs) -> Any:
+        return _run_checked(api, args, kwargs, tag) if checked else api.func(*args, **kwargs)
+
+    call = Call(api.name, args, kwargs, tag, launch)
+    if api.is_random:
+        with generators.drawing(tag.device, kwargs) as kwargs:
+            result = _run_kernel(call._replace(kwargs=kwargs))
+        generators.doubt_if_not_restored(result, tag, kwargs)
+    else:
+        result = _run_kernel(call)
     if on_gpu and _get_deterministic_algorithms():
-        kernels.require_determinism(api.name, result)
+        determinism.require(call, result)
     return result
+
+
+def _run_kernel(call: Call) -> Any:
+    kernel = KERNELS.get(call.name)
+    if kernel is None or call.tag.device == CPU or torch._C._is_tracing():
+        return call.run()
+    return kernel(call)
 
 
 def require_working_gpu() -> None:
     if machine.bad_fork:
         raise recorded(CudaError("CUDA error: initialization error"))
+    if machine.failed_assertion is not None:
+        raise failures.earlier_failure()
 
 
 @handles("__getitem__", "__setitem__")
@@ -142,6 +195,8 @@ def _index(api: Api, args: Args, kwargs: Kwargs) -> Any:
     tensor: Tensor = args[0]
     if type(args[1]) is not int or len(args) > 2:
         traffic.count_indexing(*args)
+        if tensor.dtype in kernels.WIDE_UNSIGNED and len(args) == 2:
+            kernels.require_index_kernel(tensor, args[1])
     tensors = operands(args, kwargs)
     tag = shared_tag(tensors)
     return run(api, args, kwargs, tag or home_tag([tensor]), mixed=tag is None)
@@ -243,8 +298,9 @@ def _by_row(check: DeviceCheck, name: str, rule: Rule, op: Any, args: Args, kwar
     row_rule = (rules.rule_for(single) if is_own else None) or rules.POINTWISE
     rows = [(*row, *shared) for row in zip(*lists, strict=False)]
     devices = [check.device_for(single, row_rule, row, {}) for row in rows]
+    flags = tuple(value for value in args if isinstance(value, bool))  # a copy's `non_blocking`
     for row in rows:
-        traffic.count_operator(single, row, {})
+        traffic.count_operator(single, (*row, *flags), {})
     results = op(*args, **kwargs)
     for result, device, row in zip(results or (), devices, rows, strict=False):
         stamp(result, tag_on(device, row))

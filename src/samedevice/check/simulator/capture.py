@@ -133,7 +133,7 @@ def check_backward(roots: list[Tensor], inputs: list[Tensor], device: int) -> No
         if device != CPU and torch.autograd.is_multithreading_enabled():
             machine.handles.update((library, device, "autograd") for library in _NO_HANDLE)
         return
-    for node, accumulator in _edges(roots):
+    for node, accumulator in edges(roots):
         if node.name() in rules.BACKWARD_READS:
             check_wait()
         leaf = getattr(accumulator, "variable", None)
@@ -145,7 +145,7 @@ def check_backward(roots: list[Tensor], inputs: list[Tensor], device: int) -> No
             raise capture.invalidate(CudaError(_LEGACY_STREAM), leaf)
 
 
-def _edges(roots: list[Tensor]) -> Iterator[tuple[Any, Any]]:
+def edges(roots: list[Tensor]) -> Iterator[tuple[Any, Any]]:
     pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn]
     seen = set(pending)
     for node in pending:

@@ -15,12 +15,16 @@ from samedevice.check.findings.causes import Cause, explain
 from samedevice.check.findings.diagnosis import (
     Suspect,
     cause_of,
+    cause_on,
     diagnose,
     facts_of,
+    named,
     tensors_behind,
+    tensors_named_by,
 )
 from samedevice.check.findings.frames import (
     Site,
+    Stack,
     call_sites,
     current_stack,
     locate,
@@ -30,7 +34,7 @@ from samedevice.check.findings.frames import (
 from samedevice.check.findings.sources import is_ignored
 from samedevice.check.simulator.recording.journal import FAULT_ATTRIBUTE, Level
 from samedevice.check.simulator.state import CPU, machine, thread
-from samedevice.check.simulator.tags import TAG, device_name, device_of, labels, tag_of
+from samedevice.check.simulator.tags import TAG, UNSEEN, device_name, device_of, labels, tag_of
 
 _MOST_TENSORS = 4
 
@@ -73,6 +77,30 @@ def warn(cause: Cause, message: str, *tensors: Tensor, level: Level = "warning")
     machine.journal.add(explain(cause, message, tensors=facts, stack=stack), level)
 
 
+def describe_silent(
+    cause: Cause,
+    message: str,
+    tensor: Tensor,
+    since: tuple[Site | None, str] | None = None,
+    detail: object = "",
+) -> Finding:
+    """Describe a fault that raises nothing. `since` is the earlier call that had a part in it."""
+    key = cause, message, call_sites(), since
+    if key not in machine.diagnoses:
+        with DisableTorchFunction():
+            found, stack = suspect(tensor), current_stack()
+            facts = named(found if since is None else _since(found, *since), stack)
+        machine.diagnoses[key] = explain(
+            cause, message, tensors=[facts], stack=locations(stack), detail=detail
+        )
+    return machine.diagnoses[key]
+
+
+def _since(found: Suspect, site: Site | None, call: str) -> Suspect:
+    facts = replace(found.facts, origin=locate(site), made_by=call, made_in=None)
+    return replace(found, facts=facts)
+
+
 def _diagnosis(
     error: Exception, tensors: Sequence[Tensor], state: Sequence[Tensor], cause: Cause | None
 ) -> Finding:
@@ -108,9 +136,14 @@ def suspect(tensor: Tensor, is_recurrent_state: bool = False) -> Suspect:
         made_by=tag.made_by,
         made_in=locate(tag.library),
     )
+    is_stale = False
+    if tag.weight and tag.weight.has_moved and tag.computed_at:
+        site, call = tag.computed_at
+        is_stale, facts = True, replace(facts, origin=locate(site), made_by=call, made_in=None)
     return Suspect(
         tensor,
         facts,
+        is_stale=is_stale,
         copied_at=locate(tag.copied_at),
         copy_discarded=tag.copied_at is not None and _result_is_dropped(tag.copied_at),
         built_in_forward=tag.built_in_forward,
@@ -136,7 +169,8 @@ def _result_is_dropped(site: Site) -> bool:
 
 def recognise(error: BaseException) -> Finding | None:
     """Diagnose an exception that PyTorch or the program raised by itself, because of a device."""
-    stack, cause = stack_of(error), cause_of(error)
+    stack = stack_of(error)
+    cause = cause_of(error) or cause_on(stack, error)
     if machine.real and cause is Cause.NOT_SIMULATED:
         return None
     with DisableTorchFunction():
@@ -147,8 +181,18 @@ def recognise(error: BaseException) -> Finding | None:
         elif (copy := _copy_without_gradient(error)) is not None:
             cause, tensors = Cause.MOVED_LEAF, [copy]
         else:
-            return None
+            return _explain_by_doubt(error, stack) if isinstance(error, AssertionError) else None
         return diagnose(error, [suspect(tensor) for tensor in _sample(tensors)], stack, cause)
+
+
+def _explain_by_doubt(error: AssertionError, stack: Stack) -> Finding | None:
+    """An assertion failed on a tensor that the simulator made to differ from the CPU's."""
+    for tensor in tensors_named_by(stack):
+        doubt = labels(tensor).get(TAG, UNSEEN).doubt
+        if doubt and doubt.cause is not Cause.TF32_ROUNDING:  # that one changes no value here
+            found = _since(suspect(tensor), doubt.site, doubt.call)
+            return diagnose(error, [found], stack, doubt.cause)
+    return None
 
 
 def note_missing_gradient(tensor: Tensor) -> None:

@@ -11,7 +11,7 @@ import struct
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,17 +19,21 @@ from torch._C import DisableTorchFunction
 from torch._C import Generator as NativeGenerator
 from typing_extensions import Self
 
+from samedevice.check.findings.causes import Cause
+from samedevice.check.findings.frames import Site, call_sites, is_called_by_runtime, locate
 from samedevice.check.simulator.api import Kwargs
 from samedevice.check.simulator.capture import capturing, require_no_capture
 from samedevice.check.simulator.devices import GPUS, as_device
-from samedevice.check.simulator.faults import recorded, refuse
+from samedevice.check.simulator.faults import recorded, refuse, warn
+from samedevice.check.simulator.operators.registry import is_users_call
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import CPU, machine
-from samedevice.check.simulator.tags import begin_at, device_of
+from samedevice.check.simulator.tags import Doubt, Tag, begin_at, cast_doubt, device_of, labels
 
 _DEFAULT_SEED = 67280421310721
 _STATE = struct.Struct("<Qq")
 _STRIDE = 0x9E3779B9  # odd, so that offsets give distinct seeds in the 32 bits that count
+_OFFSETS = "_samedevice_offsets"
 _UNREGISTERED = "Attempt to increase offset for a CUDA generator not in capture mode."
 _RESEEDED = (
     "CUDAGeneratorImpl::set_current_seed can be called during stream capture only if new seed is "
@@ -40,6 +44,13 @@ _RESEEDED = (
 _borrowing = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_borrowing._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+class _Rewind(NamedTuple):
+    site: Site | None
+    offset: int
+    was_idle: bool
+    """Whether the CPU's generator had not moved, so that the GPU's must have been meant."""
 
 
 class _AnyGenerator(type(NativeGenerator)):  # type: ignore[misc]
@@ -73,6 +84,9 @@ class Generator(NativeGenerator, metaclass=_AnyGenerator):
 
 
 class CudaGenerator(Generator):
+    left_behind: _Rewind | None = None
+    """Set if the CPU's generator was taken back past this one's draws, until the next draw."""
+
     def __init__(self, device: Any = "cuda") -> None:
         require_no_capture("Cannot construct a new CUDAGeneratorImpl")
         self._device = as_device(device)
@@ -84,6 +98,7 @@ class CudaGenerator(Generator):
 
     def manual_seed(self, seed: int) -> Self:
         if not capturing():
+            self.left_behind = None
             self._seed, self._offset = super().manual_seed(seed).initial_seed(), 0
         elif seed % 2**64 != self._seed:
             raise recorded(RuntimeError(_RESEEDED))
@@ -196,11 +211,40 @@ def default_generators(gpus: int) -> tuple[CudaGenerator, ...]:
 
 def _set_rng_state(set_state: Callable[[Tensor], None], new_state: Tensor) -> None:
     _require_host_state(new_state)
+    offsets = labels(new_state).get(_OFFSETS) if isinstance(new_state, Tensor) else None
+    if offsets is not None and not is_called_by_runtime() and is_users_call():
+        with DisableTorchFunction():
+            was_idle = torch.equal(new_state, torch.default_generator.get_state())
+        for generator, offset in _offsets().items():
+            if offset > offsets.get(generator, 0):
+                generator.left_behind = _Rewind(call_sites()[0], offset, was_idle)
     set_state(new_state)
 
 
 def _get_rng_state(get_state: Callable[[], Tensor]) -> Tensor:
-    return begin_at(get_state(), CPU, "get_rng_state")
+    state = begin_at(get_state(), CPU, "get_rng_state")
+    labels(state)[_OFFSETS] = _offsets()
+    return state
+
+
+def _offsets() -> dict[CudaGenerator, int]:
+    defaults: Any = torch.cuda.default_generators
+    return {generator: generator._offset for generator in defaults}
+
+
+def doubt_if_not_restored(result: Any, tag: Tag, kwargs: Kwargs) -> None:
+    """After a random call. Restoring the CPU's state does not make a GPU repeat its numbers."""
+    if tag.device == CPU or kwargs.get("generator") is not None:
+        return
+    generator: Any = torch.cuda.default_generators[tag.device]
+    if (rewind := generator.left_behind) is not None and generator._offset > rewind.offset:
+        generator.left_behind = None
+        cast_doubt(result, tag, Doubt(Cause.GPU_RNG_NOT_RESTORED, rewind.site, "set_rng_state"))
+        if rewind.was_idle:
+            message = (
+                f"these numbers are new, despite the state set at {locate(rewind.site)}"
+            )
+            warn(Cause.GPU_RNG_NOT_RESTORED, message)
 
 
 def install(patches: Patches) -> None:

@@ -8,8 +8,10 @@ import torch
 
 from samedevice.check.findings.causes import Cause
 from samedevice.check.simulator import generators, interception, real, versions
-from samedevice.check.simulator.cuda import compilers, graphs, libraries, runtime
+from samedevice.check.simulator.cuda import compilers, graphs, libraries, nccl, runtime
 from samedevice.check.simulator.faults import warn
+from samedevice.check.simulator.operators import recurrent
+from samedevice.check.simulator.ordering import races
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import machine
 from samedevice.check.simulator.tensors import autograd, creation, parameters, storage
@@ -20,6 +22,7 @@ def attach(patches: Patches) -> None:
         tested = "{}.{} to {}.{}".format(*versions.OLDEST, *versions.NEWEST)
         warn(Cause.UNTESTED_TORCH, f"torch {torch.__version__} is untested; {tested} are supported")
     parameters.watch(patches)
+    races.reset(patches)
     if not machine.real:
         runtime.reset(patches)
         patches.callback(_restore_default_device, _own_default_device())
@@ -32,7 +35,17 @@ def attach(patches: Patches) -> None:
     if machine.real:
         real.install(patches)
     else:
-        for part in (runtime, graphs, libraries, compilers, generators, storage):
+        for part in (
+            runtime,
+            graphs,
+            libraries,
+            nccl,
+            recurrent,
+            compilers,
+            generators,
+            storage,
+            races,
+        ):
             part.install(patches)
         creation.install_cuda_types(patches)
         autograd.install(patches)

@@ -24,6 +24,8 @@ from samedevice.check.findings.frames import Owner, current_stack, owner_of
 from samedevice.check.simulator import calls, real
 from samedevice.check.simulator.api import HANDLERS, Api, Args, Handler, Kwargs, Layer, describe
 from samedevice.check.simulator.capture import note_accumulators
+from samedevice.check.simulator.operators import differences
+from samedevice.check.simulator.ordering import races
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import machine, thread
 from samedevice.check.simulator.tags import PLAIN_TYPES, operands
@@ -58,6 +60,10 @@ class Interceptor(Layer):
             return func(*args, **kwargs)
         if machine.real and handler is not _step_into:
             return real.observe(api, args, kwargs)
+        if machine.deferred and "." not in api.name:
+            differences.note_use(operands(args, kwargs))
+        if machine.timeline.is_watching and handler is not _step_into:
+            return races.watch(handler, api, args, kwargs)
         return handler(api, args, kwargs)
 
 

@@ -1,13 +1,12 @@
 """Where CUDA's kernels differ from the CPU's, even with every tensor on one GPU.
 
-That covers their types, their determinism, and autocast, which PyTorch applies only to tensors
+That covers their types and autocast, which PyTorch applies only to tensors
 that really are on a GPU.
 """
 
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,8 +19,9 @@ from samedevice.check.findings.causes import Cause
 from samedevice.check.simulator import rules
 from samedevice.check.simulator.api import Api, Args, Kwargs
 from samedevice.check.simulator.faults import refuse, warn
+from samedevice.check.simulator.recording.journal import FAULT_ATTRIBUTE
 from samedevice.check.simulator.rules import AUTOCAST
-from samedevice.check.simulator.state import CPU, machine
+from samedevice.check.simulator.state import CPU
 from samedevice.check.simulator.tags import (
     device_of,
     map_tensors,
@@ -32,11 +32,13 @@ from samedevice.check.simulator.tags import (
     type_name,
 )
 
+WIDE_UNSIGNED = frozenset({torch.uint16, torch.uint32, torch.uint64})
 _HALVES = (torch.float16, torch.bfloat16)
 _MISSING_ON_CPU = re.compile(
-    "not implemented for '(Half|BFloat16)'|Unsupported dtype (Half|BFloat16)"
+    "(not implemented for '|Unsupported dtype |support tensors of type: )(Half|BFloat16)"
+    "|Half without overflow"
 )
-_NODES_SEARCHED = 4  # a function's result may be a view or a reduction of its kernel's
+_CUDNN_LAYERS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _UNSAFE_TO_AUTOCAST = (
     "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast.\n"
     "Use binary_cross_entropy_with_logits or BCEWithLogitsLoss, which are safe to autocast."
@@ -57,6 +59,8 @@ def require_kernel(name: str, tensors: list[Tensor]) -> None:
         qualified = name if "::" in name else f"aten::{name}"
         message = f"Could not run '{qualified}' with arguments from the 'CUDA' backend."
         refuse(NotImplementedError(message), *tensors, cause=Cause.NO_CUDA_KERNEL)
+    elif name in rules.SPARSE_PRODUCTS and _is_unsupported_sparse(name, tensors):
+        _refuse_type("addmm_sparse_cuda", tensors)
     elif name in rules.NO_INTEGER_KERNEL and not (dtype.is_floating_point or dtype.is_complex):
         _refuse_type(rules.NO_INTEGER_KERNEL[name], tensors)
     elif name in rules.NO_HALF_KERNEL and dtype in _HALVES:
@@ -64,18 +68,27 @@ def require_kernel(name: str, tensors: list[Tensor]) -> None:
     elif name in rules.NO_BFLOAT16_KERNEL and dtype is torch.bfloat16:
         _refuse_type(rules.NO_BFLOAT16_KERNEL[name], tensors)
     elif name in rules.MATCHING_TYPES and (odd := [t for t in tensors if t.dtype != dtype]):
-        message = (
-            f"expected scalar type {_scalar_type(tensors[0])} but found {_scalar_type(odd[0])}"
-        )
+        message = f"expected scalar type {scalar_type(tensors[0])} but found {scalar_type(odd[0])}"
         refuse(RuntimeError(message), *tensors, cause=Cause.NO_CUDA_KERNEL)
 
 
-def _scalar_type(tensor: Tensor) -> str:
+def require_index_kernel(tensor: Tensor, index: Any) -> None:
+    if device_of(tensor) != CPU and any(part.dim() for part in tensors_in([index])):
+        _refuse_type("index_cuda", [tensor])
+
+
+def _is_unsupported_sparse(name: str, tensors: list[Tensor]) -> bool:
+    matrix, other = tensors["add" in name :][:2]
+    is_supported = matrix.is_complex() or matrix.dtype in (torch.float32, torch.float64)
+    return matrix.is_sparse and not other.is_sparse and not is_supported
+
+
+def scalar_type(tensor: Tensor) -> str:
     return type_name(tensor).rpartition(".")[2].removesuffix("Tensor")
 
 
 def _refuse_type(kernel: str, tensors: list[Tensor]) -> None:
-    message = f"\"{kernel}\" not implemented for '{_scalar_type(tensors[0])}'"
+    message = f"\"{kernel}\" not implemented for '{scalar_type(tensors[0])}'"
     refuse(NotImplementedError(message), *tensors, cause=Cause.NO_CUDA_KERNEL)
 
 
@@ -89,7 +102,8 @@ def is_library_convolution(args: Args) -> bool:
 
 
 def is_missing_on_cpu(name: str, error: Exception) -> bool:
-    return name in rules.WIDENED and bool(_MISSING_ON_CPU.search(str(error)))
+    is_refusal = hasattr(error, FAULT_ATTRIBUTE)  # CUDA's own, in like words
+    return name in rules.WIDENED and not is_refusal and bool(_MISSING_ON_CPU.search(str(error)))
 
 
 def run_widened(api: Api, args: Args, kwargs: Kwargs, error: Exception) -> Any:
@@ -97,7 +111,10 @@ def run_widened(api: Api, args: Args, kwargs: Kwargs, error: Exception) -> Any:
     half = next((t.dtype for t in operands(args, kwargs) if t.dtype in _HALVES), None)
     if half is None or "out" in kwargs:
         raise error
-    warn(Cause.NOT_SIMULATED, f"the CPU has no {half} kernel for `{api.name}`; float32 stands in")
+    if "overflow" not in str(error):  # CUDA always keeps such a number in float32
+        warn(
+            Cause.NOT_SIMULATED, f"the CPU has no {half} kernel for `{api.name}`; float32 stands in"
+        )
 
     def convert(values: Any, types: tuple[torch.dtype, ...], dtype: torch.dtype) -> Any:
         return tree_map_only(Tensor, lambda t: t.to(dtype) if t.dtype in types else t, values)
@@ -106,38 +123,14 @@ def run_widened(api: Api, args: Args, kwargs: Kwargs, error: Exception) -> Any:
     return convert(api.func(*args, **kwargs), (torch.float32,), half)
 
 
-def require_determinism(name: str, result: Any) -> None:
-    """After a call under `torch.use_deterministic_algorithms(True)`."""
-    if name in rules.NONDETERMINISTIC:
-        _alert_nondeterministic(rules.NONDETERMINISTIC[name])
-    node: Any = next((tensor.grad_fn for tensor in tensors_in([result]) if tensor.grad_fn), None)
-    for _ in range(_NODES_SEARCHED):
-        if node is None or "samedevice" in node.metadata:
-            return
-        node.metadata["samedevice"] = True
-        if kernel := rules.NONDETERMINISTIC_BACKWARD.get(node.name()):
-            node.register_prehook(lambda _, kernel=kernel: _alert_nondeterministic(kernel))
-        node = node.next_functions[0][0] if node.next_functions else None
-
-
-def _alert_nondeterministic(kernel: str) -> None:
-    if machine.active and torch.are_deterministic_algorithms_enabled():
-        message = (
-            f"{kernel} does not have a deterministic implementation, but you set "
-            "'torch.use_deterministic_algorithms(True)'."
-        )
-        if torch.is_deterministic_algorithms_warn_only_enabled():
-            warnings.warn(message, stacklevel=2)
-        else:
-            refuse(RuntimeError(message))
-
-
 def autocast_arguments(name: str, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     if name == "binary_cross_entropy":
         refuse(RuntimeError(_UNSAFE_TO_AUTOCAST))
     elif name not in AUTOCAST or kwargs.get("out") is not None or kwargs.get("dtype") is not None:
         return args, kwargs
     policy, dtype = AUTOCAST.get(name, "float32"), torch.get_autocast_dtype("cuda")
+    if name in _CUDNN_LAYERS and torch.backends.cudnn.enabled:
+        dtype = torch.float16  # whichever type was asked for
     if policy == "float32" or (
         policy == "widest" and any(t.dtype is torch.float32 for t in operands(args, kwargs))
     ):

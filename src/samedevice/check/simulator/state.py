@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from samedevice.check.findings import Finding
     from samedevice.check.simulator.capture import Capture
+    from samedevice.check.simulator.ordering.timeline import Timeline
     from samedevice.check.simulator.recording.journal import Journal
     from samedevice.check.simulator.tags import Tag
     from samedevice.check.simulator.tensors.parameters import Watch
@@ -24,6 +25,7 @@ class Machine:
     journal: Journal
     diagnoses: dict[object, Finding]
     watch: Watch
+    timeline: Timeline
     gpus = 0
     keep_going = False
     real = False
@@ -36,6 +38,10 @@ class Machine:
     """Whether CUDA has been asked anything, which fixes the visible GPUs and spoils forks."""
     visible_gpus = 0
     bad_fork = False
+    failed_assertion: str | None = None
+    """Identifies the fault after which this process's GPUs do nothing more."""
+    deferred: dict[int, Finding] = {}
+    """Warnings that are given only if a storage is used, by the `id` of its labels."""
     default_type_on_gpu = False
     sync_debug_mode = 0
     captures: list[Capture] = []
@@ -47,7 +53,9 @@ class Machine:
 
 class Thread(threading.local):
     joined = False
-    skips_guard = False
+    guards_to_skip = 0
+    redispatched: tuple[Any, int] = None, 0
+    """On old versions of PyTorch, the function being stepped into, and past how many guards."""
     current_gpu = 0
     capture: Capture | None = None
     sharing = False

@@ -16,17 +16,34 @@ from torch import Tensor
 from torch._C import DisableTorchFunction, _functorch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from samedevice.check.findings.causes import Cause
 from samedevice.check.findings.frames import Site, call_sites
 from samedevice.check.simulator.state import CPU, machine, thread
 
 TAG = "_samedevice_tag"
 PINNED = "_samedevice_pinned"
+DOUBTED = "_samedevice_doubted"
+"""Holds the tag that a new result is to get in place of its operand's."""
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 _storage_of = torch._C.TensorBase.untyped_storage
 _storageless = WeakIdKeyDictionary()
 _SEQUENCES = (tuple, list)
 _NUMBERS = frozenset({int, float, bool, type(None)})
+
+
+class Doubt(NamedTuple):
+    """Why a tensor's values may not be what the program saw on the CPU."""
+
+    cause: Cause
+    site: Site | None
+    call: str
+
+
+class Weight:
+    """Shared by a parameter or buffer on the CPU, and by all that is computed from it there."""
+
+    has_moved = False
 
 
 class Tag(NamedTuple):
@@ -40,6 +57,10 @@ class Tag(NamedTuple):
     """Where a copy was last sent to a GPU."""
     built_in_forward: bool = False
     missed_default_device: bool = False
+    doubt: Doubt | None = None
+    weight: Weight | None = None
+    computed_at: tuple[Site | None, str] | None = None
+    """The last call that computed it from that weight, before the weight was moved."""
 
 
 UNSEEN = Tag(CPU)
@@ -102,6 +123,13 @@ def begin_at(tensor: Tensor, device: int, made_by: str, **history: Any) -> Tenso
 def amend(tensor: Tensor, **history: Any) -> None:
     """Add to a tensor's history. What is computed from it afterwards inherits the addition."""
     labels(tensor)[TAG] = tag_of(tensor)._replace(**history)
+
+
+def cast_doubt(result: Any, tag: Tag, doubt: Doubt) -> None:
+    """For the results of a call in progress, which may not have been given its `tag` yet."""
+    for tensor in tensors_in([result]):
+        found = labels(tensor)
+        found[TAG if TAG in found else DOUBTED] = found.get(TAG, tag)._replace(doubt=doubt)
 
 
 def stamp(result: Any, tag: Tag) -> None:

@@ -12,6 +12,8 @@ from samedevice.check.findings.frames import call_sites
 from samedevice.check.simulator.api import Args, Kwargs
 from samedevice.check.simulator.capture import capturing, check_wait
 from samedevice.check.simulator.faults import recorded
+from samedevice.check.simulator.ordering.pinned import copy as pinned_copy
+from samedevice.check.simulator.ordering.timeline import Queue
 from samedevice.check.simulator.rules import CAPTURE_READS, NUMBERS, PAGEABLE_READS, READS
 from samedevice.check.simulator.state import CPU, machine
 from samedevice.check.simulator.tags import PINNED, device_of, labels, tensors_in
@@ -27,8 +29,14 @@ _MASK_TYPES = (torch.bool, torch.uint8)
 _BASIC_INDICES = (int, slice, type(None), type(Ellipsis))
 
 
-def count(to_device: int = 0, to_host: int = 0, syncs: int = 0, pinned: bool = False) -> None:
-    """Count copies, whose host memory may be `pinned`, and waits for the current stream."""
+def count(
+    to_device: int = 0,
+    to_host: int = 0,
+    syncs: int = 0,
+    pinned: bool = False,
+    queue: Queue | None = None,
+) -> None:
+    """Count copies, whose host memory may be `pinned`, and waits for `queue` or the current one."""
     capture, site = capturing(), call_sites()[0]
     if capture and (to_device or to_host) and not pinned:
         raise recorded(RuntimeError(_NOT_PINNED))
@@ -38,6 +46,10 @@ def count(to_device: int = 0, to_host: int = 0, syncs: int = 0, pinned: bool = F
         warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
     if syncs:
         check_wait()
+        if queue is None:
+            machine.timeline.host_waits_for_current()
+        else:
+            machine.timeline.host_waits_for(queue)
     if site and capture:
         capture.copies.append((site, to_device, to_host))
     elif site:
@@ -56,16 +68,22 @@ def count_copy(
 ) -> None:
     """`tensor` is the copy. Without its `original`, the host's side is taken not to be pinned."""
     if source != target and CPU in (source, target) and 0 not in tensor.shape:
-        ends = (original, tensor) if source == CPU else (tensor, original)
-        pinned = original is not None and capturing() is not None and _is_direct(*ends)
-        count(source == CPU, target == CPU, not non_blocking, pinned)
+        host, other = (original, tensor) if source == CPU else (tensor, original)
+        is_direct = original is not None and _is_direct(host, other)
+        if is_direct and not capturing():
+            pinned_copy(host, max(source, target), target == CPU, non_blocking)
+        count(source == CPU, target == CPU, not non_blocking, is_direct)
+        if non_blocking and target == CPU and not is_direct:
+            machine.timeline.host_waits_for_current()  # CUDA waits, if the memory is not pinned
 
 
 def _is_direct(host: Tensor, other: Tensor) -> bool:
     """Whether a copy uses pinned memory as it is, with no temporary to rearrange it in."""
-    is_dense = torch.ops.aten.is_non_overlapping_and_dense(host)
-    is_alike = host.is_contiguous() or (is_dense and host.stride() == other.stride())
-    return PINNED in labels(host) and host.numel() == other.numel() and is_alike
+    if PINNED not in labels(host) or host.numel() != other.numel():
+        return False
+    return host.is_contiguous() or (
+        torch.ops.aten.is_non_overlapping_and_dense(host) and host.stride() == other.stride()
+    )
 
 
 def count_reads(reads: int, pinned: bool = True) -> None:

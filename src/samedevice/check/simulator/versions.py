@@ -35,11 +35,14 @@ def holders_of(storage: torch.UntypedStorage) -> int:
 
 
 def _redispatch(func: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
-    thread.skips_guard = True
+    """A function such as `unique` has several guards. Each time it comes back, skip one more."""
+    outer, skipped = thread.redispatched
+    thread.guards_to_skip = skipped + 1 if func is outer else 1
+    thread.redispatched = func, thread.guards_to_skip
     try:
         return func(*args, **kwargs)
     finally:
-        thread.skips_guard = False
+        thread.redispatched, thread.guards_to_skip = (outer, skipped), 0
 
 
 redispatch = getattr(torch.overrides, "redispatch_function", _redispatch)
@@ -49,8 +52,8 @@ redispatch = getattr(torch.overrides, "redispatch_function", _redispatch)
 def _skippable(guard: Callable[..., bool]) -> Callable[..., bool]:
     @functools.wraps(guard)
     def has_torch_function(*values: Any) -> bool:
-        if thread.skips_guard:
-            thread.skips_guard = False
+        if thread.guards_to_skip:
+            thread.guards_to_skip -= 1
             return False
         return guard(*values)
 

@@ -29,6 +29,7 @@ from samedevice.check.simulator.capture import Capture, capturing, require_no_ca
 from samedevice.check.simulator.cuda.runtime import Stream, current_stream
 from samedevice.check.simulator.devices import current_gpu
 from samedevice.check.simulator.faults import not_simulated, recorded, warn
+from samedevice.check.simulator.ordering import pinned, races
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import CPU, machine, thread
 from samedevice.check.simulator.tags import (
@@ -68,6 +69,8 @@ class CUDAGraph:
         """The nodes, in runs that belong to one random call or to none."""
         self._borrowed: list[Tensor] = []
         self._made: list[Tensor] = []
+        self._written: list[Tensor] = []
+        self._pinned: list[tuple[Tensor, bool]] = []
         self._overwritten: list[Tensor] = []
         """The results of later captures, which may lie in memory that this one has freed."""
 
@@ -89,6 +92,7 @@ class CUDAGraph:
         thread.capture = capture = Capture(stream, capture_error_mode, dict.fromkeys(registered, 0))
         self._pool, self._recorder = pool or self._pool, Recorder(capture)
         machine.captures.append(capture)
+        machine.timeline.dedicate_to_capture(stream.queue)
         torch._C._push_on_torch_dispatch_stack(self._recorder)
 
     def capture_end(self) -> None:
@@ -106,6 +110,7 @@ class CUDAGraph:
             capture.require_valid()
             self._capture, self._borrowed = capture, list(recorder.borrowed.values())
             self._made = list(recorder.made.values())
+            self._written, self._pinned = recorder.written, recorder.pinned
             self._share_pool(capture.stream)
         runs = itertools.groupby(recorder.nodes, attrgetter("draw"))
         self._runs = [(draw, list(nodes)) for draw, nodes in runs]
@@ -152,12 +157,23 @@ class CUDAGraph:
             torch.no_grad(),  # restores the mode, which each node sets
         ):
             self._check_memory()
+            if machine.active:
+                self._check_order(capture.stream.device_index)
             for draw, nodes in self._runs:
                 with _drawing(starts, *draw) if draw else nullcontext():
                     for node in nodes:
                         node.run()
             for tensor in self._overwritten:
                 _poison(tensor)
+
+    def _check_order(self, device: int) -> None:
+        for host, is_download in self._pinned:
+            pinned.copy(host, device, is_download)
+        if machine.timeline.side_queues:
+            reads = [(tensor, False, False) for tensor in self._borrowed]
+            results = (tensor for tensor in self._made if not _is_freed(tensor))
+            writes = [(tensor, True, False) for tensor in (*self._written, *results)]
+            races.launch(reads + writes, "replay", machine.timeline.now)
 
     def _check_memory(self) -> None:
         for tensor in self._borrowed:
@@ -216,6 +232,10 @@ class Recorder(LightDispatchMode):
         """A tensor in each storage that the capture allocated, by the storage's key."""
         self.borrowed: dict[int, Tensor] = {}
         """Likewise for the memory that it found, and expects to find at each replay."""
+        self.written: list[Tensor] = []
+        """The memory that it found and changes."""
+        self.pinned: list[tuple[Tensor, bool]] = []
+        """The host's side of each copy, and whether that is its target."""
         self._copies: dict[int, UntypedStorage] = {}
 
     def __torch_dispatch__(
@@ -248,6 +268,11 @@ class Recorder(LightDispatchMode):
         if not (name.endswith("_like") or name.startswith("new_")):  # these read only a shape
             found = (tensor for tensor in inputs if _IN_POOL not in labels(tensor))
             self.borrowed |= {_key(t): _alias(t) for t in found if not _is_on_host(t)}
+        changed = _written_by(op, args, kwargs)
+        self.written += [_alias(t) for t in changed if _key(t) in self.borrowed]
+        if "copy" in name:
+            hosts = (tensor for tensor in inputs if PINNED in labels(tensor))
+            self.pinned += [(_alias(t), any(t is each for each in changed)) for t in hosts]
 
         def frozen(tensor: Tensor) -> Tensor:
             """A kernel is given a CPU tensor's value. Only a copy is given its address."""

@@ -2,7 +2,7 @@
 
 Their Python code runs unchanged, on replacements for the native functions beneath it. So argument
 checks, lazy initialisation and error messages are PyTorch's own. Simulated work is finished when
-its call returns, so a stream never has any pending.
+its call returns; events and waits only tell the timeline what a GPU would guarantee.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from torch._utils import _LazySeedTracker
 from typing_extensions import Self
 
 from samedevice.check.findings.causes import Cause
-from samedevice.check.simulator import generators, traffic
+from samedevice.check.simulator import calls, generators, traffic
 from samedevice.check.simulator.capture import Capture, capturing, check_wait
 from samedevice.check.simulator.devices import (
     GPUS,
@@ -33,6 +33,7 @@ from samedevice.check.simulator.devices import (
 )
 from samedevice.check.simulator.faults import refuse, warn
 from samedevice.check.simulator.interception import join_thread
+from samedevice.check.simulator.ordering.timeline import Clock, Queue
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import CPU, machine, thread
 from samedevice.check.simulator.tags import device_of, tensors_in
@@ -57,6 +58,12 @@ class Stream(_NativeStream):
     def __init__(self, device: Any = None, priority: int = 0, **packed: int) -> None:
         self.priority, self.cuda_stream = priority, self.stream_id
         self._outer: list[Stream] = []
+        if not packed and machine.active:
+            machine.timeline.expect_work(self.queue)
+
+    @property
+    def queue(self) -> Queue:
+        return machine.timeline.queue(self.device_index, self.stream_id)
 
     @property
     def packed(self) -> tuple[int, int, int]:
@@ -79,13 +86,14 @@ class Stream(_NativeStream):
 
     def query(self) -> bool:
         check_wait()
+        machine.timeline.host_waits_for(self.queue)
         return True
 
     def is_capturing(self) -> bool:
         return any(capture.includes(self) for capture in machine.captures)
 
     def synchronize(self) -> None:
-        traffic.count(syncs=1)
+        traffic.count(syncs=1, queue=self.queue)
 
     def __enter__(self) -> Self:
         self._outer.append(current_stream(thread.current_gpu))
@@ -111,31 +119,38 @@ class Event:
         self.device: torch.device | None = None
         self._recorded_at: float | None = None
         self._capture: Capture | None = None
+        self._clock: Clock = {}
 
     def record(self, stream: Stream | None = None) -> None:
         stream = stream or current_stream(thread.current_gpu)
         self.device, self._recorded_at = stream.device, time.perf_counter()
         self._capture = thread.capture if stream.is_capturing() else None
+        self._clock = machine.timeline.mark(stream.queue)
 
     def wait(self, stream: Stream | None = None) -> None:
-        """There is never anything to wait for, but a capture spreads to the stream that waits."""
-        if self._capture in machine.captures:
-            self._capture.join(stream or current_stream(thread.current_gpu))
+        stream = stream or current_stream(thread.current_gpu)
+        machine.timeline.queue_waits(stream.queue, self._clock)
+        if self._capture in machine.captures:  # a capture spreads to the stream that waits
+            self._capture.join(stream)
 
     def query(self) -> bool:
         if self._recorded_at is not None:
             check_wait()
+        machine.timeline.host_waits(self._clock)
         return True
 
     def synchronize(self) -> None:
         if self._recorded_at is not None:
             traffic.count_wait()
+        machine.timeline.host_waits(self._clock)
 
     def elapsed_time(self, end_event: Event) -> float:
         if not (self.enable_timing and end_event.enable_timing):
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
         if self._recorded_at is None or end_event._recorded_at is None:
             raise ValueError("Both events must be recorded before calculating elapsed time.")
+        if any(time > queue.done for queue, time in end_event._clock.items()):
+            refuse(RuntimeError("Both events must be completed before calculating elapsed time."))
         warn(Cause.NOT_SIMULATED, "timing is not simulated: this is the time that the CPU took")
         return (end_event._recorded_at - self._recorded_at) * 1e3
 
@@ -151,6 +166,8 @@ def current_stream(index: int) -> Stream:
 def set_stream(stream: Stream) -> None:
     thread.current_gpu = stream.device_index
     thread.streams[stream.device_index] = stream
+    if not stream.is_capturing():
+        machine.timeline.expect_work(stream.queue)
     if stream.stream_id == 0:
         del thread.streams[stream.device_index]
 
@@ -227,7 +244,10 @@ def _exchange_device(index: int) -> int:
 
 
 def _synchronize(index: int | None = None) -> None:
-    traffic.count_wait(thread.current_gpu if index is None else index)
+    index = thread.current_gpu if index is None else index
+    calls.require_working_gpu()
+    traffic.count_wait(index)
+    machine.timeline.host_waits_for_device(index)
 
 
 def _memory_stats(index: int | None = None) -> dict[str, Any]:
@@ -312,6 +332,7 @@ _NATIVE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "_cuda_setStream": lambda **fields: set_stream(Stream(**fields)),
     "_get_accelerator": lambda: torch.device("cuda"),
     "_accelerator_getAccelerator": lambda: torch.device("cuda"),
+    "_accelerator_deviceCount": gpu_count,
     "_accelerator_getDeviceIndex": current_gpu,
     "_accelerator_setDeviceIndex": _set_device,
     "_accelerator_exchangeDevice": _exchange_device,
@@ -340,7 +361,7 @@ def reset(patches: Patches) -> None:
     patches.set(
         machine, driver_loaded=False, visible_gpus=0, default_type_on_gpu=False, sync_debug_mode=0
     )
-    patches.set(machine, handles=set())
+    patches.set(machine, handles=set(), failed_assertion=None, deferred={})
     patches.set(thread, current_gpu=0, streams={})
     patches.set(torch.cuda.graph, default_capture_stream=None)
 

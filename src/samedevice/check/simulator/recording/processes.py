@@ -154,7 +154,7 @@ def _attach(patches: Patches) -> None:
     atexit.register(machine.watch.review)
 
 
-def rebuild_shared_tensor(device: int, payload: bytes) -> Any:
+def rebuild_shared_tensor(device: int, payload: bytes, sender: int) -> Any:
     """What the pickle of a shared tensor names.
 
     It loads torch before the rest of the simulator, because in a new process it is `import torch`
@@ -164,7 +164,7 @@ def rebuild_shared_tensor(device: int, payload: bytes) -> Any:
 
     from samedevice.check.simulator.tensors.storage import receive_tensor
 
-    return receive_tensor(device, payload)
+    return receive_tensor(device, payload, sender)
 
 
 def _interrupt_main_thread() -> None:

@@ -23,6 +23,7 @@ from samedevice.check.simulator.rules.kernels import (
     NUMBERS,
     PAGEABLE_READS,
     READS,
+    SPARSE_PRODUCTS,
     WIDENED,
 )
 from samedevice.check.simulator.rules.placement import MESSAGES, RULES

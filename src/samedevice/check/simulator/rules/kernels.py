@@ -27,6 +27,10 @@ ALIASES = {
     "special_expm1": "expm1",
     "special_log1p": "log1p",
     "special_erfinv": "erfinv",
+    "__mod__": "remainder",
+    "__imod__": "remainder_",
+    "__floordiv__": "floor_divide",
+    "__ifloordiv__": "floor_divide_",
     "arccos": "acos",
     "arcsin": "asin",
 }
@@ -63,13 +67,16 @@ NO_KERNEL = names(
     """histogram histogramdd to_mkldnn _scaled_dot_product_flash_attention_for_cpu
     quantized::linear_dynamic quantized::linear_dynamic_fp16 quantized::linear_relu_dynamic"""
 )
+SPARSE_PRODUCTS = names("mm mv addmm _sparse_addmm")
+"""With a sparse matrix in coordinate format, these take only float32, float64 and complex types."""
 _REACHED_THROUGH = names(
-    """matmul linalg_matmul linear bilinear einsum tensordot inner linalg_multi_dot
+    """_sparse_mm spmm dsmm
+    matmul linalg_matmul linear bilinear einsum tensordot inner linalg_multi_dot
     linalg_matrix_power matrix_power conv1d conv2d conv3d conv_transpose1d conv_transpose2d
     conv_transpose3d avg_pool1d max_pool1d max_pool2d max_pool3d max_pool1d_with_indices"""
 )
 MAY_LACK_KERNEL = NO_KERNEL.union(
-    NO_INTEGER_KERNEL, NO_HALF_KERNEL, NO_BFLOAT16_KERNEL, _REACHED_THROUGH
+    NO_INTEGER_KERNEL, NO_HALF_KERNEL, NO_BFLOAT16_KERNEL, SPARSE_PRODUCTS, _REACHED_THROUGH
 )
 
 MATCHING_TYPES = names("layer_norm native_layer_norm group_norm native_group_norm")
@@ -77,7 +84,8 @@ MATCHING_TYPES = names("layer_norm native_layer_norm group_norm native_group_nor
 WIDENED = names(
     """avg_pool3d multi_margin_loss multilabel_margin_loss rrelu round polygamma
     _upsample_bilinear2d_aa fft_fft fft_fft2 fft_fftn fft_ifft fft_ifft2 fft_ifftn fft_rfft
-    fft_rfft2 fft_rfftn fft_hfft fft_hfft2 fft_hfftn fft_ihfft fft_ihfft2 fft_ihfftn"""
+    fft_rfft2 fft_rfftn fft_hfft fft_hfft2 fft_hfftn fft_ihfft fft_ihfft2 fft_ihfftn stft
+    _sample_dirichlet _sparse_mm mm bmm matmul add sub clamp clamp_min clamp_max clip"""
 )
 """CUDA has half-precision kernels for these and the CPU has none, so float32 stands in."""
 
@@ -89,7 +97,6 @@ NONDETERMINISTIC = by_name(
         "max_unpooling3d_forward_out": "max_unpool3d",
         "index_reduce_cuda": "index_reduce index_reduce_",
         "put_": "put put_",
-        "_histc_cuda with floating point input": "histc",
     }
 )
 NONDETERMINISTIC_BACKWARD = by_name(
@@ -106,6 +113,10 @@ NONDETERMINISTIC_BACKWARD = by_name(
         "grid_sampler_2d_backward_cuda": "GridSampler2DBackward0",
         "grid_sampler_3d_backward_cuda": "GridSampler3DBackward0",
         "ctc_loss_backward_gpu": "CtcLossBackward0 CtcLossBackward1",
+        "max_pool3d_with_indices_backward_cuda": "MaxPool3DWithIndicesBackward0",
+        "reflection_pad1d_backward_out_cuda": "ReflectionPad1DBackward0",
+        "reflection_pad3d_backward_out_cuda": "ReflectionPad3DBackward0",
+        "upsample_bicubic2d_aa_backward_out_cuda": "UpsampleBicubic2DAaBackward0",
         "put_": "TakeBackward0",
     }
 )
@@ -160,7 +171,7 @@ AUTOCAST = by_name(
             conv_transpose2d conv_transpose3d prelu addmm addmv addr addbmm baddbmm matmul
             linalg_matmul mm mv bmm einsum linear linalg_vecdot chain_matmul linalg_multi_dot
             tensordot inner lstm gru rnn_tanh rnn_relu corrcoef lstm_cell gru_cell rnn_tanh_cell
-            rnn_relu_cell scaled_dot_product_attention""",
+            rnn_relu_cell scaled_dot_product_attention _sparse_mm spmm dsmm""",
         "float32": """acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh
             tan pow softplus layer_norm native_layer_norm rms_norm group_norm frobenius_norm
             nuclear_norm norm cosine_similarity poisson_nll_loss cosine_embedding_loss nll_loss
@@ -173,7 +184,8 @@ AUTOCAST = by_name(
             upsample_trilinear3d upsample_bicubic2d _upsample_bicubic2d_aa square ldexp mvlgamma
             trace sum_to_size trapz trapezoid cumulative_trapezoid pairwise_distance prod cumprod
             sum cumsum softmax log_softmax linalg_norm linalg_vector_norm linalg_matrix_norm""",
-        "widest": "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put scatter_add",
+        "widest": """addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put
+            scatter_add""",
     }
 )
 """The policies of ATen/autocast_mode.h, under the names by which Python reaches them."""

@@ -22,6 +22,7 @@ from samedevice.check.simulator.api import Api, Args, Kwargs, handles, is_above_
 from samedevice.check.simulator.capture import check_backward, note_accumulators
 from samedevice.check.simulator.faults import note_missing_gradient, refuse
 from samedevice.check.simulator.interception import intercepting
+from samedevice.check.simulator.ordering import races
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import CPU, machine, thread
 from samedevice.check.simulator.tags import (
@@ -122,7 +123,7 @@ def _run_engine(run: Callable[..., Any], outputs: Any, grads: Any, *args: Any, *
         check_backward(roots, tensors_in(inputs), device)
     outer, thread.gradient_tag = thread.gradient_tag, Tag(device, *call_sites(), "backward")
     try:
-        with intercepting():
+        with intercepting(), races.backward(roots, device):
             results = run(outputs, grads, *args, **kw)
         if results is None:
             return None

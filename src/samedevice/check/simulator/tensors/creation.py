@@ -45,6 +45,7 @@ from samedevice.check.simulator.tensors.moves import move
 
 _KINDS = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 _NATIVE = {f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in _KINDS}
+_UNPLACED = -1
 _C_TYPES = {torch.float32: "float", torch.float64: "double", torch.int64: "long int"}
 
 
@@ -55,7 +56,8 @@ def create(api: Api, args: Args, kwargs: Kwargs) -> Any:
         return calls.compute(api, args, kwargs)
     follows = api.name.startswith(("new", "_")) or api.name.endswith("_like")
     models = tensors_in([kwargs.get("out"), tensors if follows else None])
-    wanted, history = kwargs.get("device"), {}
+    wanted = kwargs.get("device")
+    history: dict[str, Any] = {}
     if wanted is None and models:
         device: int | None = device_of(models[0])
     else:
@@ -71,10 +73,9 @@ def create(api: Api, args: Args, kwargs: Kwargs) -> Any:
     if pinned := kwargs.get("pin_memory"):
         kwargs = kwargs | {"pin_memory": False}
         _require_host(device)
-    placeholder = Tag(device)
-    result = calls.run(api, args, kwargs, placeholder)
-    if isinstance(result, Tensor) and labels(result)[TAG] is placeholder:
-        begin_at(result, device, api.name, **history)
+    result = calls.run(api, args, kwargs, Tag(device, root=_UNPLACED))
+    if isinstance(result, Tensor) and (tag := labels(result)[TAG]).root == _UNPLACED:
+        begin_at(result, device, api.name, doubt=tag.doubt, **history)
         if pinned:
             labels(result)[PINNED] = True
     return result

@@ -16,6 +16,10 @@ from samedevice.check.simulator import calls, traffic
 from samedevice.check.simulator.api import Api, Args, Kwargs, describe, handles
 from samedevice.check.simulator.devices import GPUS, HOST, as_device, gpu_index, resolve
 from samedevice.check.simulator.faults import refuse
+from samedevice.check.simulator.operators.differences import saturate
+from samedevice.check.simulator.ordering import reuse
+from samedevice.check.simulator.ordering.accesses import ACCESSES
+from samedevice.check.simulator.ordering.pinned import as_array
 from samedevice.check.simulator.state import CPU, machine
 from samedevice.check.simulator.tags import (
     PINNED,
@@ -43,11 +47,18 @@ def move(
         result = TensorBase.to(tensor, **options)
         if result is not tensor:
             machine.journal.counts[device + 1] += 1
-            stamp(result, source)
+            if device == CPU:
+                stamp(result, source)
+            else:
+                calls.stamp_written(saturate(tensor, result), source, _COPY, machine.timeline.now)
         return result
     options["copy"] = True
     result = calls.run(_COPY, (tensor, HOST), options, Tag(max(device, source.device)))
-    begin_at(result, device, made_by)
+    begin_at(result, device, made_by, doubt=source.doubt)
+    if source.weight and source.computed_at is None and is_called_by_runtime():
+        source.weight.has_moved = True  # by `Module.to`
+    if device == CPU:
+        labels(result).pop(ACCESSES, None)  # it was stamped as the GPU's work
     if device == CPU and non_blocking:
         labels(result)[PINNED] = True
     traffic.count_copy(result, source.device, device, non_blocking, tensor)
@@ -174,11 +185,14 @@ def _numpy(api: Api, args: Args, kwargs: Kwargs) -> Any:
             message = f"can't convert {device_name(index)} device type tensor to numpy. {advice}"
             refuse(TypeError(message), tensor)
         return move(tensor.detach(), CPU, "numpy").numpy(force=True)
-    return api.func(*args, **kwargs)
+    array = api.func(*args, **kwargs)
+    return as_array(tensor, array) if PINNED in labels(tensor) else array
 
 
 @handles("tolist")
 def _tolist(api: Api, args: Args, kwargs: Kwargs) -> Any:
+    if device_of(args[0]) != CPU:
+        calls.require_working_gpu()
     traffic.count_copy(args[0], device_of(args[0]), CPU)
     return api.func(*args)
 
@@ -215,3 +229,5 @@ def _record_stream(api: Api, args: Args, kwargs: Kwargs) -> Any:
     if device_of(args[0]) == CPU:
         message = "Could not run 'aten::record_stream' with arguments from the 'CPU' backend."
         refuse(NotImplementedError(message), args[0])
+    stream = args[1] if len(args) > 1 else kwargs["s"]
+    reuse.record_stream(args[0], machine.timeline.queue(stream.device_index, stream.stream_id))

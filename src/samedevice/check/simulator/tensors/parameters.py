@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunction
+from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
@@ -23,8 +24,16 @@ from samedevice.check.findings.frames import callers
 from samedevice.check.findings.naming import parameter_names
 from samedevice.check.simulator.faults import suspect, warn
 from samedevice.check.simulator.patching import Patches
-from samedevice.check.simulator.state import machine
-from samedevice.check.simulator.tags import UNSEEN, amend, begin_at, device_of, tag_of, tensors_in
+from samedevice.check.simulator.state import CPU, machine
+from samedevice.check.simulator.tags import (
+    UNSEEN,
+    Weight,
+    amend,
+    begin_at,
+    device_of,
+    tag_of,
+    tensors_in,
+)
 
 _MODULE_CALL = nn.Module._call_impl.__code__
 _call_numbers = itertools.count()
@@ -112,6 +121,7 @@ def note_new(parameter: nn.Parameter) -> None:
     tag = tag_of(parameter)
     if frames[0].f_code.co_name == "__deepcopy__" or tag is UNSEEN:
         begin_at(parameter, tag.device, "Parameter" if tag is UNSEEN else "deepcopy")
+    _mark_weight(parameter)
     call = next((frame for frame in frames if frame.f_code is _MODULE_CALL), None)
     is_fresh = tag.made_by not in ("to", "cuda")  # offloading hooks move weights at every call
     if call is not None and is_fresh:
@@ -122,6 +132,16 @@ def note_new(parameter: nn.Parameter) -> None:
             return
     if not nn.parameter.is_lazy(parameter):
         machine.watch.parameters[parameter] = True
+
+
+def _mark_weight(tensor: Tensor) -> None:
+    if not machine.real and tag_of(tensor).device == CPU and tag_of(tensor) is not UNSEEN:
+        amend(tensor, weight=Weight(), computed_at=None)
+
+
+def _on_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> None:
+    if buffer is not None and machine.active:
+        _mark_weight(buffer)
 
 
 def _was_made_before(parameter: Tensor, call: FrameType) -> bool:
@@ -150,4 +170,5 @@ def watch(patches: Patches) -> None:
 def install(patches: Patches) -> None:
     hook = register_optimizer_step_post_hook(lambda *args: machine.watch.after_step(*args))
     patches.callback(hook.remove)
+    patches.callback(register_module_buffer_registration_hook(_on_buffer).remove)
     patches.wrap(torch.optim.Optimizer, "add_param_group", _add_param_group)

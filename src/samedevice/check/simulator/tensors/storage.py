@@ -7,6 +7,7 @@ GPU would tag them.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.reduction import ForkingPickler
@@ -17,6 +18,7 @@ from torch import Tensor, UntypedStorage
 from torch._C import DisableTorchFunction, StorageBase
 from torch.multiprocessing import reductions
 
+from samedevice.check.findings.causes import Cause
 from samedevice.check.findings.frames import call_sites
 from samedevice.check.simulator import calls, traffic
 from samedevice.check.simulator.api import Api, Args, Kwargs, handles, is_above_simulator
@@ -35,6 +37,7 @@ from samedevice.check.simulator.tags import (
     labels,
     tag_of,
 )
+from samedevice.check.simulator.versions import CudaError
 
 _DLPACK_CPU = 1
 _exported: dict[int, Tag] = {}
@@ -137,14 +140,18 @@ def _reduce_tensor(tensor: Tensor) -> Any:
     calls.require_working_gpu()
     with _as_cpu_memory():
         payload = ForkingPickler.dumps(reductions.reduce_tensor(tensor))
-    return rebuild_shared_tensor, (device, bytes(payload))
+    return rebuild_shared_tensor, (device, bytes(payload), os.getpid())
 
 
-def receive_tensor(device: int, payload: bytes) -> Tensor:
+def receive_tensor(device: int, payload: bytes, sender: int) -> Tensor:
     checked_gpu(device)
     with _as_cpu_memory():
         rebuild, args = ForkingPickler.loads(payload)
-        return begin_at(rebuild(*args), device, "another process")
+        tensor = begin_at(rebuild(*args), device, "another process")
+    if sender == os.getpid() and tensor.numel():  # CUDA opens no handle of the process's own
+        error = CudaError("CUDA error: invalid device context")
+        refuse(error, cause=Cause.SHARED_WITH_ITSELF)
+    return tensor
 
 
 def install(patches: Patches) -> None:

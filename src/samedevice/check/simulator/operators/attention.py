@@ -1,0 +1,84 @@
+"""Which of CUDA's attention kernels takes a call, and the limits of that kernel.
+
+For half precision the choice between cuDNN and flash attention depends on the card, so only what
+every card refuses is refused.
+"""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.backends import cuda as backends
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from samedevice.check.findings.causes import Cause
+from samedevice.check.simulator.faults import refuse
+from samedevice.check.simulator.operators.limits import MAX_GRID, refuse_grid
+from samedevice.check.simulator.operators.registry import Call, on_gpu
+from samedevice.check.simulator.tags import PLAIN_TYPES, labels
+
+TRANSPOSED = "_samedevice_transposed"
+"""Marks a result that is not contiguous only because it was computed on a GPU."""
+_HALVES = (torch.float16, torch.bfloat16)
+_NO_SEED = (
+    "Efficient attention cannot produce valid seed and offset outputs when the batch size exceeds "
+    f"({MAX_GRID})."
+)
+
+
+@on_gpu("scaled_dot_product_attention")
+def _attention(call: Call) -> Any:
+    query, key, value = inputs = [call.get(i, n) for i, n in enumerate(("query", "key", "value"))]
+    is_plain = all(type(t) in PLAIN_TYPES and not t.is_nested and t.dim() > 1 for t in inputs)
+    if is_plain and not (backends.math_sdp_enabled() or _has_fused_kernel(call, query, key, value)):
+        error = RuntimeError("No available kernel. Aborting execution.")
+        refuse(error, query, cause=Cause.NO_ATTENTION_KERNEL)
+    is_efficient = (
+        is_plain
+        and query.dtype is torch.float32
+        and query.dim() == 4
+        and query.shape[:2] == key.shape[:2] == value.shape[:2]
+        and _suits_efficient(query, key, value)
+    )
+    if is_efficient and query.shape[1] > MAX_GRID:
+        refuse_grid(query)
+    elif is_efficient and len(query) > MAX_GRID and call.get(4, "dropout_p"):
+        refuse(RuntimeError(_NO_SEED), query, cause=Cause.GRID_TOO_LARGE)
+
+    any_kernel = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+    with nullcontext() if backends.math_sdp_enabled() else sdpa_kernel(any_kernel):
+        result = call.run()
+    if is_efficient and not result.transpose(1, 2).is_contiguous():
+        result = result.transpose(1, 2).contiguous().transpose(1, 2)  # as that kernel writes it
+        labels(result)[TRANSPOSED] = True
+    return result
+
+
+def _has_fused_kernel(call: Call, query: Tensor, key: Tensor, value: Tensor) -> bool:
+    if _suits_efficient(query, key, value):
+        return True
+    if query.dtype not in _HALVES or not _has_dense_rows(query, key, value):
+        return False
+    is_square = query.shape[-2] == key.shape[-2]
+    suits_flash = (
+        call.get(3, "attn_mask") is None
+        and query.shape[-1] == value.shape[-1] <= 256
+        and (is_square or not call.get(5, "is_causal"))
+    )
+    return backends.cudnn_sdp_enabled() or (backends.flash_sdp_enabled() and suits_flash)
+
+
+def _suits_efficient(*inputs: Tensor) -> bool:
+    return (
+        backends.mem_efficient_sdp_enabled()
+        and inputs[0].dtype in (torch.float32, *_HALVES)
+        and _has_dense_rows(*inputs)
+        and all(t.numel() and t.shape[-1] * t.element_size() % 16 == 0 for t in inputs)
+    )
+
+
+def _has_dense_rows(*inputs: Tensor) -> bool:
+    return all(tensor.stride(-1) == 1 or tensor.shape[-1] == 1 for tensor in inputs)

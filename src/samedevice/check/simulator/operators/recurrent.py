@@ -1,0 +1,127 @@
+"""Recurrent layers, which run in cuDNN."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.backends.cudnn import rnn
+
+from samedevice.check.findings.causes import Cause
+from samedevice.check.simulator import calls
+from samedevice.check.simulator.api import Api, Args, Kwargs, handles
+from samedevice.check.simulator.capture import use_library
+from samedevice.check.simulator.faults import refuse
+from samedevice.check.simulator.kernels import scalar_type
+from samedevice.check.simulator.operators import precision
+from samedevice.check.simulator.operators.limits import MAX_GRID
+from samedevice.check.simulator.operators.registry import Call, on_gpu
+from samedevice.check.simulator.patching import Patches
+from samedevice.check.simulator.state import CPU, machine
+from samedevice.check.simulator.tags import TAG, device_of, labels, tag_of, tensors_in
+
+_LAYERS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_TOO_LONG = (
+    "cuDNN error: CUDNN_STATUS_NOT_SUPPORTED. This error may appear if you passed in a "
+    "non-contiguous input."
+)
+_NO_SECOND_DERIVATIVE = (
+    "the derivative for '_cudnn_rnn_backward' is not implemented. Double backwards is not "
+    "supported for CuDNN RNNs due to limitations in the CuDNN API."
+)
+
+
+@handles(*_LAYERS)
+def _recurrent(api: Api, args: Args, kwargs: Kwargs) -> Any:
+    is_packed = len(args) > 3 and isinstance(args[3], list | tuple)
+    if is_packed:  # its batch sizes stay on the CPU; without them it reads like any other call
+        api, args = _with_batch_sizes(api, args[1]), (args[0], *args[2:])
+    uses_cudnn = torch.backends.cudnn.enabled and device_of(args[0]) != CPU
+    if uses_cudnn and torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active():
+        training = args[6] if len(args) > 6 else kwargs["train"]
+        args = (*_guarded(args[:3], training), *args[3:])
+    return calls.compute(api, args, kwargs)
+
+
+def _with_batch_sizes(api: Api, batch_sizes: Tensor) -> Api:
+    if device_of(batch_sizes) != CPU:
+        refuse(RuntimeError("Expected batch_sizes to be on CPU"), batch_sizes)
+    return replace(api, func=lambda data, *rest, **kw: api.func(data, batch_sizes, *rest, **kw))
+
+
+def _guarded(values: Any, training: bool) -> Any:
+    if isinstance(values, list | tuple):
+        return [_guarded(value, training) for value in values]
+    return _CudnnOperand.apply(values, training) if values.requires_grad else values
+
+
+class _CudnnOperand(torch.autograd.Function):
+    """The identity, with cuDNN's limits on the way back."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, training: bool) -> Tensor:
+        ctx.training = training
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        if machine.active and not ctx.training:
+            refuse(RuntimeError("cudnn RNN backward can only be called in training mode"))
+        return (_CudnnGradient.apply(grad) if grad.requires_grad else grad), None
+
+
+class _CudnnGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+        if machine.active:
+            refuse(NotImplementedError(_NO_SECOND_DERIVATIVE))
+        return grad
+
+
+@on_gpu(*_LAYERS)
+def _in_cudnn(call: Call) -> Any:
+    inputs, state = call.input, tensors_in([call.get(1, "hx")])
+    for part in state:
+        if part.dtype != inputs.dtype:
+            message = (
+                "Input and hidden tensors are not the same dtype, found input tensor with "
+                f"{scalar_type(inputs)} and hidden tensor with {scalar_type(part)}"
+            )
+            raise RuntimeError(message)
+    is_on_gpu = all(device_of(tensor) != CPU for tensor in (inputs, *state))
+    if not (is_on_gpu and torch.backends.cudnn.enabled) or inputs.dtype is torch.bfloat16:
+        return call.run()
+    for name, part in zip(("hx", "cx"), state, strict=False):
+        if not part.is_contiguous():
+            refuse(RuntimeError(f"rnn: {name} is not contiguous"), part)
+    if inputs.dim() == 3 and inputs.shape[call.get(8, "batch_first", False)] > MAX_GRID:
+        refuse(RuntimeError(_TOO_LONG), inputs, cause=Cause.SEQUENCE_TOO_LONG)
+    return precision.may_use_tf32(call, call.run(), "rnn")
+
+
+def _flatten_weights(weights: list[Tensor], *layout: Any) -> Tensor:
+    """Move a recurrent layer's weights into one new buffer, keeping the tensors that they are."""
+    use_library("cudnn", device_of(weights[0]))
+    # Each is aligned as an allocation is, so that the CPU's kernels round as they did before.
+    sizes = [weight.numel() + -weight.numel() % 64 for weight in weights]
+    buffer = weights[0].new_zeros(sum(sizes))
+    labels(buffer)[TAG] = tag_of(weights[0])
+    with torch._C.DisableTorchFunction(), torch._C._AutoDispatchBelowADInplaceOrView():
+        for weight, part in zip(weights, buffer.split(sizes), strict=True):
+            weight.set_(part[: weight.numel()].view_as(weight).copy_(weight))
+    return buffer
+
+
+def install(patches: Patches) -> None:
+    patches.set(
+        torch,
+        _use_cudnn_rnn_flatten_weight=lambda: True,
+        _cudnn_rnn_flatten_weight=_flatten_weights,
+    )
+    patches.set(rnn, get_cudnn_mode=lambda mode: mode)
