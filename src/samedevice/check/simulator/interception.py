@@ -25,6 +25,8 @@ from samedevice.check.simulator import calls, real
 from samedevice.check.simulator.api import HANDLERS, Api, Args, Handler, Kwargs, Layer, describe
 from samedevice.check.simulator.capture import note_accumulators
 from samedevice.check.simulator.compiled_outputs import refuse_expired
+from samedevice.check.simulator.operators import differences
+from samedevice.check.simulator.ordering import races
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import machine, thread
 from samedevice.check.simulator.tags import PLAIN_TYPES, operands
@@ -61,6 +63,10 @@ class Interceptor(Layer):
             refuse_expired(api, args, kwargs)
         if machine.real and handler is not _step_into:
             return real.observe(api, args, kwargs)
+        if machine.deferred and "." not in api.name:
+            differences.note_use(operands(args, kwargs))
+        if machine.timeline.is_watching and handler is not _step_into:
+            return races.watch(handler, api, args, kwargs)
         return handler(api, args, kwargs)
 
 
