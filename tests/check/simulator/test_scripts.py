@@ -43,6 +43,19 @@ def adds_a_download(x):
     return x + x.cpu()
 
 
+def calls_through(x):
+    return adds_ones(x)
+
+
+def calls_two_deep(x):
+    return calls_through(x)
+
+
+def test_calls_inside_a_script_are_checked_at_any_depth():
+    finding = finding_of(lambda: torch.jit.script(calls_two_deep)(on_gpu(4)))
+    assert finding.tensors[0].origin.line == last_line(adds_ones)
+
+
 def adds_positions(x):
     return x + torch.arange(4, device=x.device)
 

@@ -24,11 +24,25 @@ from samedevice.check.simulator.tracing import as_traced
 
 _QUESTIONS = ("prim::device", "prim::is_cuda", "prim::is_cpu", "aten::get_device")
 _MOVES = ("aten::to", "aten::as_tensor", "aten::cuda", "aten::cpu", "aten::type_as")
-_OPAQUE = ("prim::CallMethod", "prim::CallFunction", "prim::fork", "prim::PythonOp")
+_CALLS = ("prim::CallMethod", "prim::CallFunction")
+_OPAQUE = (*_CALLS, "prim::fork", "prim::PythonOp")
 _TRACED_FRAME = re.compile(r"^(.+)\((\d+)\): (\S+)$", re.MULTILINE)
 _SCRIPTED_FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 Node = Any
+
+
+def inlined_copy(script: Any) -> Any:
+    """While optimization is off, one pass inlines only one level of calls."""
+    graph, before = script.inlined_graph, None
+    while (calls := [node.output().unique() for node in _calls(graph)]) != before:
+        torch._C._jit_pass_inline(graph)
+        before = calls
+    return graph
+
+
+def _calls(graph: Any) -> list[Node]:
+    return [node for node in _nodes(graph) if node.kind() in _CALLS]
 
 
 def is_opaque(graph: Any) -> bool:

@@ -64,7 +64,7 @@ def _run_script(call: Callable[..., Any], script: Any, *args: Any, **kwargs: Any
 
 def _plan_for(script: Any) -> _Plan:
     if script not in _plans:
-        graph = script.inlined_graph  # a copy
+        graph = script_graphs.inlined_copy(script)
         is_opaque = script_graphs.is_opaque(graph)
         changed = script_graphs.rewrite(graph)
         rewritten = torch._C._create_function_from_graph(script.name, graph) if changed else None

@@ -39,6 +39,7 @@ def _recurrent(api: Api, args: Args, kwargs: Kwargs) -> Any:
     if is_packed:  # its batch sizes stay on the CPU; without them it reads like any other call
         api, args = _with_batch_sizes(api, args[1]), (args[0], *args[2:])
     uses_cudnn = torch.backends.cudnn.enabled and device_of(args[0]) != CPU
+    uses_cudnn &= not torch.jit.is_tracing()  # a trace would record the guards below
     if uses_cudnn and torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active():
         training = args[6] if len(args) > 6 else kwargs["train"]
         args = (*_guarded(args[:3], training), *args[3:])
