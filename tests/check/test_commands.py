@@ -51,6 +51,13 @@ def test_an_interpreter_without_samedevice_is_checked_too(check, folder):
     assert (result.status, result.kinds()) == (1, ["uncaught-exception"])
 
 
+@pytest.mark.parametrize("first_line", ["#!/usr/bin/env python9", "# no suffix, and no shebang"])
+def test_a_script_need_not_end_in_py(check, folder, first_line):
+    (folder / "train").write_text(f"{first_line}\nimport sys; print(sys.prefix)")
+    (folder / "train").chmod(0o755)
+    assert check("train").stdout.strip() == sys.prefix
+
+
 @posix_only
 def test_a_command_that_starts_no_python_is_not_green(check, folder):
     (folder / "job.sh").write_text("#!/bin/sh\nexit $1\n")

@@ -51,6 +51,8 @@ def test_magics_do_what_later_cells_depend_on(notebook, check, tmp_path):
         "%env COLOUR=deep red\n%cd data\nimport os\nprint(os.environ['COLOUR'], os.getcwd()[-4:])",
         "for word in ['hi']:\n    lines = !echo {word}-$word\nprint(lines)",
         "import asyncio, pickle\nclass Own: ...\nawait asyncio.sleep(0)\npickle.dumps(Own())",
+        "from __future__ import annotations",
+        "% matplotlib inline\ndef early(x: DefinedLater): ...",
         code("1 / 0", "raises-exception"),
         code("1 / 0", "skip-execution"),
         "%%html\n<b>not code</b>",

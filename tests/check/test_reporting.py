@@ -3,15 +3,18 @@
 import io
 import runpy
 import textwrap
+from unittest import mock
 
 import pytest
 import torch
+import torch.cuda.comm
 
 import samedevice as sd
 from samedevice.check.findings import Report
 from samedevice.check.findings.grouping import grouped_by_origin
 from samedevice.check.output import render_report
 from samedevice.check.simulator import api, faults
+from samedevice.check.simulator.cuda import libraries
 from samedevice.check.simulator.tensors import moves
 from samedevice.check.status import status_of
 
@@ -101,6 +104,20 @@ def test_a_bug_in_the_simulator_is_never_the_programs(monkeypatch, program):
         program()
     (finding,) = gpu.findings
     assert (finding.kind, finding.exception, finding.at) == ("simulator-error", "NameError", None)
+    assert status_of(gpu.report) == 69
+
+
+def test_a_replacement_that_no_longer_fits_pytorch_is_never_the_programs_fault():
+    with pytest.raises(TypeError), sd.simulate() as gpu:
+        torch.cuda.comm.broadcast(move_to_gpu(), [0])
+        with mock.patch.object(torch._C, "_broadcast", libraries._gather):  # takes one more
+            torch.cuda.comm.broadcast(move_to_gpu(), [0])
+    assert [finding.kind for finding in gpu.findings] == ["simulator-error"]
+
+
+def test_a_native_function_that_the_simulator_lacks_is_its_limit():
+    with pytest.raises(AttributeError), sd.simulate() as gpu:
+        torch._C._cuda_someNewFunction()
     assert status_of(gpu.report) == 69
 
 

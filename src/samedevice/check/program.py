@@ -35,7 +35,7 @@ _LAST_WORDS_SECONDS = 1.0
 """How long `fail_fast` lets a program print its traceback, or end by itself."""
 _HINT_SECONDS = 10.0
 _POLL_SECONDS = 0.25
-_HINT = "samedevice: a thread or a process has died, and the program goes on; --fail-fast ends it"
+_HINT = "samedevice: part of the program has failed, and the rest goes on; --fail-fast would end it"
 _NEVER_JOINED = "the command started no Python 3.10 or later that reads PYTHONPATH"
 
 

@@ -83,8 +83,11 @@ def _is_python(target: str) -> bool:
     if os.path.getsize(target) > _LARGEST_SCRIPT or not os.access(target, os.R_OK):
         return False
     source = Path(target).read_bytes()
-    if source.startswith(b"#!"):  # an executable keeps the interpreter that it asks for
-        return b"python" in source.partition(b"\n")[0] and not _find_command(target)
+    if source.startswith(b"#!"):
+        # A console script keeps the interpreter that it was installed beside.
+        shebang = os.fsdecode(source.partition(b"\n")[0][2:].strip())
+        is_installed = os.path.dirname(shebang) == os.path.dirname(os.path.abspath(target))
+        return "python" in shebang and not is_installed
     try:  # JSON and much YAML are valid Python too, and would pass by doing nothing
         return any(isinstance(n, ast.Import | ast.ImportFrom) for n in ast.walk(ast.parse(source)))
     except (SyntaxError, ValueError, RecursionError, MemoryError):

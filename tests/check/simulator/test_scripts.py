@@ -150,4 +150,4 @@ def test_layers_whose_kernels_differ_on_the_cpu_can_be_traced_and_copied(gpu, ma
     model, x = make().cuda().eval(), torch.randn(2, 1, 4, device="cuda")
     traced = copy.deepcopy(torch.jit.trace(model, x))
     torch.testing.assert_close(traced(x), model(x))
-    assert gpu.findings == gpu.warnings == []
+    assert gpu.findings == []

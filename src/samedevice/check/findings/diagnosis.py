@@ -63,6 +63,8 @@ _SYMPTOMS = {
         r"lib(cuda|cudart|nvidia-ml)\.so",
         "NVML Shared Library Not Found",
         "0 active drivers",
+        r"('torch._C' has no attribute|cannot import name) '_(cuda|cudnn|nccl|CUDA|Cuda)",
+        "Tried to instantiate dummy base class",
         r"must be (a CUDA tensor|on (a )?CUDA)|is_cuda\(\) to be true",
     ),
     Cause.NUMPY_ON_GPU: ("device type tensor to numpy", "Unsupported device in DLTensor"),

@@ -1,6 +1,7 @@
 """`python run.py NOTEBOOK [arguments]`: the program that `check` starts for a notebook."""
 
 from __future__ import annotations
+import __future__
 
 import ast
 import builtins
@@ -55,7 +56,10 @@ def _run_cell(path: str, cell: Cell, names: dict[str, Any]) -> None:
     # Tracebacks and TorchScript look for source here. Without a time, the entry never expires.
     lines = [line + "\n" for line in source.split("\n")]
     linecache.cache[file] = len(source), None, lines, file
-    code = compile(source, file, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    if names.get("annotations") is __future__.annotations:  # an earlier cell's import holds
+        flags |= __future__.annotations.compiler_flag
+    code = compile(source, file, "exec", flags, dont_inherit=True)
     if isinstance(pending := eval(code, names), CoroutineType):
         import asyncio
 

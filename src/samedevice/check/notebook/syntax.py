@@ -15,7 +15,7 @@ _TIMER_OPTIONS = {
 }
 _ESCAPE = re.compile(
     r"(?P<indent>[ \t]*)(?P<target>[\w.,()\[\] ]+=\s*)?"
-    r"(?P<mark>!!|!(?!=)|%(?=[A-Za-z]))(?P<text>.*)"
+    r"(?P<mark>!!|!(?!=)|%(?= *[A-Za-z]))(?P<text>.*)"
 )
 _HELP = re.compile(r"(?P<indent>[ \t]*)(\?\??[%\w.*]*|[%\w.*]+\?\??)\s*")
 _AUTOMAGIC = re.compile(r"(pip|conda|cd|ls|mkdir|cat|cp|mv|rm) +(?![=(,]|\S= )\S.*|ls|pwd")

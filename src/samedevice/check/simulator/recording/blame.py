@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import re
+import sys
 from collections.abc import Iterator
 from types import TracebackType
 
@@ -21,6 +22,7 @@ _LOST_PEER_WORDS = re.compile(r"Connection (closed|reset) by peer|exited unexpec
 _QUOTED_BUG = re.compile(
     r'File "(.+)", line \d+, in .*\n(?: .*\n)*(?:Attribute|Name|UnboundLocal|Import)Error: '
 )
+_BAD_CALL = re.compile(r"(\w+)[\w.<>]*\(\) (got an unexpected|got multiple|takes|missing) ")
 _RECURSION_FRAMES = 100
 
 
@@ -56,6 +58,8 @@ def _is_accident(error: BaseException, entries: list[TracebackType]) -> bool:
     if isinstance(error, RecursionError):
         owners = [_owner(entry) for entry in entries[-_RECURSION_FRAMES:]]
         return Owner.CHECKER in owners and max(owners) <= Owner.RUNTIME
+    if isinstance(error, TypeError) and _is_unfit_replacement(error, entries):
+        return True
     if not entries or not _is_own(last := entries[-1]):
         return False
     step = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]]
@@ -63,6 +67,19 @@ def _is_accident(error: BaseException, entries: list[TracebackType]) -> bool:
         return False  # on purpose, or from native code that was given the program's own arguments
     can_reach_torch = step.startswith(("CALL", "PRECALL", "BINARY", "STORE", "TO_BOOL", "POP_JUMP"))
     return not (can_reach_torch and isinstance(error, _REFUSALS))
+
+
+def _is_unfit_replacement(error: TypeError, entries: list[TracebackType]) -> bool:
+    """Whether PyTorch itself called one of the simulator's functions with arguments it lacks."""
+    caller = next((entry for entry in reversed(entries) if not _is_own(entry)), None)
+    if caller is None or _owner(caller) is not Owner.RUNTIME:
+        return False
+    call = _BAD_CALL.match(str(error))
+    return call is not None and any(
+        getattr(vars(module).get(call[1]), "__module__", None) == name
+        for name, module in list(sys.modules.items())
+        if name.startswith("samedevice.check.simulator.")
+    )
 
 
 def is_aftermath(error: BaseException, is_launcher: bool) -> bool:
