@@ -64,6 +64,8 @@ def test_inputs_stay_text(action, tmp_path):
         ({"run": "x", "strict": "yes"}, 2, "strict must be true or false"),
     ],
 )
+@pytest.mark.slow
+@pytest.mark.sample
 def test_nothing_that_went_unchecked_is_green(action, inputs, status, complaint):
     done = action(inputs)
     assert (done.returncode, complaint in done.stderr) == (status, True), done.stderr

@@ -56,6 +56,8 @@ def test_check_simulate_and_the_plugin_work(python, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere this takes psutil")
+@pytest.mark.slow
+@pytest.mark.sample
 def test_no_process_is_left(python, tmp_path):
     sleep = "[sys.executable, '-c', 'import time; time.sleep(600)']"
     streams = "stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL"
@@ -66,6 +68,8 @@ def test_no_process_is_left(python, tmp_path):
     assert not os.path.exists(f"/proc/{pid}")
 
 
+@pytest.mark.slow
+@pytest.mark.sample
 def test_training_says_what_to_install(python):
     done = python("-m", "samedevice", "train", "ppo", "CartPole-v1")
     assert (done.returncode, "Traceback" in done.stderr) == (2, False)

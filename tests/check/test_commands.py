@@ -44,6 +44,8 @@ def test_python_is_this_environments_even_if_it_is_not_activated(check):
     assert (result.status, result.stdout.strip()) == (0, sys.prefix)
 
 
+@pytest.mark.slow
+@pytest.mark.sample
 def test_an_interpreter_without_samedevice_is_checked_too(check, folder):
     venv.create(folder / "bare", symlinks=os.name == "posix")
     python = folder / "bare" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
@@ -52,6 +54,7 @@ def test_an_interpreter_without_samedevice_is_checked_too(check, folder):
 
 
 @pytest.mark.parametrize("first_line", ["#!/usr/bin/env python9", "# no suffix, and no shebang"])
+@pytest.mark.slow
 def test_a_script_need_not_end_in_py(check, folder, first_line):
     (folder / "train").write_text(f"{first_line}\nimport sys; print(sys.prefix)")
     (folder / "train").chmod(0o755)
@@ -80,6 +83,7 @@ def test_a_launchers_exception_is_no_second_finding(check, then, exceptions):
     assert [finding["exception"] for finding in result.report["findings"]] == exceptions
 
 
+@pytest.mark.slow
 def test_a_launchers_exception_is_the_finding_if_nothing_explains_it(check):
     launcher = "import subprocess, sys; subprocess.check_call([sys.executable, '-c', 'exit(3)'])"
     (finding,) = check("python", "-c", launcher).report["findings"]

@@ -25,6 +25,8 @@ def notebook(tmp_path):
     return write
 
 
+@pytest.mark.slow
+@pytest.mark.sample
 def test_a_finding_names_the_cells_of_the_use_and_of_the_origin(notebook, check):
     path = notebook(
         {"cell_type": "markdown", "source": "# Title"},
@@ -74,6 +76,7 @@ def test_a_cell_that_could_not_be_run_is_not_green(notebook, check):
     assert (result.status, result.kinds()) == (69, ["unknown-magic"])
 
 
+@pytest.mark.slow
 def test_a_syntax_error_names_its_cell(notebook, check):
     (finding,) = check(notebook("x = 1", "!true\ndef broken(:")).report["findings"]
     place = finding["at"]

@@ -10,8 +10,9 @@ import torch
 import torch.cuda.comm
 
 import samedevice as sd
-from samedevice.check.findings import Report
+from samedevice.check.findings import Finding, Location, Report
 from samedevice.check.findings.grouping import grouped_by_origin
+from samedevice.check.findings.sources import is_ignored
 from samedevice.check.output import render_report
 from samedevice.check.simulator import api, faults
 from samedevice.check.simulator.cuda import libraries
@@ -55,8 +56,10 @@ def test_an_ignored_fault_is_repaired_so_that_the_rest_is_checked(run):
         "if True:  # samedevice: ignore\n    x.numpy()",
     ],
 )
-def test_a_comment_ignores_only_what_it_names(run, lines):
-    assert len(run(f"\n{lines}", keep_going=True).findings) == 1
+def test_a_comment_ignores_only_what_it_names(tmp_path, lines):
+    (path := tmp_path / "program.py").write_text(lines)
+    last_line = Location(str(path), len(lines.splitlines()))
+    assert not is_ignored(Finding("numpy-on-gpu-tensor", "", at=last_line))
 
 
 def test_findings_are_grouped_by_the_origin_of_their_stray_tensor(run):

@@ -278,6 +278,8 @@ def test_strict_fails_a_run_that_used_no_gpu():
     assert check("raise SystemExit(3)", "--strict") == (3, [])
 
 
+@pytest.mark.slow
+@pytest.mark.sample
 def test_a_limit_of_the_simulator_has_a_status_of_its_own(capfd):
     assert check("raise RuntimeError('x must be a CUDA tensor')") == (1, ["uncaught-exception"])
     program = "import torch; raise RuntimeError('x must be a CUDA tensor')"

@@ -35,8 +35,8 @@ def x(gpu):
     "options",
     [
         {"mode": "reduce-overhead"},
-        {"mode": "max-autotune"},
-        {"options": {"triton.cudagraphs": True}},
+        pytest.param({"mode": "max-autotune"}, marks=pytest.mark.slow),
+        pytest.param({"options": {"triton.cudagraphs": True}}, marks=pytest.mark.slow),
     ],
 )
 def test_an_output_and_its_views_last_until_the_next_call(gpu, x, options):
@@ -156,6 +156,7 @@ def test_onnx_export_from_the_gpu_gives_the_models_function(gpu, tmp_path, dynam
     assert gpu.findings == gpu.warnings == []
 
 
+@pytest.mark.slow
 def test_onnx_export_of_a_script_on_the_gpu(gpu):
     onnx, file = pytest.importorskip("onnx"), io.BytesIO()
     script = torch.jit.script(nn.Linear(2, 2).cuda())
@@ -163,6 +164,8 @@ def test_onnx_export_of_a_script_on_the_gpu(gpu):
     assert len(onnx.load_from_string(file.getvalue()).graph.initializer) == 2
 
 
+@pytest.mark.slow
+@pytest.mark.sample
 def test_onnx_export_with_an_example_on_the_cpu_fails_as_on_a_gpu(gpu):
     model = NamesItsDevice().cuda()
     with pytest.raises(RuntimeError, match="same device"):

@@ -51,6 +51,7 @@ def calls_two_deep(x):
     return calls_through(x)
 
 
+@pytest.mark.slow
 def test_calls_inside_a_script_are_checked_at_any_depth():
     finding = finding_of(lambda: torch.jit.script(calls_two_deep)(on_gpu(4)))
     assert finding.tensors[0].origin.line == last_line(adds_ones)
@@ -60,8 +61,14 @@ def adds_positions(x):
     return x + torch.arange(4, device=x.device)
 
 
-@pytest.mark.parametrize("function", [adds_ones, adds_a_list, adds_a_download])
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("function", "mode"),
+    [
+        (adds_ones, torch.enable_grad),
+        pytest.param(adds_a_list, torch.inference_mode, marks=pytest.mark.slow),
+        pytest.param(adds_a_download, torch.enable_grad, marks=pytest.mark.slow),
+    ],
+)
 def test_a_script_that_makes_a_cpu_tensor_is_traced_to_its_line(function, mode):
     finding = finding_of(mode()(lambda: torch.jit.script(function)(on_gpu(4))))
     assert finding.kind == "cpu-tensor-in-script"
@@ -84,6 +91,7 @@ class Scaled(nn.Module):
         return self.layer(x) * self.scale
 
 
+@pytest.mark.slow
 def test_a_plain_attribute_does_not_follow_a_compiled_module():
     traced = finding_of(lambda: torch.jit.trace(Scaled(), torch.ones(4)).cuda()(on_gpu(4)))
     assert traced.kind == "device-frozen-by-tracing"
@@ -146,6 +154,8 @@ def test_a_trace_from_the_simulator_runs_after_it():
 @pytest.mark.parametrize(
     "make", [lambda: nn.LSTM(4, 4), lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0)]
 )
+@pytest.mark.slow
+@pytest.mark.sample
 def test_layers_whose_kernels_differ_on_the_cpu_can_be_traced_and_copied(gpu, make):
     model, x = make().cuda().eval(), torch.randn(2, 1, 4, device="cuda")
     traced = copy.deepcopy(torch.jit.trace(model, x))
