@@ -36,6 +36,8 @@ def action(tmp_path):
     return run
 
 
+@pytest.mark.slow
+@pytest.mark.sample
 def test_inputs_stay_text(action, tmp_path):
     assert "${{" not in STEP["run"]
     words = "'$(touch a)' `touch b` ; touch c $HOME *"

@@ -39,6 +39,8 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
+@pytest.mark.sample
 def test_python_is_this_environments_even_if_it_is_not_activated(check):
     result = check("python", "-c", "import sys; print(sys.prefix)", env={"PATH": os.defpath})
     assert (result.status, result.stdout.strip()) == (0, sys.prefix)
@@ -62,6 +64,8 @@ def test_a_script_need_not_end_in_py(check, folder, first_line):
 
 
 @posix_only
+@pytest.mark.slow
+@pytest.mark.sample
 def test_a_command_that_starts_no_python_is_not_green(check, folder):
     (folder / "job.sh").write_text("#!/bin/sh\nexit $1\n")
     (folder / "job.sh").chmod(0o755)

@@ -71,6 +71,8 @@ def test_magics_do_what_later_cells_depend_on(notebook, check, tmp_path):
     assert result.stderr.count("not installing anything") == 2
 
 
+@pytest.mark.slow
+@pytest.mark.sample
 def test_a_cell_that_could_not_be_run_is_not_green(notebook, check):
     result = check(notebook("%%cython\nx = 1"))
     assert (result.status, result.kinds()) == (69, ["unknown-magic"])

@@ -119,6 +119,7 @@ def test_flex_attention_has_the_values_and_gradients_of_plain_attention(gpu):
     assert gpu.findings == gpu.warnings == []
 
 
+@pytest.mark.slow
 def test_flex_attention_refuses_a_table_on_the_cpu(gpu):
     q, table = torch.randn(1, 2, 128, 16, device="cuda"), torch.zeros(2)
     with pytest.raises(RuntimeError, match="same device"):

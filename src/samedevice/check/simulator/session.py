@@ -105,7 +105,7 @@ class Simulation:
         for finding in self.findings:
             if finding not in known and finding.cause:
                 add_note(error, "\n" + render_finding(finding))
-                if sys.version_info < (3, 11) and "exceptiongroup" not in sys.modules:
+                if sys.version_info < (3, 11) and not sys.modules.get("exceptiongroup"):
                     print(render_finding(finding), file=sys.stderr)  # no traceback would show it
 
     @property
