@@ -16,7 +16,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from types import FrameType, ModuleType, TracebackType
+from types import ModuleType, TracebackType
 from typing import Any
 
 from samedevice.check.simulator.patching import Patches
@@ -175,11 +175,6 @@ def _interrupt_main_thread() -> None:
         signal.raise_signal(signal.SIGINT)
 
 
-def _is_outermost(frame: FrameType) -> bool:
-    # In Python 3.10, no frame that has returned has a caller.
-    return frame.f_back is None and frame.f_code.co_name in ("<module>", "_run_module_as_main")
-
-
 def _watch_for_uncaught_exception(settings: Settings) -> None:
     print_traceback = sys.excepthook
     recorded: list[BaseException] = []
@@ -199,7 +194,7 @@ def _watch_for_uncaught_exception(settings: Settings) -> None:
         # The program may have replaced the hook. Python keeps the fatal exception regardless,
         # but test runners keep handled ones in the same place: those did not reach the top.
         error = getattr(sys, "last_value", None)
-        if error and error.__traceback__ and _is_outermost(error.__traceback__.tb_frame):
+        if error and error.__traceback__ and error.__traceback__.tb_frame.f_back is None:
             record(error)
 
     sys.excepthook = hook
