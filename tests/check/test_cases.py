@@ -1,4 +1,7 @@
-"""The programs in tests/cases: `fails/` stop on CUDA, `fixed/` and `legal/` run."""
+"""The programs in tests/cases: `fails/` go wrong on CUDA, `fixed/` and `legal/` run.
+
+Those in `differs/` get other results on a GPU, of which the simulator can only warn.
+"""
 
 import contextlib
 import csv
@@ -9,8 +12,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import samedevice as sd
+from samedevice.check.simulator import versions
 from tools.oracle import stub
 
 CASES = Path(__file__).parents[1] / "cases"
@@ -61,17 +66,63 @@ DIAGNOSES = {
     "unregistered_action_scale": ("unregistered-tensor", "Actor.action_scale"),
 }
 
-# Two need cuDNN, and one takes a branch that depends on values.
+# These met an H200, and the exceptions in the index are that card's.
+ON_AN_H200 = {
+    "antialias_shared_memory": ("antialias-scale-too-large", "photo"),
+    "autocast_exp_widens": ("autocast-changed-type", None),
+    "autocast_fft_length": ("half-precision-fft", "series"),
+    "autocast_mask_overflow": ("float16-overflow", "logits"),
+    "deterministic_adaptive_pool": ("no-deterministic-kernel", None),
+    "graph_adam_not_capturable": ("not-capturable", None),
+    "gru_func_grad": ("rnn-in-func-transform", None),
+    "gru_safetensors_shared": ("rnn-weights-share-memory", None),
+    "histogram_of_returns": ("no-cuda-kernel", "returns"),
+    "lstsq_rank_deficient": ("lstsq-needs-full-rank", "weights"),
+    "nccl_cpu_tensor": ("cpu-tensor-in-nccl", None),
+    "nonblocking_read_early": ("download-not-awaited", "logged"),
+    "quantized_policy_on_gpu": ("no-cuda-kernel", "obs"),
+    "queue_same_process": ("gpu-tensor-sent-to-own-process", None),
+    "rng_state_cpu_only": ("gpu-rng-not-restored", "teacher"),
+    "rnn_hx_not_contiguous": ("rnn-state-not-contiguous", "h"),
+    "scaler_half_weights": ("scaler-with-half-weights", None),
+    "sdpa_grid_limit": ("grid-too-large", "tokens"),
+    "side_stream_not_awaited": ("stream-not-awaited", "batch"),
+    "stale_cache_origin": ("cached-before-move", "factor"),
+}
+DIAGNOSES |= ON_AN_H200
+DIFFERENCES = {
+    "argsort_ties_reordered": "ties-reordered",
+    "conv_tf32_default": "tf32-rounding",
+    "duplicate_index_last_write": "duplicate-index-write",
+}
+
+# These need cuDNN, NCCL or real values.
 BEYOND_THE_STUB = {
     "cudnn_rnn_backward_in_eval",
     "cudnn_rnn_double_backward",
     "sb3_recurrent_cpu_state",
+    *ON_AN_H200,
 }
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
+@pytest.fixture(autouse=True)
+def restored_settings(monkeypatch):
+    """The programs are written as if each had a process to itself."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", "")
+    yield
+    torch.use_deterministic_algorithms(False)
+    torch.backends.cudnn.allow_tf32 = True
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
 def simulated_report(path):
+    for package in {"gymnasium", "safetensors", "sb3_contrib", "stable_baselines3"}:
+        if package in path.read_text(encoding="utf-8"):
+            pytest.importorskip(package)
     if "fork" in path.name and sys.platform != "linux":
         pytest.skip("needs fork")
     with contextlib.suppress(Exception), sd.simulate(gpus=2) as gpu:
@@ -88,7 +139,8 @@ def expect_fault(marked_line):
             str(path),
             marked_line(path, "FAILS"),
         )
-        assert finding["exception"] == row["exception"]
+        exception = row["exception"].replace("AcceleratorError", versions.CudaError.__name__)
+        assert finding["exception"] == (exception or None)  # a race raises nothing
         assert row["phrase"] in finding["message"]
         kind, tensor = DIAGNOSES.get(name, ("device-mismatch", None))
         assert finding["kind"] == kind
@@ -101,6 +153,7 @@ def expect_fault(marked_line):
 
 def test_no_case_is_left_out():
     assert sorted(FAULTY) == sorted(path.stem for path in CASES.glob("fails/*.py"))
+    assert sorted(DIFFERENCES) == sorted(path.stem for path in CASES.glob("differs/*.py"))
     assert len(CORRECT) == len(ROWS) >= 64
 
 
@@ -112,7 +165,17 @@ def test_a_faulty_program_stops_where_cuda_stops_it(name, expect_fault):
 @pytest.mark.parametrize("name", CORRECT)
 def test_a_correct_program_passes(name):
     report = simulated_report(CASES / name)
-    assert (report["findings"], report["warnings"]) == ([], [])
+    assert report["findings"] == []
+    assert [w for w in report["warnings"] if "NCCL is not simulated" not in w["message"]] == []
+
+
+@pytest.mark.parametrize("name", DIFFERENCES)
+def test_a_program_with_other_results_on_a_gpu_gets_one_warning(name):
+    report = simulated_report(CASES / "differs" / f"{name}.py")
+    assert (report["findings"], [w["kind"] for w in report["warnings"]]) == (
+        [],
+        [DIFFERENCES[name]],
+    )
 
 
 @pytest.mark.slow

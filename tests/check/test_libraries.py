@@ -48,6 +48,23 @@ def test_distributed_data_parallel(check, loopback):
     assert_trained_on_gpu(result, warnings=["not-simulated"])
 
 
+def test_two_ranks_on_one_gpu(check, loopback):
+    result = check(PROGRAMS / "distributed.py", "0", env=loopback)
+    assert result.kinds() == ["ranks-share-a-gpu"], result.stderr
+
+
+def test_fsdp2(check, loopback):
+    result = check("--gpus", "2", PROGRAMS / "fsdp.py", env=loopback)
+    assert_trained_on_gpu(result, warnings=["not-simulated"])
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float32", pytest.param("float16", marks=pytest.mark.sample), "bfloat16"]
+)
+def test_a_small_gpt(check, dtype):
+    assert_trained_on_gpu(check(PROGRAMS / "nanogpt.py", dtype))
+
+
 @needs("ray")
 def test_rllib_with_a_local_learner(check, loopback):
     assert_trained_on_gpu(check(PROGRAMS / "rllib_ppo.py", "local", env=loopback))

@@ -1,6 +1,7 @@
 """The families of probes: for each, its subjects and how one subject is probed."""
 
 import functools
+import os
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 from unittest import mock
@@ -47,7 +48,11 @@ def families() -> dict[str, Family]:
 
 def probe(family: str, subject: str) -> dict[str, str]:
     # The stub cannot stand in for cuDNN, so the oracle judges without it, and so must we.
-    with torch.backends.cudnn.flags(enabled=False), warnings_filter("ignore"):
+    with (
+        torch.backends.cudnn.flags(enabled=False),
+        mock.patch.dict(os.environ, CUBLAS_WORKSPACE_CONFIG=":4096:8"),  # for old versions
+        warnings_filter("ignore"),
+    ):
         return dict(families()[family].probe(subject))
 
 

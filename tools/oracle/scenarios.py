@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tools.oracle.counting import traffic_of
 from tools.oracle.verdicts import Probes, verdict_of
@@ -51,6 +52,22 @@ def function(backward: Any) -> Any:
     return type("F", (torch.autograd.Function,), {k: staticmethod(v) for k, v in methods.items()})
 
 
+def ones(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    return torch.ones(shape, dtype=dtype).cuda().requires_grad_(dtype.is_floating_point)
+
+
+def deterministically(call: Any) -> None:
+    """Run a call and its backward pass."""
+    torch.use_deterministic_algorithms(True)
+    if (result := call()).requires_grad:
+        result.sum().backward()
+
+
+def attend(kernel: str, *args: Any, **kwargs: Any) -> torch.Tensor:
+    with sdpa_kernel(getattr(SDPBackend, kernel)):
+        return nn.functional.scaled_dot_product_attention(*args, **kwargs)
+
+
 class Subclass(torch.Tensor):
     pass
 
@@ -70,8 +87,8 @@ def _namespace() -> dict[str, Any]:
         "copy": copy,
         "pickle": pickle,
     }
-    helpers = {item.__name__: item for item in (reloaded, inside, function, Subclass)}
-    return tensors | modules | helpers
+    helpers = reloaded, inside, function, ones, deterministically, attend, Subclass
+    return tensors | modules | {item.__name__: item for item in helpers}
 
 
 def _prepared(source: str) -> Any:
@@ -98,6 +115,7 @@ def behaviour(section: str) -> Probes:
         try:
             yield source, verdict_of(lambda source=source: _prepared(source)(), _describe)
         finally:
+            torch.use_deterministic_algorithms(False)
             torch.set_default_device(None)
             torch.set_default_tensor_type(torch.FloatTensor)
 

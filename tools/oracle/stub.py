@@ -51,6 +51,7 @@ def build(folder: Path) -> dict[str, str]:
         )
     return {
         "LD_PRELOAD": os.pathsep.join(map(str, outputs)),
+        "NUMBA_DISABLE_CUDA": "1",  # PyTorch's test library would have it start the driver
         "USE_PYTORCH_KERNEL_CACHE": "0",
         "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",  # so that every result is zeros, not leftovers
     }

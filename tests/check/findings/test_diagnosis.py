@@ -163,3 +163,57 @@ def test_momentum_begins_at_the_step_that_made_it():
         "optimizer-state-on-wrong-device",
         finding.at,
     )
+
+
+def finding_of(program):
+    with pytest.raises(Exception), sd.simulate() as gpu:  # noqa: B017 (its kind is the subject)
+        program()
+    (finding,) = gpu.findings
+    return finding
+
+
+def test_the_origin_of_a_stale_cache_is_its_last_line_before_the_move():
+    def program():
+        norm = nn.BatchNorm1d(2)
+        spread = norm.running_var.sqrt()
+        cache = {"scale": 1 / spread}
+        norm.cuda()
+        cache["scale"].square() * norm.weight
+
+    finding = finding_of(program)
+    assert finding.kind == "cached-before-move"
+    assert finding.tensors[0].origin.line == finding.at.line - 2
+
+
+def test_help_does_not_ask_for_a_device_that_the_line_passes():
+    def program(device="cpu"):
+        bounds = torch.ones(2, device=device)
+        torch.ones(2, device="cuda") * bounds
+
+    assert "was the CPU when that line ran" in finding_of(program).help
+
+
+def test_help_does_not_ask_for_the_type_that_the_tensor_has():
+    assert "float" not in finding_of(lambda: torch.ones(2, device="cuda").histogram()).help
+    assert "float32" in finding_of(lambda: torch.dot(*[torch.arange(2).cuda()] * 2)).help
+
+
+def test_a_failed_assertion_is_blamed_on_a_gpu_only_if_it_names_the_result():
+    def program():
+        solution = torch.linalg.lstsq(*[torch.zeros(2, 1).cuda()] * 2).solution
+        other = torch.zeros(1).cuda()
+        assert other.item() == 1
+        return solution
+
+    assert finding_of(program).kind == "uncaught-exception"
+
+
+def test_a_scaler_that_is_called_out_of_order():
+    def program():
+        weight, scaler = torch.ones(1, device="cuda", requires_grad=True), torch.amp.GradScaler()
+        optimizer = torch.optim.SGD([weight])
+        scaler.scale(weight.sum()).backward()
+        scaler.unscale_(optimizer)
+        scaler.unscale_(optimizer)
+
+    assert finding_of(program).kind == "scaler-calls-out-of-order"

@@ -1,5 +1,6 @@
 """Two processes train with DistributedDataParallel over what they take to be NCCL."""
 
+import sys
 import tempfile
 from pathlib import Path
 
@@ -9,9 +10,10 @@ from torch import nn
 
 
 def train(rank, store):
-    torch.cuda.set_device(rank)
+    gpu = int(sys.argv[1]) if sys.argv[1:] else rank
+    torch.cuda.set_device(gpu)
     dist.init_process_group("nccl", init_method=store, rank=rank, world_size=2)
-    model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1).cuda(), device_ids=[rank])
+    model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1).cuda(), device_ids=[gpu])
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(2):
         optimizer.zero_grad()

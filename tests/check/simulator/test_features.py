@@ -234,6 +234,7 @@ def test_timing_is_said_not_to_be_simulated(gpu):
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     start.record()
     end.record()
+    end.synchronize()
     assert start.elapsed_time(end) >= 0
     assert [(w.kind, "timing" in w.message) for w in gpu.warnings] == [("not-simulated", True)]
 

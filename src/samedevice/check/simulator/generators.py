@@ -241,9 +241,7 @@ def doubt_if_not_restored(result: Any, tag: Tag, kwargs: Kwargs) -> None:
         generator.left_behind = None
         cast_doubt(result, tag, Doubt(Cause.GPU_RNG_NOT_RESTORED, rewind.site, "set_rng_state"))
         if rewind.was_idle:
-            message = (
-                f"these numbers are new, despite the state set at {locate(rewind.site)}"
-            )
+            message = f"these numbers are new, despite the state set at {locate(rewind.site)}"
             warn(Cause.GPU_RNG_NOT_RESTORED, message)
 
 

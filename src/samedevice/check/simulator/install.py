@@ -8,7 +8,7 @@ import torch
 
 from samedevice.check.findings.causes import Cause
 from samedevice.check.simulator import generators, interception, real, versions
-from samedevice.check.simulator.cuda import compilers, graphs, libraries, nccl, runtime
+from samedevice.check.simulator.cuda import compilers, graphs, libraries, meshes, nccl, runtime
 from samedevice.check.simulator.faults import warn
 from samedevice.check.simulator.operators import recurrent
 from samedevice.check.simulator.ordering import races
@@ -40,6 +40,7 @@ def attach(patches: Patches) -> None:
             graphs,
             libraries,
             nccl,
+            meshes,
             recurrent,
             compilers,
             generators,

@@ -90,6 +90,8 @@ def _route(func: Any) -> tuple[Handler | None, Api]:
         handler = HANDLERS[api.name]
     elif api.name in _QUERIES or "." in api.name or api.name.startswith("profiler::"):
         handler = None
+    elif "::" in api.name:
+        handler = creation.run_extension
     else:
         handler = creation.create if api.takes_device else calls.compute
     return _routes.setdefault(func, (handler, api))

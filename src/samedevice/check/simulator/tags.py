@@ -146,10 +146,14 @@ def stamp(result: Any, tag: Tag) -> None:
 
 def _stamp_parts(wrapper: Tensor, tag: Tag) -> None:
     """A wrapper subclass computes its inner tensors below the simulator."""
-    slots = (getattr(wrapper, name, None) for name in getattr(wrapper, "__slots__", ()))
-    for part in (*vars(wrapper).values(), *slots):
-        if isinstance(part, Tensor) and TAG not in labels(part):
+    for part in parts_of(wrapper):
+        if TAG not in labels(part):
             stamp(part, tag)
+
+
+def parts_of(wrapper: Tensor) -> list[Tensor]:
+    slots = (getattr(wrapper, name, None) for name in getattr(wrapper, "__slots__", ()))
+    return [part for part in (*vars(wrapper).values(), *slots) if isinstance(part, Tensor)]
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:

@@ -17,12 +17,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from samedevice.check.findings.causes import Cause
+from samedevice.check.simulator.api import is_above_simulator
 from samedevice.check.simulator.faults import recorded, refuse, warn
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import CPU, machine
 from samedevice.check.simulator.tags import device_of, operands
 
 _NO_NCCL = "NCCL is not simulated: gloo carries the collectives"
+_TIMEOUT = timedelta(minutes=10)
 _COLLECTIVES = """allreduce allreduce_coalesced reduce reduce_scatter _reduce_scatter_base
     reduce_scatter_single reduce_scatter_tensor_coalesced reduce_scatter_single_coalesced broadcast
     allgather _allgather_base all_gather_single allgather_coalesced allgather_into_tensor_coalesced
@@ -74,7 +76,8 @@ def _collective(name: str) -> Callable[..., Any]:
     def call(run: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
         if group not in _groups:
             return run(group, *args, **kwargs)
-        tensors = operands(args, kwargs)
+        # Below the simulator, tensors have not been told their device yet.
+        tensors = operands(args, kwargs) if is_above_simulator() else []
         with torch._C.DisableTorchFunction():
             _check(name, group, tensors)
             options = next((a for a in (*args, *kwargs.values()) if hasattr(a, "reduceOp")), None)
@@ -141,7 +144,7 @@ class _NCCLGroup:
 
     def __new__(cls, store: Any, rank: int, size: int, options: Any = None) -> Any:
         warn(Cause.NOT_SIMULATED, _NO_NCCL)
-        timeout = options if isinstance(options, timedelta) else timedelta(minutes=10)
+        timeout = options if isinstance(options, timedelta) else _TIMEOUT
         return dist.ProcessGroupGloo(store, rank, size, timeout)
 
     class Options(SimpleNamespace):
@@ -170,6 +173,7 @@ def install(patches: Patches) -> None:
         patches.wrap(module, "init_process_group", _without_device)
         patches.wrap(module, "barrier", _barrier)
         patches.set(module, is_nccl_available=lambda: True)
+    patches.set(dist.distributed_c10d, default_pg_nccl_timeout=_TIMEOUT)
     patches.wrap(dist.distributed_c10d, "_new_process_group_helper", _new_group)
     patches.wrap(dist, "_verify_params_across_processes", _verify_parameters)
     patches.set(dist, ProcessGroupNCCL=_NCCLGroup)

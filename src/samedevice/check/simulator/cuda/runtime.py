@@ -150,7 +150,8 @@ class Event:
         if self._recorded_at is None or end_event._recorded_at is None:
             raise ValueError("Both events must be recorded before calculating elapsed time.")
         if any(time > queue.done for queue, time in end_event._clock.items()):
-            refuse(RuntimeError("Both events must be completed before calculating elapsed time."))
+            message = "this raises an error unless the GPU happens to have passed both events"
+            warn(Cause.EVENT_NOT_FINISHED, message, level="finding")
         warn(Cause.NOT_SIMULATED, "timing is not simulated: this is the time that the CPU took")
         return (end_event._recorded_at - self._recorded_at) * 1e3
 

@@ -23,6 +23,7 @@ from samedevice.check.simulator.devices import (
     as_device,
     current_gpu,
     default_device,
+    gpu_index,
     resolve,
 )
 from samedevice.check.simulator.faults import refuse
@@ -36,7 +37,9 @@ from samedevice.check.simulator.tags import (
     device_of,
     labels,
     operands,
+    parts_of,
     stamp,
+    tag_of,
     tensors_in,
     type_name,
 )
@@ -79,6 +82,20 @@ def create(api: Api, args: Args, kwargs: Kwargs) -> Any:
         if pinned:
             labels(result)[PINNED] = True
     return result
+
+
+def run_extension(api: Api, args: Args, kwargs: Kwargs) -> Any:
+    """An operator from outside ATen, which may be told on which GPU to make its results."""
+    gpus = [arg for arg in (*args, *kwargs.values()) if _is_gpu(arg)]
+    if not gpus:
+        return calls.compute(api, args, kwargs)
+    args = tuple(HOST if _is_gpu(arg) else arg for arg in args)
+    kwargs = {key: HOST if _is_gpu(value) else value for key, value in kwargs.items()}
+    return calls.run(api, args, kwargs, Tag(gpu_index(gpus[0]), *call_sites(), api.name))
+
+
+def _is_gpu(value: Any) -> bool:
+    return isinstance(value, torch.device) and value.type == "cuda"
 
 
 def _require_host(device: int) -> None:
@@ -284,6 +301,8 @@ def _after_construction(tensor: Tensor, *args: Any, **kwargs: Any) -> None:
     with DisableTorchFunction():
         if isinstance(tensor, torch.nn.Parameter):
             parameters.note_new(tensor)
+        elif TAG not in labels(tensor) and (parts := parts_of(tensor)):
+            stamp(tensor, tag_of(parts[0]))  # a wrapper that native code made, such as a DTensor
         elif TAG not in labels(tensor):
             begin_at(tensor, current_gpu() if machine.default_type_on_gpu else CPU, "Tensor")
 

@@ -1,4 +1,4 @@
-"""One-line uses of CUDA graphs, against what a physical GPU did with each."""
+"""One-line uses of graphs, streams, bad values and large sizes, against what a physical GPU did with each."""
 
 import ast
 import json
@@ -13,8 +13,21 @@ from torch import nn
 from samedevice.check.simulator import versions
 
 CUDA_ERROR = versions.CudaError.__name__
-RECORDED = json.loads(Path(__file__).with_name("h200_graphs.json").read_text())["verdicts"]
+RECORDED = json.loads(Path(__file__).with_name("h200_probes.json").read_text())["verdicts"]
 
+# Where the simulator's value is not the card's, and what it reports. docs/simulator.md lists them.
+DIFFERENT = {
+    "busy(); pinned.copy_(g.add_(1), non_blocking=True).tolist()": ["download-not-awaited"],
+    'busy(); x = pinned.to("cuda", non_blocking=True); pinned.fill_(9)': [
+        "pinned-buffer-overwritten"
+    ],
+    "s = torch.cuda.Stream(); busy(); g.add_(1); inside(": ["stream-not-awaited"],
+    "s = torch.cuda.Stream(); inside(": ["stream-not-awaited"],
+    'x = g[gi + 5]; "no error yet"': ["device-side-assert"],
+    'torch.zeros(2, 70000, device="cuda").argmax(1)': ["ties-reordered"],
+}
+UNBOUNDED = 'torch.empty(2**40, device="cuda")'
+"""Its verdict quotes the card's memory."""
 NOT_PINNED = "RuntimeError: Cannot copy between CPU and CUDA tensors"
 NOT_PERMITTED = f"{CUDA_ERROR}: CUDA error: operation not permitted"
 LEGACY = f"{CUDA_ERROR}: CUDA error: operation would make the legacy stream"
@@ -74,6 +87,17 @@ def capture(function, *generators, warm=2, mode="global"):
         return graph, function()
 
 
+def busy():
+    """On the card, this queued a tenth of a second of work."""
+
+
+def attempt(call):
+    try:
+        return f"ok {call()!r}"
+    except Exception as error:
+        return f"{type(error).__name__}: {str(error).splitlines()[0]}"
+
+
 def inside(context, call):
     with context:
         return call()
@@ -107,7 +131,26 @@ def verdict_of(line):
 pytestmark = pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 
 
-@pytest.mark.parametrize("line", RECORDED)
+def agrees(line):
+    return line != UNBOUNDED and not line.startswith(tuple(DIFFERENT))
+
+
+def weighed(line):
+    return pytest.param(line, marks=pytest.mark.slow) if "0000, " in line else line
+
+
+def test_few_probes_differ():
+    assert (sum(map(agrees, RECORDED)), len(RECORDED)) == (117, 124)
+
+
+@pytest.mark.parametrize("start", DIFFERENT)
+def test_where_the_value_is_not_the_cards_the_report_says_why(gpu, start):
+    (line,) = (line for line in RECORDED if line.startswith(start))
+    verdict_of(line)
+    assert [each.kind for each in gpu.findings + gpu.warnings] == DIFFERENT[start]
+
+
+@pytest.mark.parametrize("line", [weighed(line) for line in RECORDED if agrees(line)])
 def test_agrees_with_an_h200(gpu, line, monkeypatch):
     # `torch.compile` turns this off for good.
     monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)

@@ -1,0 +1,68 @@
+"""NCCL's rules, in a group of one. test_libraries has programs with several ranks."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+
+@pytest.fixture
+def start(gpu, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    yield lambda *backend, **options: dist.init_process_group(
+        *backend, store=dist.HashStore(), rank=0, world_size=1, **options
+    )
+    dist.destroy_process_group()
+
+
+def on_gpu(*shape):
+    return torch.ones(shape, device="cuda")
+
+
+@pytest.mark.parametrize("backend", [["nccl"], []])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: dist.all_reduce(torch.ones(2)),
+        lambda: dist.broadcast(torch.ones(2), 0, dist.new_group([0])),
+        lambda: dist.all_gather([torch.ones(2)], on_gpu(2)),
+        lambda: dist.all_to_all_single(torch.ones(2), torch.ones(2)),
+        lambda: nn.parallel.DistributedDataParallel(nn.Linear(1, 1)),
+    ],
+)
+def test_a_cpu_tensor_is_refused(gpu, start, backend, call):
+    start(*backend)
+    with pytest.raises((RuntimeError, ValueError), match=r"device type cpu|must be CUDA"):
+        call()
+    assert gpu.warnings[-1].kind == "cpu-tensor-in-nccl"
+
+
+def test_groups_have_the_backend_that_was_asked_for(start):
+    start("nccl", device_id=torch.device("cuda", 0))
+    groups = None, dist.new_group([0]), dist.new_group([0], backend="gloo")
+    assert [dist.get_backend(group) for group in groups] == ["nccl", "nccl", "gloo"]
+    dist.all_reduce(torch.ones(2), group=groups[2])
+
+
+def test_a_group_with_two_backends_serves_both_devices(start):
+    start("cpu:gloo,cuda:nccl")
+    dist.all_reduce(torch.ones(2))
+    dist.all_reduce(on_gpu(2))
+    assert dist.get_backend() == "cpu:gloo,cuda:nccl"
+
+
+def test_objects_barriers_and_averages_work(gpu, start):
+    start("nccl")
+    dist.all_gather_object(gathered := [None], {"step": 3})
+    dist.broadcast_object_list(gathered)
+    dist.all_reduce(mean := on_gpu(2), dist.ReduceOp.AVG)
+    host = mean.to("cpu", non_blocking=True)
+    dist.barrier(device_ids=[0])
+    assert (gathered, host.tolist(), gpu.findings) == ([{"step": 3}], [1, 1], [])
+
+
+def test_a_view_with_gaps_is_refused(gpu, start):
+    start("nccl")
+    with pytest.raises(ValueError, match="contiguous"):
+        dist.all_reduce(on_gpu(2, 3)[:, 0])
+    assert gpu.warnings[-1].kind == "nccl-tensor-not-contiguous"
