@@ -24,10 +24,14 @@ from samedevice.check.findings.frames import Owner, current_stack, owner_of
 from samedevice.check.simulator import calls, real
 from samedevice.check.simulator.api import HANDLERS, Api, Args, Handler, Kwargs, Layer, describe
 from samedevice.check.simulator.capture import note_accumulators
+from samedevice.check.simulator.compiled_outputs import refuse_expired
+from samedevice.check.simulator.operators import differences
+from samedevice.check.simulator.ordering import races
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import machine, thread
 from samedevice.check.simulator.tags import PLAIN_TYPES, operands
 from samedevice.check.simulator.tensors import creation
+from samedevice.check.simulator.versions import redispatch
 
 # These say nothing about devices and make no new memory, and they are called very often.
 _QUERIES = frozenset(
@@ -55,8 +59,14 @@ class Interceptor(Layer):
             _held = note_accumulators(operands(args, kwargs))
         if handler is None:
             return func(*args, **kwargs)
+        if machine.expired_outputs and handler is not _step_into:
+            refuse_expired(api, args, kwargs)
         if machine.real and handler is not _step_into:
             return real.observe(api, args, kwargs)
+        if machine.deferred and "." not in api.name:
+            differences.note_use(operands(args, kwargs))
+        if machine.timeline.is_watching and handler is not _step_into:
+            return races.watch(handler, api, args, kwargs)
         return handler(api, args, kwargs)
 
 
@@ -83,6 +93,8 @@ def _route(func: Any) -> tuple[Handler | None, Api]:
         handler = HANDLERS[api.name]
     elif api.name in _QUERIES or "." in api.name or api.name.startswith("profiler::"):
         handler = None
+    elif "::" in api.name:
+        handler = creation.run_extension
     else:
         handler = creation.create if api.takes_device else calls.compute
     return _routes.setdefault(func, (handler, api))
@@ -97,7 +109,7 @@ def _step_into(api: Api, args: Args, kwargs: Kwargs) -> Any:
     """Run a function that is written in Python, intercepting the calls that it makes."""
     _push_on_torch_function_stack(_MODE)
     try:
-        return torch.overrides.redispatch_function(api.func, (), args, kwargs)
+        return redispatch(api.func, (), args, kwargs)
     finally:
         _pop_torch_function_stack()
 

@@ -16,17 +16,35 @@ from torch import Tensor
 from torch._C import DisableTorchFunction, _functorch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from samedevice.check.findings.causes import Cause
 from samedevice.check.findings.frames import Site, call_sites
 from samedevice.check.simulator.state import CPU, machine, thread
+from samedevice.check.simulator.tracing import note_traced_gpu
 
 TAG = "_samedevice_tag"
 PINNED = "_samedevice_pinned"
+DOUBTED = "_samedevice_doubted"
+"""Holds the tag that a new result is to get in place of its operand's."""
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 _storage_of = torch._C.TensorBase.untyped_storage
 _storageless = WeakIdKeyDictionary()
 _SEQUENCES = (tuple, list)
 _NUMBERS = frozenset({int, float, bool, type(None)})
+
+
+class Doubt(NamedTuple):
+    """Why a tensor's values may not be what the program saw on the CPU."""
+
+    cause: Cause
+    site: Site | None
+    call: str
+
+
+class Weight:
+    """Shared by a parameter or buffer on the CPU, and by all that is computed from it there."""
+
+    has_moved = False
 
 
 class Tag(NamedTuple):
@@ -40,6 +58,10 @@ class Tag(NamedTuple):
     """Where a copy was last sent to a GPU."""
     built_in_forward: bool = False
     missed_default_device: bool = False
+    doubt: Doubt | None = None
+    weight: Weight | None = None
+    computed_at: tuple[Site | None, str] | None = None
+    """The last call that computed it from that weight, before the weight was moved."""
 
 
 UNSEEN = Tag(CPU)
@@ -96,12 +118,21 @@ def begin_at(tensor: Tensor, device: int, made_by: str, **history: Any) -> Tenso
     found[TAG] = tag = Tag(device, *call_sites(), made_by, id(found), **history)
     if type(tensor) not in PLAIN_TYPES:
         _stamp_parts(tensor, tag)
+    if device != CPU and torch._C._is_tracing() and not machine.real:
+        note_traced_gpu(tensor, device)
     return tensor
 
 
 def amend(tensor: Tensor, **history: Any) -> None:
     """Add to a tensor's history. What is computed from it afterwards inherits the addition."""
     labels(tensor)[TAG] = tag_of(tensor)._replace(**history)
+
+
+def cast_doubt(result: Any, tag: Tag, doubt: Doubt) -> None:
+    """For the results of a call in progress, which may not have been given its `tag` yet."""
+    for tensor in tensors_in([result]):
+        found = labels(tensor)
+        found[TAG if TAG in found else DOUBTED] = found.get(TAG, tag)._replace(doubt=doubt)
 
 
 def stamp(result: Any, tag: Tag) -> None:
@@ -118,10 +149,14 @@ def stamp(result: Any, tag: Tag) -> None:
 
 def _stamp_parts(wrapper: Tensor, tag: Tag) -> None:
     """A wrapper subclass computes its inner tensors below the simulator."""
-    slots = (getattr(wrapper, name, None) for name in getattr(wrapper, "__slots__", ()))
-    for part in (*vars(wrapper).values(), *slots):
-        if isinstance(part, Tensor) and TAG not in labels(part):
+    for part in parts_of(wrapper):
+        if TAG not in labels(part):
             stamp(part, tag)
+
+
+def parts_of(wrapper: Tensor) -> list[Tensor]:
+    slots = (getattr(wrapper, name, None) for name in getattr(wrapper, "__slots__", ()))
+    return [part for part in (*vars(wrapper).values(), *slots) if isinstance(part, Tensor)]
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
