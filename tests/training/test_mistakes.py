@@ -38,6 +38,11 @@ def test_a_learn_with_nothing_to_do_says_so():
         assert trainer.learn(32).steps == 32
 
 
+def test_a_quoted_argument_whose_default_is_no_text_is_warned_of():
+    with pytest.warns(sd.SamedeviceWarning, match="is_slippery is the text 'false'"):
+        small("PPO", "FrozenLake-v1", env_kwargs={"is_slippery": "false", "map_name": "4x4"})
+
+
 class Learned(gym.Wrapper):
     """Its rewards and observations come from a model."""
 

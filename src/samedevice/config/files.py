@@ -86,7 +86,8 @@ def _yaml_entries(text: str, path: Path) -> list[tuple[str, Any, int]]:
         options, lines = read_yaml(text, str(path))
     except InvalidYaml:
         # YAML forbids tabs where people put them: as indentation, after a colon, at a line's end.
-        options, lines = read_yaml(_outside_quotes("\t", "    ", text), str(path))
+        source = f"{path}, with each tab as four spaces" if "\t" in text else str(path)
+        options, lines = read_yaml(_outside_quotes("\t", "    ", text), source)
     if options is not None and not isinstance(options, dict):
         raise OptionError(f"{path} must hold one `name: value` on each line.")
     return [(str(key), value, lines[key]) for key, value in (options or {}).items()]

@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -14,7 +15,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from samedevice.errors import OptionError, did_you_mean
+from samedevice.errors import OptionError, did_you_mean, warn
+
+QUOTED = re.compile(r"true|false|yes|no|on|off|[-+]?\.?\d[\d_.,]*(e[-+]?\d+|k|m)?", re.IGNORECASE)
 
 
 def load(reference: str) -> Any:
@@ -58,6 +61,13 @@ def check_call(
         hint = did_you_mean(unknown[0], signature.parameters) if unknown else ""
         call = f"{getattr(code, '__name__', code)}({', '.join([*arguments, *kwargs])})"
         raise OptionError(f"{role} cannot be called as {call}: {error}.{hint}") from None
+    for name, value in kwargs.items():
+        default = getattr(signature.parameters.get(name), "default", None)
+        if isinstance(default, int | float) and isinstance(value, str) and QUOTED.fullmatch(value):
+            warn(
+                f"{name} is the text {value!r}, but its default is {default!r}. To pass a number "
+                "or a boolean, write it in full and without quotes."
+            )
 
 
 def import_source(name: str) -> ModuleType:
