@@ -9,4 +9,7 @@ class Net(torch.nn.Module):
     def unmerge(self):
         factor = self.cache.pop("a")
         return self.w - factor.to(self.w.device)
-net = Net(); net.merge(); net.cuda(); net.unmerge()
+net = Net()
+net.merge()
+net.cuda()
+net.unmerge()

@@ -12,7 +12,7 @@ import samedevice as sd
 
 
 def finding_of(program):
-    with pytest.raises(RuntimeError), sd.simulate() as gpu:
+    with pytest.raises((RuntimeError, AssertionError)), sd.simulate() as gpu:
         program()
     (finding,) = gpu.findings
     return finding
@@ -163,13 +163,6 @@ def test_momentum_begins_at_the_step_that_made_it():
         "optimizer-state-on-wrong-device",
         finding.at,
     )
-
-
-def finding_of(program):
-    with pytest.raises(Exception), sd.simulate() as gpu:  # noqa: B017 (its kind is the subject)
-        program()
-    (finding,) = gpu.findings
-    return finding
 
 
 def test_the_origin_of_a_stale_cache_is_its_last_line_before_the_move():

@@ -41,7 +41,7 @@ PROGRAMS = {
     "torch.allclose(out, exact.float(), atol=0.05)": None,
     "torch.allclose(out, F.conv2d(images, kernel))": None,
     "(out - torch.randn_like(exact)).square().mean(); out - out.detach().clone()": None,
-    "with torch.backends.cudnn.flags(True, allow_tf32=False): F.conv2d(images, kernel) - exact": None,
+    "with cudnn.flags(True, allow_tf32=False): F.conv2d(images, kernel) - exact": None,
     "torch.linalg.lstsq(keys[:, None].repeat(1, 2), keys[:, None])": "lstsq-needs-full-rank",
     "assert torch.linalg.lstsq(keys[:, None], 2 * keys[:, None])[0].round().item() == 2": None,
     "assert (once.int() // twice.int()).tolist() == [-1, 1, -1]": "integer-division-by-zero",
@@ -69,7 +69,7 @@ ASSERTIONS = [
 
 
 def run(program, file="<program>"):
-    names = {"torch": torch, "nn": nn, "F": nn.functional}
+    names = {"torch": torch, "nn": nn, "F": nn.functional, "cudnn": torch.backends.cudnn}
     exec(compile(SETUP + program, file, "exec"), names)
 
 

@@ -275,3 +275,10 @@ def test_an_operator_with_only_a_cuda_kernel_is_the_simulators_limit():
     with pytest.raises(NotImplementedError), sd.simulate() as gpu:
         fast(torch.ones(1, device="cuda"))
     assert [finding.kind for finding in gpu.findings] == ["not-simulated"]
+
+
+@pytest.mark.parametrize("name", ["unique", "unique_consecutive"])
+def test_a_python_function_with_two_guards_is_stepped_into_once(gpu, name):
+    values = torch.tensor([1, 1, 2], device="cuda")
+    assert getattr(values, name)().tolist() == getattr(torch, name)(values).tolist() == [1, 2]
+    assert getattr(torch, name)(values, return_counts=True)[1].tolist() == [2, 1]

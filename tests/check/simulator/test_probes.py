@@ -1,4 +1,4 @@
-"""One-line uses of graphs, streams, bad values and large sizes, against what a physical GPU did with each."""
+"""One-line uses of graphs, streams, bad values and large sizes, against a physical GPU."""
 
 import ast
 import json

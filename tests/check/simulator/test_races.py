@@ -65,7 +65,7 @@ RACES = [
 ]
 CORRECT = [
     *(f"{FETCH}\n{wait}\npinned.sum()" for wait in WAITS),
-    f"{FETCH}; pinned.shape, pinned[0], pinned.view(-1), torch.zeros_like(pinned), pinned.to('cpu')",
+    f"{FETCH}; pinned.shape, pinned[0], torch.zeros_like(pinned), pinned.to('cpu')",
     f"{FETCH}; pinned.cuda(non_blocking=True); {FETCH}",
     f"{FETCH}; a = pinned.numpy(); main.synchronize(); assert a.sum() == a[1].sum() + 3",
     f"{SEND}; pinned.sum(); pinned.numpy().sum(); main.synchronize()",

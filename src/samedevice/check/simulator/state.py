@@ -54,8 +54,7 @@ class Machine:
 class Thread(threading.local):
     joined = False
     guards_to_skip = 0
-    redispatched: tuple[Any, int] = None, 0
-    """On old versions of PyTorch, the function being stepped into, and past how many guards."""
+    """On old versions of PyTorch, while a function that is written in Python is stepped into."""
     current_gpu = 0
     capture: Capture | None = None
     sharing = False

@@ -24,6 +24,7 @@ _GUARDS = {
     name: getattr(torch._C, f"_{name}")
     for name in ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 }
+_GUARDED_TWICE = (torch.functional.unique, torch.functional.unique_consecutive)
 
 
 def holders_of(storage: torch.UntypedStorage) -> int:
@@ -35,14 +36,11 @@ def holders_of(storage: torch.UntypedStorage) -> int:
 
 
 def _redispatch(func: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
-    """A function such as `unique` has several guards. Each time it comes back, skip one more."""
-    outer, skipped = thread.redispatched
-    thread.guards_to_skip = skipped + 1 if func is outer else 1
-    thread.redispatched = func, thread.guards_to_skip
+    thread.guards_to_skip = 2 if func in _GUARDED_TWICE else 1
     try:
         return func(*args, **kwargs)
     finally:
-        thread.redispatched, thread.guards_to_skip = (outer, skipped), 0
+        thread.guards_to_skip = 0
 
 
 redispatch = getattr(torch.overrides, "redispatch_function", _redispatch)
