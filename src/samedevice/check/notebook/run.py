@@ -1,6 +1,7 @@
 """`python run.py NOTEBOOK [arguments]`: the program that `check` starts for a notebook."""
 
 from __future__ import annotations
+import __future__
 
 import ast
 import builtins
@@ -14,7 +15,7 @@ from typing import Any
 from samedevice.check.notebook.cells import Cell, cell_file, read_cells
 from samedevice.check.notebook.shell import Shell
 from samedevice.check.notebook.syntax import to_python
-from samedevice.check.simulator.recording.deaths import without_own_frames
+from samedevice.check.simulator.recording.deaths import record_death, without_own_frames
 
 
 def main() -> None:
@@ -32,7 +33,12 @@ def main() -> None:
     # Not a builtin, from which libraries would conclude that a kernel is running.
     names["get_ipython"] = lambda: shell
     vars(builtins).setdefault("display", lambda *values, **_: print(*values, sep="\n"))
-    _run_notebook(path, names)
+    try:
+        _run_notebook(path, names)
+    except Exception as error:  # Python's own hook would look for the cells' source on disk
+        record_death(error)
+        traceback.print_exception(without_own_frames(error))
+        sys.exit(1)
 
 
 def _run_notebook(path: str, names: dict[str, Any]) -> None:
@@ -50,7 +56,10 @@ def _run_cell(path: str, cell: Cell, names: dict[str, Any]) -> None:
     # Tracebacks and TorchScript look for source here. Without a time, the entry never expires.
     lines = [line + "\n" for line in source.split("\n")]
     linecache.cache[file] = len(source), None, lines, file
-    code = compile(source, file, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    if names.get("annotations") is __future__.annotations:  # an earlier cell's import holds
+        flags |= __future__.annotations.compiler_flag
+    code = compile(source, file, "exec", flags, dont_inherit=True)
     if isinstance(pending := eval(code, names), CoroutineType):
         import asyncio
 

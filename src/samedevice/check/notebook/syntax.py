@@ -15,7 +15,7 @@ _TIMER_OPTIONS = {
 }
 _ESCAPE = re.compile(
     r"(?P<indent>[ \t]*)(?P<target>[\w.,()\[\] ]+=\s*)?"
-    r"(?P<mark>!!|!(?!=)|%(?=[A-Za-z]))(?P<text>.*)"
+    r"(?P<mark>!!|!(?!=)|%(?= *[A-Za-z]))(?P<text>.*)"
 )
 _HELP = re.compile(r"(?P<indent>[ \t]*)(\?\??[%\w.*]*|[%\w.*]+\?\??)\s*")
 _AUTOMAGIC = re.compile(r"(pip|conda|cd|ls|mkdir|cat|cp|mv|rm) +(?![=(,]|\S= )\S.*|ls|pwd")
@@ -28,7 +28,7 @@ def to_python(source: str) -> str:
     if first is None:
         return source
     if magic := _CELL_MAGIC.fullmatch(lines[first].strip()):
-        return "\n".join([*lines[:first], _cell_magic(*magic.groups(), lines[first + 1 :])])
+        return "\n".join([*lines[:first], _cell_magic(magic[1], magic[2], lines[first + 1 :])])
     if _AUTOMAGIC.fullmatch("\n".join(lines).strip()):
         lines[first] = "%" + lines[first]
     return "\n".join(_translated(lines))
