@@ -82,14 +82,18 @@ ON_AN_H200 = {
     "nonblocking_read_early": ("download-not-awaited", "logged"),
     "quantized_policy_on_gpu": ("no-cuda-kernel", "obs"),
     "queue_same_process": ("gpu-tensor-sent-to-own-process", None),
+    "reduce_overhead_output_kept": ("compiled-output-overwritten", "now"),
     "rng_state_cpu_only": ("gpu-rng-not-restored", "teacher"),
     "rnn_hx_not_contiguous": ("rnn-state-not-contiguous", "h"),
     "scaler_half_weights": ("scaler-with-half-weights", None),
+    "script_cpu_constant": ("cpu-tensor-in-script", None),
     "sdpa_grid_limit": ("grid-too-large", "tokens"),
     "side_stream_not_awaited": ("stream-not-awaited", "batch"),
     "stale_cache_origin": ("cached-before-move", "factor"),
+    "trace_bakes_cpu": ("device-frozen-by-tracing", None),
 }
 DIAGNOSES |= ON_AN_H200
+COSTLY = {"flex_attention_ok", "fsdp2_meta_init", "onnx_export_ok", "sdpa_grid_limit"}
 DIFFERENCES = {
     "argsort_ties_reordered": "ties-reordered",
     "conv_tf32_default": "tf32-rounding",
@@ -119,8 +123,14 @@ def restored_settings(monkeypatch):
         torch.distributed.destroy_process_group()
 
 
+def weighed(names):
+    """The programs that take a second or more run only in the slow tier."""
+    marks = [pytest.mark.slow, pytest.mark.sample]
+    return [pytest.param(n, marks=marks) if Path(n).stem in COSTLY else n for n in names]
+
+
 def simulated_report(path):
-    for package in {"gymnasium", "safetensors", "sb3_contrib", "stable_baselines3"}:
+    for package in {"gymnasium", "onnx", "safetensors", "sb3_contrib", "stable_baselines3"}:
         if package in path.read_text(encoding="utf-8"):
             pytest.importorskip(package)
     if "fork" in path.name and sys.platform != "linux":
@@ -157,12 +167,12 @@ def test_no_case_is_left_out():
     assert len(CORRECT) == len(ROWS) >= 64
 
 
-@pytest.mark.parametrize("name", FAULTY)
+@pytest.mark.parametrize("name", weighed(FAULTY))
 def test_a_faulty_program_stops_where_cuda_stops_it(name, expect_fault):
     expect_fault(name, simulated_report(CASES / "fails" / f"{name}.py"))
 
 
-@pytest.mark.parametrize("name", CORRECT)
+@pytest.mark.parametrize("name", weighed(CORRECT))
 def test_a_correct_program_passes(name):
     report = simulated_report(CASES / name)
     assert report["findings"] == []

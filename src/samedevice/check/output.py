@@ -20,6 +20,10 @@ from samedevice.check.status import is_limit
 
 _NOT_SIMULATED = "The CPU computed the values: a GPU's rounding, speed and memory were not checked."
 _NO_VERDICT = "no verdict, because the checker could not run all of the program"
+_RACES = {
+    cause.kind
+    for cause in (Cause.DOWNLOAD_RACE, Cause.UPLOAD_RACE, Cause.STREAM_RACE, Cause.REUSED_MEMORY)
+}
 _WIDTH = 100
 _BUSIEST_LINES = 15
 _MESSAGE_LINES = 12
@@ -71,7 +75,7 @@ def render_finding(finding: Finding, level: str = "error", colour: bool = False)
         lines += [f"  --> {finding.at}{_function(finding.at)}{repeats}", *_excerpt(finding.at)]
     lines += _tensor_table(finding.tensors)
     if finding.tensors:
-        lines += _origin(finding.tensors[0], finding.at)
+        lines += _origin(finding.tensors[0], finding.at, finding.kind in _RACES)
     lines += _other_lines(finding.also_at)
     lines += _note("stack", " > ".join(_folded(finding.stack)) if len(finding.stack) > 1 else "")
     lines += _note("cause", finding.cause) + _note("help", finding.help)
@@ -127,14 +131,13 @@ def _tensor_table(tensors: tuple[TensorFacts, ...]) -> list[str]:
     return ["      * " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def _origin(stray: TensorFacts, at: Location | None) -> list[str]:
+def _origin(stray: TensorFacts, at: Location | None, is_race: bool) -> list[str]:
     if stray.origin is None:
         return []
     name = f"`{stray.name}`" if stray.name else "the first tensor"
     inside = f" in {stray.made_in}" if stray.made_in else ""
-    heading = (
-        f"  --> {stray.origin}: {name} began here, on {stray.device} ({stray.made_by}{inside})"
-    )
+    event = "the earlier use is here" if is_race else f"{name} began here, on {stray.device}"
+    heading = f"  --> {stray.origin}: {event} ({stray.made_by}{inside})"
     return [heading, *(_excerpt(stray.origin, "-") if stray.origin != at else [])]
 
 

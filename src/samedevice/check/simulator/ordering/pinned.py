@@ -104,7 +104,7 @@ def as_array(tensor: Tensor, array: np.ndarray) -> np.ndarray:
 
 
 class _UnreadyArray(np.ndarray):
-    report: Callable[[], object] = staticmethod(lambda: None)
+    report: Any = staticmethod(lambda: None)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if "out" in kwargs:

@@ -44,8 +44,13 @@ class Region(NamedTuple):
 
     def _as_array(self) -> np.ndarray:
         """An array with this layout, whose memory does not exist and is never read."""
-        interface = {"shape": self.shape, "strides": self.strides, "typestr": f"|V{self.item}"}
-        interface |= {"data": (_BASE_ADDRESS + self.start, True), "version": 3}
+        interface = {
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": f"|V{self.item}",
+            "data": (_BASE_ADDRESS + self.start, True),
+            "version": 3,
+        }
         return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
