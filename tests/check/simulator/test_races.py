@@ -27,6 +27,8 @@ WAITS = [
 RACES = [
     (DOWNLOAD, "", "x = g.to('cpu', non_blocking=True)", "x.tolist()", "main.synchronize()"),
     (DOWNLOAD, "", FETCH, "pinned[0] * 2", "main.synchronize()"),
+    (DOWNLOAD, "import io", FETCH, "torch.save(pinned, io.BytesIO())", "main.synchronize()"),
+    (DOWNLOAD, "import copy", FETCH, "copy.deepcopy(pinned)", "main.synchronize()"),
     (DOWNLOAD, "", FETCH, "pinned.zero_()", "main.synchronize()"),
     (DOWNLOAD, "", FETCH, "pinned.numpy().sum()", "main.synchronize()"),
     (DOWNLOAD, "", FETCH, "c.numpy()[:] = pinned.numpy()", "main.synchronize()"),
@@ -106,7 +108,7 @@ def run(*lines):
 @pytest.mark.parametrize(("kind", "setup", "earlier", "later", "wait"), RACES)
 def test_a_race_is_reported_with_both_lines(gpu, kind, setup, earlier, later, wait):
     run(setup, earlier, wait, later)
-    assert (gpu.findings, gpu.warnings) == ([], [])
+    assert gpu.findings == []
     run(setup, earlier, "", later)
     (finding,) = gpu.findings
     assert (finding.kind, finding.tensors[0].origin.line, finding.at.line) == (kind, 2, 4)

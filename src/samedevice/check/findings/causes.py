@@ -79,8 +79,8 @@ class Cause(Enum):
     MEMORY_ON_CPU = (
         "memory-made-on-cpu",
         "the recurrent state {name} was made on the CPU, and the network is on {other}",
-        "make the state from a tensor that is already there, as in `x.new_zeros(shape)`, or "
-        "pass `device=`; do so wherever the state is reset",
+        "make the state from a tensor that is already there, as in `x.new_zeros(shape)`"
+        "{detail}; do so wherever the state is reset",
     )
     MODULE_NOT_MOVED = (
         "module-not-moved",

@@ -213,13 +213,15 @@ def _why_it_strayed(stray: Suspect, paths: list[Path]) -> _Verdict:
         return _Verdict(Cause.TO_RESULT_DISCARDED, stray.copied_at)
     if stray.missed_default_device:
         return _Verdict(Cause.DEFAULT_DEVICE_IN_OTHER_THREAD)
-    if stray.is_recurrent_state and not _names_a_device(stray.facts.origin):
-        return _Verdict(Cause.MEMORY_ON_CPU)
+    if stray.is_recurrent_state:
+        is_placed = _names_a_device(stray.facts.origin)
+        return _Verdict(Cause.MEMORY_ON_CPU, "" if is_placed else ", or pass `device=`")
+    for path in paths:
+        is_attribute = path.unregistered_step == len(path.steps) - 1  # it could be a buffer
+        if (is_attribute or not stray.is_stale) and (hidden := hiding_place(path, stray.tensor)):
+            return _Verdict(*hidden, evidence=path)
     if stray.is_stale:
         return _Verdict(Cause.CACHED_BEFORE_MOVE, stray.facts.origin)
-    for path in paths:
-        if hidden := hiding_place(path, stray.tensor):
-            return _Verdict(*hidden, evidence=path)
     if weights := [path for path in paths if _is_weight_of_cpu_module(path, stray)]:
         return _Verdict(Cause.MODULE_NOT_MOVED, evidence=weights[0])
     if stray.copied_at:

@@ -95,10 +95,13 @@ def as_array(tensor: Tensor, array: np.ndarray) -> np.ndarray:
         Cause.DOWNLOAD_RACE, message, tensor, since=(site, download.call), detail=locate(site)
     )
     watched, journal = array.view(_UnreadyArray), machine.journal
+
+    def report_if_pending() -> None:
+        if download.is_pending:
+            journal.add(finding, "finding")
+
     # An array that is dropped before any wait was read by native code, out of sight.
-    watched.report = weakref.finalize(
-        watched, lambda: download.is_pending and journal.add(finding, "finding")
-    )
+    watched.report = weakref.finalize(watched, report_if_pending)
     _unready[:] = [*(report for report in _unready if report.alive), watched.report]
     return watched
 

@@ -149,6 +149,25 @@ def _resize(resize: Callable[..., Any], storage: UntypedStorage, *args: Any, **k
     return resize(storage, *args, **kwargs)
 
 
+def _read_storage(storage: Any) -> None:
+    """Saving and `deepcopy` read whole storages, without a call that the mode would see."""
+    storage = getattr(storage, "_untyped_storage", storage)
+    if PINNED in vars(storage) and ACCESSES in vars(storage):
+        with DisableTorchFunction():
+            whole = torch._C.TensorBase.set_(torch.empty(0, dtype=torch.uint8), storage)
+            accesses.use_on_host(whole, writes=False)
+
+
+def _save(location_tag: Callable[[Any], str], storage: Any) -> str:
+    _read_storage(storage)
+    return location_tag(storage)
+
+
+def _clone(clone: Callable[[Any], Any], storage: UntypedStorage) -> Any:
+    _read_storage(storage)
+    return clone(storage)
+
+
 def reset(patches: Patches) -> None:
     patches.set(machine, timeline=Timeline())
     patches.callback(machine.timeline.close)
@@ -157,3 +176,5 @@ def reset(patches: Patches) -> None:
 
 def install(patches: Patches) -> None:
     patches.wrap(UntypedStorage, "resize_", _resize)
+    patches.wrap(UntypedStorage, "clone", _clone)
+    patches.wrap(torch.serialization, "location_tag", _save)
