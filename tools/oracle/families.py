@@ -10,9 +10,21 @@ import torch
 
 import samedevice as sd
 from samedevice.check.findings import naming
+from samedevice.check.simulator.versions import TORCH
 from samedevice.errors import warnings_filter
 from tools.oracle import verdicts
 from tools.oracle.verdicts import Probes, Score
+
+
+_CHANGED_IN = {
+    ("optimizers", "Adagrad"): (2, 13),
+    ("determinism", "kthvalue"): (2, 10),
+    ("determinism", "nn.functional.pad.reflect"): (2, 7),
+}
+"""Older versions than these behave otherwise on a GPU too, so the record cannot judge them."""
+
+
+_ABSENT = "AttributeError: module 'torch.accelerator'"
 
 
 class Family(NamedTuple):
@@ -61,11 +73,13 @@ def score(family: str, subjects: Iterable[str] | None = None) -> Score:
     result, record = Score(), verdicts.load(family)
     known = families()[family].subjects
     for subject in record if subjects is None else subjects:
-        if subject in known and subject in record:
+        is_comparable = _CHANGED_IN.get((family, subject), TORCH) <= TORCH
+        if subject in known and subject in record and is_comparable:
             # Nobody reads these findings, so the search for tensors' names is cut short.
             with sd.simulate(gpus=2), mock.patch.object(naming, "_MAX_OBJECTS", 0):
                 simulated = probe(family, subject)
             for name, oracle in record[subject].items():
-                if name in simulated:  # other versions of PyTorch have other samples
+                # Other versions of PyTorch have other samples, and lack some functions.
+                if name in simulated and not simulated[name].startswith(_ABSENT):
                     result.add(f"{subject} {name}", oracle, simulated[name])
     return result

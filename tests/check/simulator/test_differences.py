@@ -27,7 +27,7 @@ PROGRAMS = {
     "assert torch.zeros(33).cuda().argsort().tolist() == list(range(33))": None,
     "keys[twice] = keys[1:] * 2": DUPLICATES,
     "keys[[0, 1, 0]] = keys[1:] * 2": DUPLICATES,
-    "keys.index_put((twice,), keys[1:])": DUPLICATES,
+    "assert keys.index_put((twice,), keys[1:]).is_cuda": DUPLICATES,
     "keys.scatter(0, twice, keys * keys.cumsum(0))": DUPLICATES,
     "keys.index_copy_(0, twice, keys[1:] * 2)": DUPLICATES,
     "keys[once] = keys[1:] * 2": None,

@@ -173,7 +173,8 @@ class CUDAGraph:
             reads = [(tensor, False, False) for tensor in self._borrowed]
             results = (tensor for tensor in self._made if not _is_freed(tensor))
             writes = [(tensor, True, False) for tensor in (*self._written, *results)]
-            races.launch(reads + writes, "replay", machine.timeline.now)
+            placed = (use for use in reads + writes if TAG in labels(use[0]))
+            races.launch(placed, "replay", machine.timeline.now)
 
     def _check_memory(self) -> None:
         for tensor in self._borrowed:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -91,7 +92,8 @@ def _write_by_index(call: Call) -> Any:
     target = call.input if result is None else result
     is_apart = labels(values) is not labels(target) and has_values(target, values)
     if is_apart and not torch.are_deterministic_algorithms_enabled() and is_users_call():
-        with unobserved():
+        has_lost = False
+        with unobserved(), suppress(RuntimeError):  # some types can be written but not compared
             if is_assignment:
                 kept = target[index if call.name == "__setitem__" else tuple(index)]
             elif call.name.startswith("scatter"):
@@ -102,7 +104,8 @@ def _write_by_index(call: Call) -> Any:
             has_lost = not torch.allclose(kept, values.to(kept.dtype), equal_nan=True)
         if has_lost:
             message = "an index repeats with different values, and a GPU may keep any of them"
-            machine.journal.add(describe_silent(Cause.DUPLICATE_INDEX, message, target), "warning")
+            warning = describe_silent(Cause.DUPLICATE_INDEX, message, call.input)
+            machine.journal.add(warning, "warning")
     return result
 
 

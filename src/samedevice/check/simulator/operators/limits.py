@@ -12,6 +12,7 @@ from torch import Tensor
 from samedevice.check.findings.causes import Cause
 from samedevice.check.simulator.faults import refuse
 from samedevice.check.simulator.operators.registry import Call, on_gpu
+from samedevice.check.simulator.tags import tensors_in
 from samedevice.check.simulator.versions import TORCH, CudaError
 
 MAX_GRID = 65_535
@@ -121,5 +122,5 @@ def _where(call: Call) -> Any:
         numbers = (value for value in call.args[1:] if isinstance(value, int | float))
         if any(torch.finfo(torch.float16).max < abs(number) < math.inf for number in numbers):
             message = "value cannot be converted to type c10::Half without overflow"
-            refuse(RuntimeError(message), result, cause=Cause.HALF_OVERFLOW)
+            refuse(RuntimeError(message), *tensors_in(call.args[1:]), cause=Cause.HALF_OVERFLOW)
     return result
