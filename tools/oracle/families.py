@@ -18,6 +18,7 @@ from tools.oracle.verdicts import Probes, Score
 
 _CHANGED_IN = {
     ("optimizers", "Adagrad"): (2, 13),
+    ("determinism", "nn.functional.max_pool3d"): (2, 10),
     ("determinism", "kthvalue"): (2, 10),
     ("determinism", "nn.functional.pad.reflect"): (2, 7),
 }

@@ -169,7 +169,7 @@ class CUDAGraph:
     def _check_order(self, device: int) -> None:
         for host, is_download in self._pinned:
             pinned.copy(host, device, is_download)
-        if machine.timeline.side_queues:
+        if thread.streams or any(queue.has_worked for queue in [*machine.timeline.side_queues]):
             reads = [(tensor, False, False) for tensor in self._borrowed]
             results = (tensor for tensor in self._made if not _is_freed(tensor))
             writes = [(tensor, True, False) for tensor in (*self._written, *results)]
