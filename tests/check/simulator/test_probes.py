@@ -154,7 +154,8 @@ def test_where_the_value_is_not_the_cards_the_report_says_why(gpu, start):
 def test_agrees_with_an_h200(gpu, line, monkeypatch):
     # `torch.compile` turns this off for good.
     monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
-    assert verdict_of(line) == RECORDED[line].replace("AcceleratorError", CUDA_ERROR)
+    verdict = verdict_of(line).replace("at::Half", "c10::Half")  # its name in old versions
+    assert verdict == RECORDED[line].replace("AcceleratorError", CUDA_ERROR)
 
 
 @pytest.mark.parametrize("line", INFERRED)

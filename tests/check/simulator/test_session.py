@@ -31,7 +31,7 @@ def snapshot():
         list(sys.meta_path),
         torch._C._len_torch_function_stack(),
         torch._C._len_torch_dispatch_stack(),
-        torch.get_default_device(),
+        torch.empty(0).device,
         torch.cuda.is_available(),
     )
 

@@ -172,11 +172,10 @@ def install(patches: Patches) -> None:
     for module in (dist, dist.distributed_c10d):
         patches.wrap(module, "init_process_group", _without_device)
         patches.wrap(module, "barrier", _barrier)
-        patches.set(module, is_nccl_available=lambda: True)
+        patches.set(module, is_nccl_available=lambda: True, ProcessGroupNCCL=_NCCLGroup)
     patches.set(dist.distributed_c10d, default_pg_nccl_timeout=_TIMEOUT)
     patches.wrap(dist.distributed_c10d, "_new_process_group_helper", _new_group)
     patches.wrap(dist, "_verify_params_across_processes", _verify_parameters)
-    patches.set(dist, ProcessGroupNCCL=_NCCLGroup)
     patches.set(dist.ProcessGroup, _device_types=_device_types(dist.ProcessGroup._device_types))
     for name in _COLLECTIVES.split():
         if hasattr(dist.ProcessGroup, name):
