@@ -16,6 +16,7 @@ from samedevice.check.simulator.state import thread
 
 TORCH = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
 OLDEST, NEWEST = (2, 6), (2, 14)
+WIPES_LABELS = TORCH < (2, 13)  # 2.6 does, and 2.13 does not
 
 CudaError: type[RuntimeError] = getattr(torch, "AcceleratorError", RuntimeError)
 """What a failed call into CUDA's runtime raises."""
@@ -24,6 +25,7 @@ _GUARDS = {
     name: getattr(torch._C, f"_{name}")
     for name in ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 }
+_GUARDED_TWICE = (torch.functional.unique, torch.functional.unique_consecutive)
 
 
 def holders_of(storage: torch.UntypedStorage) -> int:
@@ -34,15 +36,23 @@ def holders_of(storage: torch.UntypedStorage) -> int:
     return ctypes.c_uint32.from_address(storage._cdata + ctypes.sizeof(ctypes.c_void_p)).value
 
 
+def shielded(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """Hide a storage from the garbage collector, if that would wipe its labels.
+
+    In old versions it clears the dictionary of a storage that it finds in a dead cycle, such as
+    `torch.save` leaves, although tensors still use that storage.
+    """
+    if WIPES_LABELS:
+        ctypes.pythonapi.PyObject_GC_UnTrack(ctypes.py_object(storage))
+    return storage
+
+
 def _redispatch(func: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
-    """A function such as `unique` has several guards. Each time it comes back, skip one more."""
-    outer, skipped = thread.redispatched
-    thread.guards_to_skip = skipped + 1 if func is outer else 1
-    thread.redispatched = func, thread.guards_to_skip
+    thread.guards_to_skip = 2 if func in _GUARDED_TWICE else 1
     try:
         return func(*args, **kwargs)
     finally:
-        thread.redispatched, thread.guards_to_skip = (outer, skipped), 0
+        thread.guards_to_skip = 0
 
 
 redispatch = getattr(torch.overrides, "redispatch_function", _redispatch)
