@@ -1,6 +1,7 @@
 """Transfers between host and device: whole batches in one copy, however many arrays they hold."""
 
 import math
+import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
@@ -290,6 +291,9 @@ def _fetch_on_host(entry: Any) -> Any:
 
 def move(network: Network, device: torch.device) -> Network:
     """Move a network that was built on the host."""
+    if device.type == "cuda" and torch.__version__ < "2.10":
+        # Deterministic matrix products need it there, and it is read once, at the first product.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     return network.to(device)
 
 
