@@ -21,7 +21,9 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 _WATCHED = {*rules.READS, *rules.CAPTURE_READS, *rules.NUMBERS, *rules.NO_KERNEL}
-_TYPED = rules.MAY_LACK_KERNEL | rules.MATCHING_TYPES
+_DIVISIONS = frozenset({"div", "div_"})
+"""These are called often, and differ on a GPU only for integers."""
+_TYPED = rules.MAY_LACK_KERNEL | rules.MATCHING_TYPES | _DIVISIONS
 _ASSIGNMENTS = ("__setitem__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
@@ -96,7 +98,7 @@ def describe(func: Callable[..., Any]) -> Api:
         for argument in op._schema.arguments
     )
     needs_host = rule is not None and rule.needs_host
-    is_special = needs_host or name in _WATCHED or name in KERNELS
+    is_special = needs_host or name in _WATCHED or (name in KERNELS and name not in _DIVISIONS)
     if rule is not None and (rule.operator_only or not all(map(is_composite, overloads))):
         rule = None  # it has a kernel, and is checked when that is reached
     traits = is_random, takes_device, needs_host, is_special, name in _TYPED

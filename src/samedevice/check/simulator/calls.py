@@ -43,7 +43,7 @@ from samedevice.check.simulator.operators import determinism, failures
 from samedevice.check.simulator.operators.registry import KERNELS, Call
 from samedevice.check.simulator.ordering.accesses import note_write
 from samedevice.check.simulator.rules import Role, Rule
-from samedevice.check.simulator.state import CPU, machine, thread
+from samedevice.check.simulator.state import CPU, machine
 from samedevice.check.simulator.tags import (
     DOUBTED,
     PLAIN_TYPES,
@@ -115,7 +115,7 @@ def stamp_written(result: Any, tag: Tag, api: Api, time: int) -> None:
         else:  # while there are side streams, `races` keeps the record
             is_written = api.is_in_place and not machine.timeline.side_queues
             is_written = is_written and result._base is None and found[TAG].device != CPU
-        if is_written and not (thread.capture and capturing(tag.device)):
+        if is_written and not (machine.captures and capturing(tag.device)):
             note_write(found, tag.device, api.name, time)
     elif isinstance(result, tuple):
         for item in result:
@@ -164,6 +164,9 @@ def _run_slow_path(api: Api, args: Args, kwargs: Kwargs, tag: Tag, checked: bool
     def launch(args: Args, kwargs: Kwargs) -> Any:
         return _run_checked(api, args, kwargs, tag) if checked else api.func(*args, **kwargs)
 
+    is_deterministic = on_gpu and _get_deterministic_algorithms()
+    if not (api.is_random or is_deterministic or api.name in KERNELS):
+        return launch(args, kwargs)
     call = Call(api.name, args, kwargs, tag, launch)
     if api.is_random:
         with generators.drawing(tag.device, kwargs) as kwargs:
@@ -171,7 +174,7 @@ def _run_slow_path(api: Api, args: Args, kwargs: Kwargs, tag: Tag, checked: bool
         generators.doubt_if_not_restored(result, tag, kwargs)
     else:
         result = _run_kernel(call)
-    if on_gpu and _get_deterministic_algorithms():
+    if is_deterministic:
         determinism.require(call, result)
     return result
 

@@ -38,6 +38,7 @@ class Machine:
     """Whether CUDA has been asked anything, which fixes the visible GPUs and spoils forks."""
     visible_gpus = 0
     bad_fork = False
+    has_used_tf32 = False
     failed_assertion: str | None = None
     """Identifies the fault after which this process's GPUs do nothing more."""
     deferred: dict[int, Finding] = {}

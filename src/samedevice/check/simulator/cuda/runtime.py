@@ -362,7 +362,7 @@ def reset(patches: Patches) -> None:
     patches.set(
         machine, driver_loaded=False, visible_gpus=0, default_type_on_gpu=False, sync_debug_mode=0
     )
-    patches.set(machine, handles=set(), failed_assertion=None, deferred={})
+    patches.set(machine, handles=set(), failed_assertion=None, has_used_tf32=False, deferred={})
     patches.set(thread, current_gpu=0, streams={})
     patches.set(torch.cuda.graph, default_capture_stream=None)
 

@@ -35,6 +35,7 @@ def may_use_tf32(call: Call, result: Any, kind: str) -> Any:
     if call.tag.doubt is None and call.input.dtype is torch.float32 and _allows_tf32(kind):
         doubt = Doubt(Cause.TF32_ROUNDING, call_sites()[0], call.name)
         cast_doubt(result, call.tag, doubt)
+        machine.has_used_tf32 = True
     return result
 
 
@@ -56,7 +57,8 @@ def _is_rounded(tensor: Tensor) -> bool:
 
 @handles("sub", "allclose", "isclose", "equal")
 def _compare(api: Api, args: Args, kwargs: Kwargs) -> Any:
-    result, pair = calls.compute(api, args, kwargs), tensors_in(args[:2])
+    result = calls.compute(api, args, kwargs)
+    pair = tensors_in(args[:2]) if machine.has_used_tf32 else []
     if len(pair) == 2 and any(map(_is_rounded, pair)):
         rounded, other = pair if _is_rounded(pair[0]) else pair[::-1]
         if api.name == "sub":  # a loss subtracts too, so only a reference result counts

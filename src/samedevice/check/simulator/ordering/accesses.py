@@ -12,12 +12,12 @@ from samedevice.check.simulator.faults import describe_silent
 from samedevice.check.simulator.ordering.regions import Region, region_of
 from samedevice.check.simulator.ordering.timeline import Queue
 from samedevice.check.simulator.recording.journal import Level
-from samedevice.check.simulator.state import CPU, machine
+from samedevice.check.simulator.state import CPU, machine, thread
 from samedevice.check.simulator.tags import device_of, labels, tag_of
 
 ACCESSES = "_samedevice_accesses"
 _MOST_ACCESSES = 64
-_CALLS_WITH_LINES = 20_000
+_CALLS_WITH_LINES = 2_000
 
 
 class Access(NamedTuple):
@@ -46,8 +46,10 @@ def note_write(found: dict[str, Any], device: int, call: str, time: int) -> None
     Finding the line takes longer than the rest, so in a long run the tensor's origin stands in.
     """
     is_early = machine.journal.counts[device + 1] < _CALLS_WITH_LINES
-    site = call_sites()[0] if is_early else None
-    found[ACCESSES] = ((machine.timeline.current(device), True, None, time, site, call),)
+    site, timeline = call_sites()[0] if is_early else None, machine.timeline
+    is_usual = not thread.streams and device < len(timeline.defaults)
+    queue = timeline.defaults[device] if is_usual else timeline.current(device)
+    found[ACCESSES] = ((queue, True, None, time, site, call),)
 
 
 def pending(found: dict[str, Any]) -> list[Access]:

@@ -47,7 +47,8 @@ class Timeline:
         self.differentiated: set[Queue] = set()
         """The queues whose work a backward pass would continue."""
         self.before_wait: list[Callable[[Clock], None]] = []
-        self._queues: dict[tuple[int, int], Queue] = {}
+        self.defaults = [Queue(device, True) for device in range(machine.gpus)]
+        self._queues = {(queue.device, 0): queue for queue in self.defaults}
         self.lock = threading.RLock()
 
     def queue(self, device: int, stream_id: int) -> Queue:
@@ -102,6 +103,11 @@ class Timeline:
 
     def host_waits_for_current(self) -> None:
         """A read or a blocking copy. It is not told which GPU, so each gets the benefit."""
+        if not (self.is_watching or thread.streams):  # the usual case, in which all is in order
+            time, self.now = self.now, self.now + 1
+            for queue in self.defaults:
+                queue.done = time
+            return
         for device in range(machine.visible_gpus):
             self.host_waits_for(self.current(device))
 
