@@ -15,7 +15,6 @@ from samedevice.errors import warnings_filter
 from tools.oracle import verdicts
 from tools.oracle.verdicts import Probes, Score
 
-
 _CHANGED_IN = {
     ("optimizers", "Adagrad"): (2, 13),
     ("determinism", "nn.functional.max_pool3d"): (2, 10),
