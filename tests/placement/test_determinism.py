@@ -10,11 +10,12 @@ from tests.support.envs import Strict
 from tests.support.training import small
 
 cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+BY_OPERATOR = [cudnn.conv, cudnn.rnn, cuda.matmul] if torch.__version__ >= "2.9" else []
 REPEATABLE = {
     "algorithms": True,
     "cudnn": (True, False),
     "tf32": (False, False),
-    "precision": ("ieee", "ieee", "ieee"),
+    "precision": ["ieee"] * len(BY_OPERATOR),
     "fused attention": False,
     "fills memory": False,
 }
@@ -25,7 +26,7 @@ def switches():
         "algorithms": torch.are_deterministic_algorithms_enabled(),
         "cudnn": (cudnn.deterministic, cudnn.benchmark),
         "tf32": (cudnn.allow_tf32, cuda.matmul.allow_tf32),
-        "precision": tuple(x.fp32_precision for x in (cudnn.conv, cudnn.rnn, cuda.matmul)),
+        "precision": [operator.fp32_precision for operator in BY_OPERATOR],
         "fused attention": cuda.mem_efficient_sdp_enabled() or cuda.flash_sdp_enabled(),
         "fills memory": torch.utils.deterministic.fill_uninitialized_memory,
     }
@@ -61,7 +62,8 @@ def seen_by_env():
 @pytest.mark.parametrize("deterministic", [True, False])
 def test_the_switches_are_scoped(device, deterministic, tuned_for_speed, seen_by_env, restored):
     if tuned_for_speed:
-        restored(cuda.matmul, "fp32_precision", cuda.matmul.fp32_precision)
+        for operator in BY_OPERATOR:
+            restored(operator, "fp32_precision", operator.fp32_precision)
         restored(cuda.matmul, "allow_tf32", True)
         restored(cudnn, "benchmark", True)
     before = switches()
@@ -75,6 +77,7 @@ def test_the_switches_are_scoped(device, deterministic, tuned_for_speed, seen_by
     assert switches() == before
 
 
+@pytest.mark.skipif(not BY_OPERATOR, reason="PyTorch has these switches since 2.9")
 def test_precision_that_was_set_by_operator_is_restored(simulated, restored):
     restored(cudnn.conv, "fp32_precision", "ieee")  # `allow_tf32` now raises when read
     small("PPO", Strict, device="cuda").step()

@@ -19,11 +19,14 @@ from tests.support.teams import Crew
 from tests.support.training import assert_same_weights, assert_stepped_on, small, transform_of
 
 RICH = partial(Strict, "nested", "mixed", "info")
+IS_LOSSLESS = minari.__version__ != "0.5.3"
 QUICK = {"discriminator_steps": 2, "discriminator_arch": [8], "bc_steps": 3}
 
 
 @pytest.fixture(scope="module")
 def rich(tmp_path_factory):
+    if not IS_LOSSLESS:
+        pytest.skip("this Minari cannot store images")
     folder = tmp_path_factory.mktemp("demos") / "rich"
     sd.record("random", folder, RICH, episodes=6)
     return folder
@@ -33,6 +36,13 @@ def lamp(observation, info):
     return observation - 8
 
 
+@pytest.mark.skipif(IS_LOSSLESS, reason="only Minari's last release for Python 3.10 is not")
+def test_images_are_not_recorded_with_loss(tmp_path):
+    with pytest.raises(sd.SamedeviceError, match=r"need Minari 0\.5\.4"):
+        sd.record("random", tmp_path, RICH)
+
+
+@pytest.mark.skipif(not IS_LOSSLESS, reason="this Minari cannot store images")
 def test_a_recording_is_a_minari_dataset_of_what_was_played(tmp_path):
     agent = small("PPO", RICH).agent
     played = sd.record(agent, tmp_path / "demos", episodes=3, seed=5)

@@ -161,8 +161,9 @@ def rebuild(description: Mapping[str, Any]) -> spaces.Space:
     if kind == "Tuple":
         return spaces.Tuple(map(rebuild, description["spaces"]))
     if kind == "Discrete":
-        given = {name: description[name] for name in ("start", "dtype") if name in description}
-        return spaces.Discrete(description["n"], **given)
+        space = spaces.Discrete(description["n"], start=description["start"])
+        space.dtype = np.dtype(description.get("dtype", np.int64))  # no argument in Gymnasium 1.2.0
+        return space
     if kind == "MultiDiscrete":
         return spaces.MultiDiscrete(
             description["nvec"], dtype=description["dtype"], start=description["start"]

@@ -115,28 +115,51 @@ def _constant(array: np.ndarray) -> Tensor:
 def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> dict[str, list[str]]:
     """Write a policy that is on the CPU, and return the names of its inputs and outputs."""
     require_extra("export", "exporting", "onnx", "onnxscript")
+    from onnxscript import ir
+
     agent = GreedyAgent(policy).eval()
     examples = tuple(upload(agent.examples, HOST).values())
     try:
         with _quietly():
-            program = torch.onnx.export(
-                agent,
-                examples,
-                dynamic_shapes=(tuple({0: "batch"} for _ in examples),),
-                dynamo=True,
-                verbose=False,
-            )
+            model = (_exported if torch.__version__ >= "2.9" else _traced)(agent, examples)
     except torch.onnx.OnnxExporterError as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise NetworkError(f"PyTorch cannot export this network to ONNX: {reason:.300}") from None
-    assert program is not None
-    _name_ports(program.model.graph, [*agent.examples, *agent.outputs])
+    _name_ports(model.graph, [*agent.examples, *agent.outputs])
     try:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        program.save(path, external_data=False)
+        ir.save(model, path, format="protobuf")
     except OSError as error:
         raise RunError(f"cannot write {path}: {error.strerror}.") from None
     return {"inputs": list(agent.examples), "outputs": agent.outputs}
+
+
+def _exported(agent: GreedyAgent, examples: tuple[Tensor, ...]) -> Any:
+    shapes = (tuple({0: "batch"} for _ in examples),)
+    program = torch.onnx.export(agent, examples, dynamic_shapes=shapes, dynamo=True, verbose=False)
+    assert program is not None
+    return program.model
+
+
+def _traced(agent: GreedyAgent, examples: tuple[Tensor, ...]) -> Any:
+    """An earlier PyTorch's newer exporter does not work with today's ONNX Script."""
+    import onnx
+    from onnxscript import ir
+
+    inputs = [f"input{index}" for index in range(len(examples))]
+    outputs = [f"output{index}" for index in range(len(agent.outputs))]
+    file: Any = io.BytesIO()
+    axes = {name: {0: "batch"} for name in inputs + outputs}
+    torch.onnx.export(
+        agent,
+        examples,
+        file,
+        input_names=inputs,
+        output_names=outputs,
+        dynamic_axes=axes,
+        dynamo=False,
+    )
+    return ir.from_proto(onnx.load_from_string(file.getvalue()))
 
 
 def _name_ports(graph: Any, names: list[str]) -> None:

@@ -15,7 +15,7 @@ from samedevice.envs.actions import CHOICES, CONTROLS
 from samedevice.envs.base import PolicyGroup
 from samedevice.envs.masks import MASK, MASK_KEYS
 from samedevice.envs.observations import ObservationBuffer
-from samedevice.envs.spaces import Arrays, children, take_row
+from samedevice.envs.spaces import Arrays, children, leaves, take_row
 from samedevice.envs.sync import AgentSlot
 from samedevice.errors import OptionError, RunError, SamedeviceError, require_extra
 from samedevice.nn.spec import PolicySpec
@@ -50,12 +50,11 @@ def write_demonstrations(
 
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise RunError(f"{folder} is not empty. Choose another folder for the demonstrations.")
+    lossless = _lossless(observation_space, action_space)
     unfinished = folder.absolute() / ".unfinished"  # Minari mishandles a relative path
     try:
         unfinished.mkdir(parents=True)
-        storage = MinariStorage.new(
-            unfinished, observation_space, action_space, jpeg_encoding=False
-        )
+        storage = MinariStorage.new(unfinished, observation_space, action_space, **lossless)
         for episode in episodes:
             is_last = np.arange(len(episode.actions)) == len(episode.actions) - 1
             buffer = EpisodeBuffer(
@@ -76,6 +75,20 @@ def write_demonstrations(
         raise RunError(f"cannot write in {folder}: {error.strerror or error}.") from None
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def _lossless(*recorded: spaces.Space) -> dict[str, Any]:
+    """Minari's arguments. Its last release for Python 3.10 takes any bytes for a JPEG image."""
+    from minari.dataset.minari_storage import MinariStorage
+
+    if hasattr(MinariStorage, "jpeg_encoding"):
+        return {"jpeg_encoding": False}
+    if any(leaf.dtype == np.uint8 for each in recorded for _, leaf in leaves(each, "a space")):
+        raise OptionError(
+            "demonstrations with uint8 arrays, such as images, need Minari 0.5.4, and so Python "
+            "3.11. Earlier releases compress them with loss."
+        )
+    return {}
 
 
 def _stacked(values: list[Any], space: spaces.Space) -> Any:
@@ -99,6 +112,7 @@ def read_demonstrations(source: str, spec: PolicySpec) -> Batch:
             raise OptionError(
                 f"the demonstrations in {source} are from another task: {difference}.", "demos"
             )
+        _lossless(*recorded)
         episodes = storage.get_episodes(range(storage.total_episodes))
         steps = [step for episode in episodes for step in _transitions(episode, source, spec)]
     except DamagedError as error:
