@@ -1,0 +1,186 @@
+"""One GPU's allocations in one process: who holds what, and what was there at the peak."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from samedevice.check.findings.frames import Site, locate
+from samedevice.check.findings.report import Location
+from samedevice.check.memory.allocator import Allocator, Block
+from samedevice.check.memory.options import MemoryOptions
+from samedevice.check.memory.sizes import MIB
+from samedevice.check.memory.usage import (
+    ACTIVATIONS,
+    CACHE,
+    INPUTS,
+    KINDS,
+    WORKSPACE,
+    Excess,
+    MemoryUse,
+    Sample,
+)
+
+_MOST_SAMPLES = 1000
+_FEWEST_GROWING_STEPS = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Moment:
+    step: int = 0
+    """A step ends with the optimizer's, or when a model is called again."""
+    backward_passes: int = 0
+    """How many have begun."""
+    in_backward: bool = False
+    is_inference: bool = False
+    """Whether the model that was last called is in eval mode."""
+
+
+@dataclass(slots=True, eq=False)
+class Allocation:
+    account: Account
+    block: Block
+    size: int
+    kind: str
+    site: Site | None
+    in_graph: bool
+    """Whether autograd was recording the call that made it."""
+    number: int
+    born: Moment
+    died: Moment | None = None
+
+    @property
+    def is_unused_graph(self) -> bool:
+        died = self.died or self.born
+        return self.in_graph and died.backward_passes == self.born.backward_passes
+
+
+class Account:
+    def __init__(self, device: int, options: MemoryOptions) -> None:
+        self.device, self._options = device, options
+        self.allocator = Allocator(options.capacity)
+        self.fraction = 1.0
+        self.peak = self.peak_reserved = 0
+        self._count = 0
+        self._live: set[Allocation] = set()
+        # What was there at the peak is worked out from these, so that a new peak costs nothing.
+        self._at_peak: Allocation | None = None
+        self._cache_at_peak = 0
+        self._freed_since_peak: list[Allocation] = []
+        self._timeline: list[Sample] = []
+        self._sample_width = 1
+
+    def limit_to(self, fraction: float) -> None:
+        self.fraction = fraction
+        if (capacity := self._options.capacity) is not None:
+            self.allocator.limit = min(capacity, int(fraction * self._options.total))
+
+    def allocate(
+        self, size: int, stream: int, kind: str, site: Site | None, in_graph: bool, now: Moment
+    ) -> Allocation | None:
+        block = self.allocator.allocate(size, stream)
+        if block is None:
+            return None
+        self._count += 1
+        allocation = Allocation(self, block, block.size, kind, site, in_graph, self._count, now)
+        self._live.add(allocation)
+        allocated, reserved = self.allocator.allocated, self.allocator.reserved
+        self.peak_reserved = max(self.peak_reserved, reserved)
+        if allocated > self.peak:
+            self.peak, self._at_peak = allocated, allocation
+            self._cache_at_peak = reserved - allocated
+            self._freed_since_peak.clear()
+        self._sample(Sample(self._count, allocated, reserved))
+        return allocation
+
+    def free(self, allocation: Allocation, now: Moment) -> None:
+        self.allocator.free(allocation.block)
+        self._live.remove(allocation)
+        allocation.died = now
+        if self._at_peak and allocation.number <= self._at_peak.number:
+            self._freed_since_peak.append(allocation)
+
+    def _sample(self, sample: Sample) -> None:
+        """Keep the highest of each stretch, and make the stretches longer as the run goes on."""
+        timeline, width = self._timeline, self._sample_width
+        if timeline and timeline[-1].allocations // width == sample.allocations // width:
+            timeline[-1] = _highest(timeline[-1], sample)
+            return
+        if len(timeline) == _MOST_SAMPLES:
+            timeline[:] = map(_highest, timeline[::2], timeline[1::2])
+            self._sample_width *= 2
+        timeline.append(sample)
+
+    def summary(self, now: Moment, may_train: bool, reads: list[Location]) -> MemoryUse:
+        """`may_train` says whether the program has an optimizer, or has run a backward pass."""
+        last = self._at_peak.number if self._at_peak else 0
+        held = [*(a for a in self._live if a.number <= last), *self._freed_since_peak]
+        by_kind = dict.fromkeys(KINDS, 0) | {CACHE: self._cache_at_peak}
+        for allocation in held:
+            by_kind[allocation.kind] += allocation.size
+        data = [a for a in held if a.kind in (ACTIVATIONS, INPUTS)]
+        tensors = self.peak - by_kind[WORKSPACE]
+        return MemoryUse(
+            card=self._options.card.name,
+            total=self._options.total,
+            capacity=self._options.capacity,
+            peak_allocated=self.peak,
+            peak_reserved=self.peak_reserved,
+            peak_at=locate(self._at_peak.site) if self._at_peak else None,
+            by_kind=by_kind,
+            by_line=_by_line(held),
+            timeline=list(self._timeline),
+            detailed=self._options.detailed,
+            values=self._options.values,
+            placeholders_read_at=reads,
+            growth=self._growth(data, now, max(tensors // 20, MIB)),
+            unused_graph=_unused_graph(data, may_train, max(tensors // 4, 8 * MIB)),
+        )
+
+    def _growth(self, held: list[Allocation], now: Moment, least: int) -> Excess | None:
+        """What lines left behind at every step up to the peak, and no backward pass used."""
+        if self._at_peak is None:
+            return None
+        peak_step = self._at_peak.born.step
+        by_site = defaultdict(list)
+        for allocation in held:
+            died = allocation.died
+            is_kept = died is None or (died.step == now.step and not died.in_backward)
+            if is_kept or allocation.is_unused_graph:
+                by_site[allocation.site].append(allocation)
+        growing = []
+        for allocations in by_site.values():
+            steps = {allocation.born.step for allocation in allocations}
+            if len(steps) >= _FEWEST_GROWING_STEPS and max(steps) >= peak_step - 4:
+                growing += [a for a in allocations if a.born.step < max(steps)]
+        return _excess(growing, least)
+
+
+def _unused_graph(held: list[Allocation], may_train: bool, least: int) -> Excess | None:
+    recorded = [a for a in held if a.is_unused_graph and (a.born.is_inference or not may_train)]
+    # One operator's input and output are needed with a graph or without.
+    return _excess(recorded, least) if len(recorded) > 2 else None
+
+
+def _excess(allocations: list[Allocation], least: int) -> Excess | None:
+    size = sum(allocation.size for allocation in allocations)
+    if size < least:
+        return None
+    steps = len({allocation.born.step for allocation in allocations})
+    return Excess(next(iter(_by_line(allocations)), None), size, steps)
+
+
+def _by_line(allocations: list[Allocation]) -> dict[Location, int]:
+    by_site: Counter[Site | None] = Counter()
+    for allocation in allocations:
+        by_site[allocation.site] += allocation.size
+    by_line: Counter[Location] = Counter()
+    for site, size in by_site.items():
+        if line := locate(site):
+            by_line[line] += size
+    return dict(by_line.most_common())
+
+
+def _highest(first: Sample, second: Sample) -> Sample:
+    allocated, reserved = max(first[1], second[1]), max(first[2], second[2])
+    return Sample(first.allocations, allocated, reserved)

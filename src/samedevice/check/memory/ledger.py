@@ -1,0 +1,255 @@
+"""The memory of this process's GPUs.
+
+A storage on a GPU carries a `Claim` beside its tag, and the claim's death frees its block. Without
+the memory options, storages are claimed as they are tagged, which costs little and misses what
+calls keep to themselves. With them, `metering` claims the results of every operator.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+import uuid
+import weakref
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._C import DisableTorchFunction
+
+from samedevice.check.findings.causes import Cause
+from samedevice.check.findings.frames import Site, call_sites, locate
+from samedevice.check.memory import usage
+from samedevice.check.memory.account import Account, Allocation, Moment
+from samedevice.check.memory.allocator import segment_size
+from samedevice.check.memory.options import MemoryOptions
+from samedevice.check.memory.sizes import KIB, format_size
+from samedevice.check.simulator.faults import recorded
+from samedevice.check.simulator.state import CPU, machine, thread
+from samedevice.check.simulator.tags import TAG
+
+CLAIM = "_samedevice_claim"
+
+# Claiming every small tensor would double the time of a small network's run. So without the memory
+# options, they count only at first, and for a while after the program asks about memory.
+_SMALL = 64 * KIB
+_SMALL_CLAIMS = 5000
+
+_storage_of = torch._C.TensorBase.untyped_storage
+_NO_DISPATCH = torch._C._disabled_torch_dispatch_impl
+
+
+class Activity(threading.local):
+    """What this thread is doing, which tells what its allocations are for."""
+
+    module_depth = 0
+    in_optimizer = False
+    off_the_books = False
+    """Whether the CPU is working out values in a way that a GPU would not."""
+
+
+activity = Activity()
+
+
+def storage_of(tensor: Tensor) -> UntypedStorage | None:
+    """None if the tensor's memory is in other tensors: a sparse one's, or a wrapper's."""
+    if type(tensor).__torch_dispatch__ is not _NO_DISPATCH:
+        return None
+    try:
+        return _storage_of(tensor)
+    except RuntimeError:
+        return None
+
+
+def gpu_of(storage: UntypedStorage) -> int:
+    """A call's intermediate results have a claim, and no tag."""
+    labels = vars(storage)
+    holder = labels.get(TAG) or labels.get(CLAIM)
+    return CPU if holder is None else holder.device
+
+
+class Claim:
+    __slots__ = ("__weakref__", "_freed", "allocation", "device", "heir", "nbytes")
+
+    def __init__(self, freed: deque[Allocation], device: int, nbytes: int) -> None:
+        self._freed, self.device, self.nbytes = freed, device, nbytes
+        self.allocation: Allocation | None = None
+        self.heir: weakref.ref[Claim] | None = None
+        """Takes over the block, where CUDA would have written its result in place."""
+
+    def __del__(self) -> None:
+        # The garbage collector may call this in the middle of an allocation, so it only queues.
+        if self.heir is not None and (heir := self.heir()) is not None:
+            heir.allocation = self.allocation
+        elif self.allocation is not None:
+            self._freed.append(self.allocation)
+
+
+class Ledger:
+    def __init__(self, options: MemoryOptions, folder: Path) -> None:
+        self.options = options
+        self.lock = threading.RLock()
+        self.now = Moment()
+        self.floor = 0
+        """The size of the smallest storage that `place` claims."""
+        self.read_at: dict[Site | None, None] = {}
+        """The lines that read placeholders, in order."""
+        self.handles: dict[tuple[Any, ...], Allocation | None] = {}
+        """The workspaces that libraries keep, for each GPU, thread and stream."""
+        self._accounts: dict[int, Account] = {}
+        self._freed: deque[Allocation] = deque()
+        self._small_claims_left = _SMALL_CLAIMS
+        self._path = folder / f"{uuid.uuid4().hex}{usage.SUFFIX}"
+        self._next_save = 0.0
+        self._saved_peaks: dict[int, int] = {}
+
+    def account(self, device: int) -> Account:
+        """Up to date. Hold the lock while using it."""
+        self._collect()
+        if device not in self._accounts:
+            self._accounts[device] = Account(device, self.options)
+        return self._accounts[device]
+
+    def _collect(self) -> None:
+        while self._freed:
+            allocation = self._freed.popleft()
+            allocation.account.free(allocation, self.now)
+
+    def advance(self, **changes: Any) -> None:
+        with self.lock:
+            self._collect()
+            self.now = replace(self.now, **changes)
+
+    def place(self, tensor: Tensor, device: int) -> None:
+        """Called when a tensor is tagged."""
+        storage = storage_of(tensor)
+        if storage is not None and storage.nbytes() >= self.floor and not activity.off_the_books:
+            with DisableTorchFunction():
+                in_graph = tensor.grad_fn is not None
+            device = device if thread.destination is None else thread.destination
+            kind = None if in_graph or activity.module_depth else self.likely_kind(usage.INPUTS)
+            self.claim(storage, device, kind, in_graph)
+
+    def claim(
+        self,
+        storage: UntypedStorage,
+        device: int,
+        kind: str | None = None,
+        in_graph: bool = False,
+        size: int | None = None,
+    ) -> None:
+        """Make sure that a storage, as large as it now is, has its block. `size` overrides it."""
+        labels, nbytes = vars(storage), storage.nbytes()
+        held = labels.get(CLAIM)
+        if device == CPU:
+            labels.pop(CLAIM, None)
+        elif held is None or held.device != device or held.nbytes != nbytes:
+            claim = self.empty_claim(device, nbytes)
+            size = nbytes if size is None else size
+            claim.allocation = self.allocate(device, size, kind or self.likely_kind(), in_graph)
+            labels[CLAIM] = claim
+            if nbytes < _SMALL and not self.options.detailed:
+                self._small_claims_left -= 1
+                self.floor = 0 if self._small_claims_left > 0 else _SMALL
+
+    def empty_claim(self, device: int, nbytes: int) -> Claim:
+        return Claim(self._freed, device, nbytes)
+
+    def count_small_tensors(self) -> None:
+        self.floor, self._small_claims_left = 0, _SMALL_CLAIMS
+
+    def likely_kind(self, otherwise: str = usage.ACTIVATIONS) -> str:
+        if not (activity.module_depth or torch.is_grad_enabled()):
+            if self.now.in_backward:
+                return usage.GRADIENTS
+            if activity.in_optimizer:
+                return usage.OPTIMIZER_STATE
+        return otherwise
+
+    def allocate(
+        self, device: int, size: int, kind: str, in_graph: bool = False, optional: bool = False
+    ) -> Allocation | None:
+        """None for no bytes, or for `optional` ones that are not to be had."""
+        if not size:
+            return None
+        stream = thread.streams[device].stream_id if device in thread.streams else 0
+        with self.lock:
+            account = self.account(device)
+            allocation = account.allocate(size, stream, kind, call_sites()[0], in_graph, self.now)
+            if allocation is None and not optional:
+                self.save()
+                message = self._out_of_memory(account, size)
+                raise recorded(torch.OutOfMemoryError(message), cause=Cause.OUT_OF_MEMORY)
+            # A process may be killed at any time, so its figures are never far behind.
+            has_jumped = account.peak > 1.1 * self._saved_peaks.get(device, 0)
+            if has_jumped or time.monotonic() > self._next_save:
+                self.save()
+            return allocation
+
+    def free(self, allocation: Allocation | None) -> None:
+        if allocation is not None:
+            self._freed.append(allocation)
+
+    def free_bytes(self, account: Account) -> int:
+        return max(self.options.total - self.options.context - account.allocator.reserved, 0)
+
+    def _out_of_memory(self, account: Account, requested: int) -> str:
+        allocator, options = account.allocator, self.options
+        in_use, cached = options.context + allocator.reserved, allocator.reserved
+        allowed = f"{format_size(allocator.limit or 0)} allowed; " if account.fraction < 1 else ""
+        return (
+            f"CUDA out of memory. Tried to allocate {format_size(segment_size(requested))}. "
+            f"GPU {account.device} has a total capacity of {format_size(options.total)} of which "
+            f"{format_size(self.free_bytes(account))} is free. Including non-PyTorch memory, this "
+            f"process has {format_size(in_use)} memory in use. {allowed}Of the allocated memory "
+            f"{format_size(allocator.allocated)} is allocated by PyTorch, and "
+            f"{format_size(cached - allocator.allocated)} is reserved by PyTorch but unallocated."
+        )
+
+    def label(self, tensors: Iterable[Tensor | None], kind: str, device: int | None = None) -> None:
+        """Say what tensors are for. Those that are not claimed yet are claimed, if on a GPU."""
+        with DisableTorchFunction():
+            for tensor in tensors:
+                storage = None if tensor is None else storage_of(tensor)
+                if storage is None:
+                    continue
+                if CLAIM not in vars(storage) and not self.options.detailed:
+                    if storage.nbytes() < self.floor:
+                        continue
+                    self.claim(storage, gpu_of(storage) if device is None else device, kind)
+                if (claim := vars(storage).get(CLAIM)) and claim.allocation:
+                    claim.allocation.kind = kind
+
+    def label_parameters(self, with_gradients: bool = True) -> None:
+        with DisableTorchFunction(), suppress(RuntimeError):  # another thread made a parameter
+            for parameter in list(machine.watch.parameters):
+                storage = storage_of(parameter)
+                if storage is not None and storage.nbytes() >= self.floor:
+                    self.label([parameter], usage.WEIGHTS)
+                    if with_gradients and parameter.is_leaf:
+                        self.label([parameter.grad], usage.GRADIENTS, gpu_of(storage))
+
+    def save(self) -> None:
+        """Write this process's figures where the report is read from."""
+        if not self._accounts or machine.bad_fork:
+            return
+        with self.lock:
+            started, self._next_save = time.monotonic(), float("inf")
+            self._saved_peaks = dict.fromkeys(self._accounts, 1 << 62)  # labelling may allocate
+            self.label_parameters(with_gradients=False)
+            self._collect()
+            may_train = bool(self.now.backward_passes or len(machine.watch.held))
+            reads = [*dict.fromkeys(filter(None, map(locate, list(self.read_at))))]
+            summaries = {
+                f"cuda:{device}": account.summary(self.now, may_train, reads)
+                for device, account in self._accounts.items()
+                if account.peak or account.allocator.failures
+            }
+            usage.write_usage(self._path, summaries)
+            self._saved_peaks = {device: account.peak for device, account in self._accounts.items()}
+            self._next_save = time.monotonic() + max(100 * (time.monotonic() - started), 0.2)

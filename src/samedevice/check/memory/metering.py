@@ -1,0 +1,274 @@
+"""Following every operator, in forward and backward passes, to claim what CUDA would allocate.
+
+It costs tens of microseconds an operator, so it runs only under the memory options.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._C import (
+    DisableTorchFunction,
+    _len_torch_dispatch_stack,
+    _pop_torch_dispatch_stack,
+    _push_on_torch_dispatch_stack,
+)
+from torch._ops import OpOverload
+
+from samedevice.check.memory import fused, placeholders, shapes, usage
+from samedevice.check.memory.ledger import CLAIM, Claim, activity, gpu_of, storage_of
+from samedevice.check.memory.scratch import RULES, Launch
+from samedevice.check.simulator.api import Api, Args, Kwargs, is_composite
+from samedevice.check.simulator.calls import LightDispatchMode
+from samedevice.check.simulator.state import CPU, machine, thread
+from samedevice.check.simulator.tags import PLAIN_TYPES, operands, tensors_in
+from samedevice.check.simulator.versions import holders_of
+
+_ALIASING = frozenset(
+    """_unsafe_view unsafe_split unsafe_split_with_sizes set_ resize_ resize_as_ record_stream
+    is_same_size is_set_to is_pinned _has_same_storage_numel""".split()  # noqa: SIM905
+)
+"""These compute nothing, although their schemas do not make them views."""
+
+_IN_PLACE_ON_CUDA = frozenset(("add", "scatter", "scatter_add", "index_put", "index_add"))
+"""PyTorch's own code calls these under a dispatch mode, where it would call `add_` and the like."""
+
+_MAY_BE_HUGE = 1 << 26
+"""Elements. A result that might have so many is sized before the host tries to make it."""
+
+
+class _Call(NamedTuple):
+    name: str
+    device: int
+    is_factory: bool
+
+
+class _Progress(threading.local):
+    is_metered = False
+    call: _Call | None = None
+    """The program's call that is running. None in the autograd engine."""
+    last_device = CPU
+    loan: tuple[weakref.ref[Claim], weakref.ref[Claim]] | None = None
+    """An operand's claim, and that of the result which is to inherit its block."""
+
+
+_progress = _Progress()
+
+
+class Meter(LightDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.casts: dict[int, tuple[Tensor, Tensor]] = {}
+        """Autocast's cache: each weight with its copy, by the weight's `id`."""
+
+    def during(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Meter this thread for one call, beneath any dispatch mode of the program's own."""
+        if _progress.is_metered:
+            return work(*args, **kwargs)
+        _put_beneath(self)
+        _progress.is_metered = True
+        try:
+            result = work(*args, **kwargs)
+            _settle_loan()
+            return result
+        finally:
+            _progress.is_metered = False
+            _put_beneath(None)
+
+    def adapt(self, api: Api, device: int, mixed: bool) -> Api:
+        """The function as CUDA would run it, telling its operators where they are."""
+        func = api.func
+        if device != CPU and not mixed and api.name in fused.SUBSTITUTES:
+            func = functools.partial(fused.SUBSTITUTES[api.name], func)
+        call = _Call(api.name, device, api.takes_device)
+        return replace(api, func=functools.partial(_running, call, func))
+
+    def autocast(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        if name in fused.CAST_THEMSELVES and tensor.dtype in (torch.float16, torch.bfloat16):
+            return tensor
+        is_weight = tensor.requires_grad and tensor.is_leaf and not tensor._is_view()
+        is_narrowed = tensor.dtype is torch.float32 and dtype is not torch.float32
+        if not (is_weight and is_narrowed and torch.is_autocast_cache_enabled()):
+            return tensor.to(dtype)
+        if torch.is_inference_mode_enabled():
+            return tensor.to(dtype)
+        if id(tensor) not in self.casts:
+            with torch.enable_grad():
+                self.casts[id(tensor)] = tensor, tensor.to(dtype)
+            machine.memory.label([self.casts[id(tensor)][1]], usage.WEIGHTS)
+        return self.casts[id(tensor)][1].to(dtype)
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not PLAIN_TYPES.issuperset(types):
+            return NotImplemented  # the subclass goes first, and the calls it makes come back
+        with DisableTorchFunction():
+            if activity.off_the_books or not isinstance(op, OpOverload):
+                return op(*args, **kwargs)
+            traits = _traits(op)
+            if traits.is_composite:
+                return self.decompose(op, args, kwargs)
+            _settle_loan()
+            if traits.is_view:
+                return op(*args, **kwargs)
+            inputs = operands(args, kwargs)
+            storages = [storage_of(tensor) for tensor in inputs]
+            device = _device_for(storages)
+            is_donor = op._opname in _IN_PLACE_ON_CUDA and _is_spent(
+                storages[0] if inputs else None
+            )
+            if not (traits.computes and _are_plain(inputs, storages, kwargs)):
+                result = op(*args, **kwargs)
+            elif not machine.memory.options.values:
+                result = placeholders.run(op, args, kwargs, inputs)
+            elif device != CPU and (layouts := _too_large(op, args, kwargs, inputs, device)):
+                result = placeholders.placeholders(layouts)  # claiming them raises
+            else:
+                result = op(*args, **kwargs)
+            if device != CPU and not (is_donor and _lend(args[0], result)):
+                _claim(op, args, result, inputs, device)
+            return result
+
+
+def _put_beneath(meter: Meter | None) -> None:
+    """Put the meter at the bottom of the stack of dispatch modes, or take it out."""
+    modes = [_pop_torch_dispatch_stack(None) for _ in range(_len_torch_dispatch_stack())]
+    for mode in (meter, *(mode for mode in reversed(modes) if not isinstance(mode, Meter))):
+        if mode is not None:
+            _push_on_torch_dispatch_stack(mode)
+
+
+def _running(call: _Call, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    outer, _progress.call = _progress.call, call
+    try:
+        return func(*args, **kwargs)
+    finally:
+        _progress.call = outer
+
+
+class _Traits(NamedTuple):
+    is_composite: bool
+    is_view: bool
+    computes: bool
+
+
+@functools.cache
+def _traits(op: OpOverload) -> _Traits:
+    is_aten = op.namespace == "aten"
+    computes = is_aten and op._opname not in _ALIASING and torch.Tag.inplace_view not in op.tags
+    return _Traits(is_aten and is_composite(op), op.is_view or op.namespace == "profiler", computes)
+
+
+def _are_plain(inputs: list[Tensor], storages: list[UntypedStorage | None], kwargs: Kwargs) -> bool:
+    """Whether the operator's tensors are dense and in the host's memory."""
+    return (
+        all(storage is not None for storage in storages)
+        and all(
+            tensor.is_cpu and not (tensor.is_nested or tensor.is_quantized) for tensor in inputs
+        )
+        and kwargs.get("layout") in (None, torch.strided)
+        and (kwargs.get("device") is None or kwargs["device"].type == "cpu")
+    )
+
+
+def _device_for(storages: list[UntypedStorage | None]) -> int:
+    call = _progress.call
+    if thread.destination is not None:
+        return thread.destination
+    if call is not None and (call.is_factory or not storages):
+        return call.device
+    if storages:
+        devices = (gpu_of(storage) for storage in storages if storage is not None)
+        _progress.last_device = max(devices, default=CPU)
+        return _progress.last_device
+    return _progress.last_device if torch._C._current_graph_task_id() != -1 else CPU
+
+
+def _too_large(
+    op: OpOverload, args: Args, kwargs: Kwargs, inputs: list[Tensor], device: int
+) -> Any:
+    """The layouts of results that cannot fit. The host might not survive computing them."""
+    ledger = machine.memory
+    if ledger.options.capacity is None or op._schema.is_mutable:
+        return None
+    counts = sorted(tensor.numel() for tensor in inputs)
+    has_sizes = any(type(arg) is list and arg and type(arg[0]) is int for arg in args)
+    if inputs and not has_sizes and prod(counts[-2:]) < _MAY_BE_HUGE:
+        return None
+    with suppress(Exception):  # then the real kernel has its say
+        prediction = shapes.predict(op, args, kwargs)
+        with ledger.lock:
+            room = ledger.options.capacity - ledger.account(device).allocator.allocated
+        layouts = shapes.layouts_in(prediction)
+        return prediction if layouts and layouts[0].nbytes > room else None
+    return None
+
+
+def _claim(op: OpOverload, args: Args, result: Any, inputs: list[Tensor], device: int) -> None:
+    ledger = machine.memory
+    # Only `out` arguments and what `set_` is given can be older, and still need a claim.
+    outputs = [tensor for tensor in tensors_in([result]) if tensor.is_cpu]
+    in_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+    is_data = not (in_graph or activity.module_depth) and (
+        not inputs or thread.destination == device
+    )
+    kind = ledger.likely_kind(usage.INPUTS if is_data else usage.ACTIVATIONS)
+    launch = Launch(ledger, device, args, result, kind, in_graph)
+    given = {id(storage_of(tensor)) for tensor in inputs}
+    try:
+        if op._opname in RULES and outputs and _has_rule_shapes(inputs):
+            RULES[op._opname](launch)
+        for tensor in outputs:
+            if (storage := storage_of(tensor)) is not None:
+                is_old = id(storage) in given or op._opname == "set_"
+                ledger.claim(storage, gpu_of(storage) if is_old else device, kind, in_graph)
+    finally:
+        launch.end()
+
+
+def _has_rule_shapes(inputs: list[Tensor]) -> bool:
+    return all(t.layout is torch.strided and not t.is_nested and t.numel() for t in inputs)
+
+
+def _is_spent(storage: UntypedStorage | None) -> bool:
+    """Whether PyTorch itself is combining a temporary, which nothing else refers to."""
+    call = _progress.call
+    is_internal = torch._C._current_graph_task_id() != -1 if call is None else call.name == "linear"
+    if storage is None or not is_internal or (call is None and torch.is_grad_enabled()):
+        return False
+    return holders_of(storage) <= 2  # the tensor, and `storage` itself
+
+
+def _lend(operand: Tensor, result: Tensor) -> bool:
+    """Let the result have the operand's block, provided that the operand dies at once."""
+    old, new = storage_of(operand), storage_of(result)
+    donor = None if old is None else vars(old).get(CLAIM)
+    if donor is None or new is None or new is old or donor.nbytes != new.nbytes():
+        return False
+    heir = vars(new)[CLAIM] = machine.memory.empty_claim(donor.device, donor.nbytes)
+    donor.heir = weakref.ref(heir)
+    _progress.loan = weakref.ref(donor), donor.heir
+    return True
+
+
+def _settle_loan() -> None:
+    if _progress.loan is not None:
+        (donor, heir), _progress.loan = (reference() for reference in _progress.loan), None
+        if donor is not None:
+            donor.heir = None
+            if heir is not None:
+                ledger = machine.memory
+                heir.allocation = ledger.allocate(heir.device, heir.nbytes, ledger.likely_kind())
