@@ -235,6 +235,36 @@ class Cause(Enum):
         "if plain `python` fails here too, the GPU has nothing to do with it; if not, look at what "
         "the program does only when CUDA is available",
     )
+    OUT_OF_MEMORY = (
+        "out-of-memory",
+        "the GPU's memory ran out",
+        "the memory table says what filled it. For activations: a smaller batch (`samedevice fit` "
+        "finds one), autocast or checkpointing. For weights, gradients and optimizer state: half "
+        "precision, fewer trained parameters or sharding",
+    )
+    OVER_CAPACITY = (
+        "memory-over-capacity",
+        "a real GPU of this size would have run out",
+        "name your card with `--gpu`, or its size with `--gpu-memory`, to see whether it fits",
+    )
+    MEMORY_GROWS = (
+        "memory-grows",
+        "tensors from this line outlive their step; a loss or an output that is kept holds its "
+        "whole graph",
+        "keep `loss.item()` or `output.detach().cpu()` instead of the tensor, and evaluate under "
+        "`torch.no_grad()`",
+    )
+    GRAPH_IN_INFERENCE = (
+        "graph-in-inference",
+        "autograd saves activations unless it is turned off, which `model.eval()` does not do",
+        "run the model under `torch.inference_mode()` or `torch.no_grad()`",
+    )
+    VALUE_UNKNOWN = (
+        "value-unknown",
+        "without values, large tensors and all that is computed from them hold placeholders, so a "
+        "real run may go another way and need other memory",
+        "if this matters, check a smaller case with values",
+    )
     CRASH = (
         "crash",
         "the interpreter died without raising an exception",

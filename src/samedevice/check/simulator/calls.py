@@ -77,6 +77,8 @@ def run(api: Api, args: Args, kwargs: Kwargs, tag: Tag, mixed: bool = False) -> 
     machine.journal.counts[tag.device + 1] += 1
     if api.library and tag.device != CPU:
         use_library(api.library, tag.device)
+    if machine.meter is not None:
+        api = machine.meter.adapt(api, tag.device, mixed)
     try:
         if mixed or api.is_random or (tag.device != CPU and _needs_slow_path(api, args, kwargs)):
             result = _run_slow_path(api, args, kwargs, tag, mixed)

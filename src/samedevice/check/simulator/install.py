@@ -7,6 +7,7 @@ import sys
 import torch
 
 from samedevice.check.findings.causes import Cause
+from samedevice.check.memory import install as memory
 from samedevice.check.simulator import generators, interception, real, versions
 from samedevice.check.simulator.cuda import compilers, graphs, libraries, runtime
 from samedevice.check.simulator.faults import warn
@@ -22,6 +23,7 @@ def attach(patches: Patches) -> None:
     parameters.watch(patches)
     if not machine.real:
         runtime.reset(patches)
+        memory.begin(patches)
         patches.callback(_restore_default_device, _own_default_device())
     if machine.active:
         return  # one simulation inside another has its own GPUs and journal, and nothing else
@@ -36,6 +38,7 @@ def attach(patches: Patches) -> None:
             part.install(patches)
         creation.install_cuda_types(patches)
         autograd.install(patches)
+        memory.install(patches)
     patches.set(machine, active=True)
 
 

@@ -56,6 +56,8 @@ class Interceptor(Layer):
             _held = note_accumulators(operands(args, kwargs))
         if handler is None:
             return func(*args, **kwargs)
+        if machine.meter is not None:
+            return machine.meter.during(handler, api, args, kwargs)
         if machine.real and handler is not _step_into:
             return real.observe(api, args, kwargs)
         return handler(api, args, kwargs)

@@ -146,7 +146,8 @@ def autocast_arguments(name: str, args: Args, kwargs: Kwargs) -> tuple[Args, Kwa
     def cast(tensor: Tensor) -> Tensor:
         is_eligible = tensor.is_floating_point() and tensor.dtype is not torch.float64
         if is_eligible and (tag := tag_of(tensor)).device != CPU:
-            stamp(tensor := tensor.to(dtype), tag)
+            meter = machine.meter
+            stamp(tensor := meter.autocast(name, tensor, dtype) if meter else tensor.to(dtype), tag)
         return tensor
 
     return map_tensors(cast, (args, kwargs))

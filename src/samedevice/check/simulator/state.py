@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from samedevice.check.findings import Finding
+    from samedevice.check.memory.ledger import Ledger
+    from samedevice.check.memory.metering import Meter
+    from samedevice.check.memory.options import MemoryOptions
     from samedevice.check.simulator.capture import Capture
     from samedevice.check.simulator.recording.journal import Journal
     from samedevice.check.simulator.tags import Tag
@@ -24,6 +27,10 @@ class Machine:
     journal: Journal
     diagnoses: dict[object, Finding]
     watch: Watch
+    memory_options: MemoryOptions
+    memory: Ledger
+    meter: Meter | None = None
+    """Follows every operator's allocations, under the memory options."""
     gpus = 0
     keep_going = False
     real = False
@@ -50,6 +57,8 @@ class Thread(threading.local):
     skips_guard = False
     current_gpu = 0
     capture: Capture | None = None
+    destination: int | None = None
+    """Where the copy that is being made will be, although the call counts for its GPU end."""
     sharing = False
     """Whether a tensor is being passed between processes, for which storages must be truthful."""
     gradient_tag: Tag | None = None

@@ -96,6 +96,8 @@ def begin_at(tensor: Tensor, device: int, made_by: str, **history: Any) -> Tenso
     found[TAG] = tag = Tag(device, *call_sites(), made_by, id(found), **history)
     if type(tensor) not in PLAIN_TYPES:
         _stamp_parts(tensor, tag)
+    if not machine.real and machine.active:
+        machine.memory.place(tensor, device)
     return tensor
 
 
@@ -106,11 +108,14 @@ def amend(tensor: Tensor, **history: Any) -> None:
 
 def stamp(result: Any, tag: Tag) -> None:
     """Tag the new tensors in a call's result. Views and operands keep the tag they have."""
-    if type(result) is Tensor:
-        labels(result).setdefault(TAG, tag)
-    elif isinstance(result, Tensor):
-        labels(result).setdefault(TAG, tag)
-        _stamp_parts(result, tag)
+    if type(result) is Tensor or isinstance(result, Tensor):
+        found = labels(result)
+        if TAG not in found:
+            found[TAG] = tag
+            if tag.device != CPU and not machine.real and machine.active:
+                machine.memory.place(result, tag.device)
+        if type(result) is not Tensor:
+            _stamp_parts(result, tag)
     elif isinstance(result, _SEQUENCES):
         for item in result:
             stamp(item, tag)

@@ -20,6 +20,7 @@ from torch._utils import _LazySeedTracker
 from typing_extensions import Self
 
 from samedevice.check.findings.causes import Cause
+from samedevice.check.memory.queries import memory_info
 from samedevice.check.simulator import generators, traffic
 from samedevice.check.simulator.capture import Capture, capturing, check_wait
 from samedevice.check.simulator.devices import (
@@ -40,7 +41,6 @@ from samedevice.check.simulator.tags import device_of, tensors_in
 _CUDA = 1  # c10::DeviceType
 _NativeStream: Any = torch.Stream
 _stream_ids = itertools.count(1)
-MEMORY = 16 << 30
 
 
 class Stream(_NativeStream):
@@ -180,12 +180,13 @@ def _profile_on_cpu(create: Callable[..., None], *args: Any, **kwargs: Any) -> N
 @dataclass(frozen=True)
 class DeviceProperties:
     uuid: uuid.UUID
-    name: str = "Simulated GPU"
-    major: int = 8
-    minor: int = 0
-    total_memory: int = MEMORY
-    multi_processor_count: int = 64
-    max_threads_per_multi_processor: int = 2048
+    name: str
+    major: int
+    minor: int
+    total_memory: int
+    multi_processor_count: int
+    max_threads_per_multi_processor: int
+    gcnArchName: str
     max_threads_per_block: int = 1024
     regs_per_multiprocessor: int = 65536
     shared_memory_per_block: int = 49152
@@ -198,7 +199,6 @@ class DeviceProperties:
     pci_bus_id: int = 0
     pci_device_id: int = 0
     pci_domain_id: int = 0
-    gcnArchName: str = "Simulated GPU"
 
 
 def _initialise() -> None:
@@ -230,16 +230,17 @@ def _synchronize(index: int | None = None) -> None:
     traffic.count_wait(thread.current_gpu if index is None else index)
 
 
-def _memory_stats(index: int | None = None) -> dict[str, Any]:
-    """Memory use is not simulated: every figure is zero."""
-    zeros = dict.fromkeys(("current", "peak", "allocated", "freed"), 0)
-    pooled = """allocation segment active inactive_split allocated_bytes reserved_bytes
-        active_bytes inactive_split_bytes requested_bytes"""
-    return {
-        **dict.fromkeys(pooled.split(), dict.fromkeys(("all", "large_pool", "small_pool"), zeros)),
-        **dict.fromkeys(("oversize_allocations", "oversize_segments"), zeros),
-        **dict.fromkeys(("num_alloc_retries", "num_ooms", "max_split_size"), 0),
-    }
+def _properties(index: int) -> DeviceProperties:
+    card = machine.memory_options.card
+    return DeviceProperties(
+        uuid.UUID(int=index),
+        card.name,
+        *card.capability,
+        total_memory=machine.memory_options.total,
+        multi_processor_count=card.multiprocessors,
+        max_threads_per_multi_processor=card.threads_per_multiprocessor,
+        gcnArchName=card.name,
+    )
 
 
 def _group_by_device(group: Callable[..., Any], lists: Any, with_indices: bool = False) -> Any:
@@ -280,12 +281,10 @@ def _distinct(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: function(*args, **kwargs)
 
 
-_IGNORED = """_cuda_emptyCache _cuda_ipc_collect _cuda_sleep _cuda_resetPeakMemoryStats
-    _cuda_resetAccumulatedMemoryStats _cuda_resetPeakHostMemoryStats _cuda_setMemoryFraction
-    _cuda_resetAccumulatedHostMemoryStats _cuda_record_memory_history _cuda_clearCublasWorkspaces
-    _cuda_record_memory_history_legacy _host_emptyCache _accelerator_emptyCache
-    _cuda_set_cudnn_benchmark_limit
-    _accelerator_emptyHostCache _accelerator_resetPeakStats _accelerator_resetAccumulatedStats"""
+_IGNORED = """_cuda_ipc_collect _cuda_sleep _cuda_resetPeakHostMemoryStats
+    _cuda_resetAccumulatedHostMemoryStats _cuda_record_memory_history
+    _cuda_record_memory_history_legacy _host_emptyCache _cuda_set_cudnn_benchmark_limit
+    _accelerator_emptyHostCache"""
 _NATIVE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_IGNORED.split(), _constant()),
     "_cuda_init": _initialise,
@@ -294,15 +293,12 @@ _NATIVE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "_cuda_setDevice": _set_device,
     "_cuda_synchronize": _synchronize,
     "_cuda_canDeviceAccessPeer": _constant(False),
-    "_cuda_getArchFlags": _constant("sm_80"),
+    "_cuda_getArchFlags": lambda: "sm_{}{}".format(*machine.memory_options.card.capability),
     "_cuda_getAllocatorBackend": _constant("native"),
     "_cuda_getCompiledVersion": _constant(13000),
     "_cuda_get_cudnn_benchmark_limit": _constant(10),
-    "_cuda_getMemoryFraction": _constant(1.0),
     "_cuda_hasPrimaryContext": lambda index: torch.cuda.is_initialized(),
-    "_cuda_memoryStats": _memory_stats,
     "_cuda_hostMemoryStats": lambda: {},  # noqa: PIE807
-    "_cuda_memorySnapshot": lambda *args: {"segments": [], "device_traces": []},
     "_cuda_isCurrentStreamCapturing": lambda: bool(capturing()),
     "_cuda_get_sync_debug_mode": lambda: machine.sync_debug_mode,
     "_cuda_set_sync_debug_mode": lambda mode: setattr(machine, "sync_debug_mode", mode),
@@ -321,8 +317,6 @@ _NATIVE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "_accelerator_setStream": set_stream,
     "_accelerator_getDefaultGenerator": lambda i: torch.cuda.default_generators[checked_gpu(i)],
     "_accelerator_isAllocatorInitialized": lambda: torch.cuda.is_initialized(),
-    "_accelerator_getDeviceStats": _memory_stats,
-    "_accelerator_getMemoryInfo": _constant((MEMORY, MEMORY)),
 }
 _SENSORS = "utilization memory_usage device_memory_used temperature power_draw clock_rate"
 
@@ -349,7 +343,7 @@ def install(patches: Patches) -> None:
     patches.set(torch._C, **{name: _distinct(f) for name, f in _NATIVE_FUNCTIONS.items()})
     patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", _group_by_device)
     cudart = SimpleNamespace(
-        cudaMemGetInfo=_constant((MEMORY, MEMORY)),
+        cudaMemGetInfo=memory_info,
         cudaProfilerStart=_constant(0),
         cudaProfilerStop=_constant(0),
         cudaHostRegister=_constant(0),
@@ -363,7 +357,7 @@ def install(patches: Patches) -> None:
         _exchange_device=_distinct(_exchange_device),
         _maybe_exchange_device=_distinct(_exchange_device),
         _device_count_nvml=_distinct(gpu_count),
-        _get_device_properties=lambda index: DeviceProperties(uuid.UUID(int=index)),
+        _get_device_properties=_properties,
         **{name: _constant(0) for name in _SENSORS.split()},
     )
     patches.set(torch.cuda.graphs, _cuda_isCurrentStreamCapturing=lambda: bool(capturing()))

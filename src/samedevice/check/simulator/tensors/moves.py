@@ -16,7 +16,7 @@ from samedevice.check.simulator import calls, traffic
 from samedevice.check.simulator.api import Api, Args, Kwargs, describe, handles
 from samedevice.check.simulator.devices import GPUS, HOST, as_device, gpu_index, resolve
 from samedevice.check.simulator.faults import refuse
-from samedevice.check.simulator.state import CPU, machine
+from samedevice.check.simulator.state import CPU, machine, thread
 from samedevice.check.simulator.tags import (
     PINNED,
     Tag,
@@ -46,7 +46,11 @@ def move(
             stamp(result, source)
         return result
     options["copy"] = True
-    result = calls.run(_COPY, (tensor, HOST), options, Tag(max(device, source.device)))
+    thread.destination = device
+    try:
+        result = calls.run(_COPY, (tensor, HOST), options, Tag(max(device, source.device)))
+    finally:
+        thread.destination = None
     begin_at(result, device, made_by)
     if device == CPU and non_blocking:
         labels(result)[PINNED] = True

@@ -18,13 +18,14 @@ from torch._C import DisableTorchFunction, StorageBase
 from torch.multiprocessing import reductions
 
 from samedevice.check.findings.frames import call_sites
+from samedevice.check.memory.usage import INPUTS
 from samedevice.check.simulator import calls, traffic
 from samedevice.check.simulator.api import Api, Args, Kwargs, handles, is_above_simulator
 from samedevice.check.simulator.devices import GPUS, checked_gpu, resolve
 from samedevice.check.simulator.faults import refuse
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.recording.processes import rebuild_shared_tensor
-from samedevice.check.simulator.state import CPU, thread
+from samedevice.check.simulator.state import CPU, machine, thread
 from samedevice.check.simulator.tags import (
     TAG,
     UNSEEN,
@@ -56,6 +57,8 @@ def _new(cls: type[UntypedStorage], *args: Any, **kwargs: Any) -> UntypedStorage
     vars(storage)[TAG] = Tag(
         CPU if device is None else device, *call_sites(), "copy", id(vars(storage))
     )
+    if device is not None:
+        machine.memory.claim(storage, device, INPUTS)
     return storage
 
 
