@@ -12,13 +12,18 @@ from samedevice.check.status import status_of
 
 
 def run_simulated(
-    job: Callable[[], object], *, gpus: int = 1, expected: tuple[type[BaseException], ...] = ()
+    job: Callable[[], object],
+    *,
+    gpus: int = 1,
+    expected: tuple[type[BaseException], ...] = (),
+    gpu: str | None = None,
+    gpu_memory: int | str | None = None,
 ) -> int:
     """Run `job` on simulated GPUs, print the report, and return the exit status of `check`.
 
     Exceptions in `expected`, and interrupts, pass through unreported.
     """
-    with simulate(gpus) as simulation:
+    with simulate(gpus, gpu=gpu, gpu_memory=gpu_memory) as simulation:
         try:
             job()
         except expected:

@@ -16,9 +16,11 @@ from samedevice.check.findings import Finding, Location, Report, TensorFacts
 from samedevice.check.findings.causes import Cause, explain
 from samedevice.check.findings.frames import Owner, owner_of
 from samedevice.check.findings.sources import source_line
+from samedevice.check.memory.text import memory_lines
 from samedevice.check.status import is_limit
 
-_NOT_SIMULATED = "The CPU computed the values: a GPU's rounding, speed and memory were not checked."
+_NOT_SIMULATED = "The CPU computed the values: a GPU's rounding and speed were not checked."
+_NO_VALUES = "Large tensors held no values, so the numbers that the program printed mean nothing."
 _NO_VERDICT = "no verdict, because the checker could not run all of the program"
 _WIDTH = 100
 _BUSIEST_LINES = 15
@@ -41,7 +43,9 @@ def print_report(report: Report, *, transfers: bool = False, simulated: bool = T
     colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.name != "nt"
     sys.stdout.flush()
     print("\n" + render_report(report, transfers=transfers, colour=colour), file=sys.stderr)
-    if simulated and report.gpu_operators and not report.findings:
+    if not all(use.values for use in report.memory.values()):
+        print(_NO_VALUES, file=sys.stderr)
+    elif simulated and report.gpu_operators and not report.findings:
         print(_NOT_SIMULATED, file=sys.stderr)
     if os.environ.get("GITHUB_ACTIONS") == "true":
         for annotation in github_annotations(report):
@@ -55,6 +59,7 @@ def write_json(report: Report, path: Path) -> None:
 def render_report(report: Report, *, transfers: bool = False, colour: bool = False) -> str:
     parts = [render_finding(warning, "warning", colour) for warning in report.warnings]
     parts += [render_finding(finding, "error", colour) for finding in report.findings]
+    parts += filter(None, (_as_text(memory_lines(*entry)) for entry in report.memory.items()))
     if report.saved_for_cuda:
         parts.append(_saved_note(report.saved_for_cuda))
     if transfers:

@@ -17,11 +17,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import IO, Any
 
 from samedevice.check.descendants import Descendants
 from samedevice.check.findings import Report
 from samedevice.check.findings.causes import Cause, explain
 from samedevice.check.findings.grouping import grouped_by_origin
+from samedevice.check.memory.options import NO_OPTIONS, MemoryOptions
 from samedevice.check.output import noting_unused_gpu
 from samedevice.check.simulator.recording.journal import has_deaths, journal_sizes, read_report
 from samedevice.check.simulator.recording.settings import Settings
@@ -57,12 +59,17 @@ def check_program(
     max_seconds: float | None = None,
     strict: bool = False,
     fail_fast: bool = False,
+    memory: MemoryOptions = NO_OPTIONS,
+    output: IO[bytes] | None = None,
 ) -> Outcome:
+    """With `output`, the program writes to that file and has no input."""
     with tempfile.TemporaryDirectory(prefix="samedevice-", ignore_cleanup_errors=True) as name:
         deadline = None if max_seconds is None else time.time() + max_seconds
-        settings = Settings(name, gpus, keep_going, real, is_program=True, deadline=deadline)
+        settings = Settings(
+            name, gpus, keep_going, real, is_program=True, deadline=deadline, memory=memory
+        )
         run = _Run(list(command), settings, fail_fast)
-        run.finish()
+        run.finish(output)
         failed = run.status != 0 and run.stopped_at is None
         report = read_report(Path(name), until=run.stopped_at or run.ended_at, failed=failed)
         has_joined = bool(journal_sizes(Path(name)))
@@ -101,11 +108,15 @@ class _Run:
         self.stopped_at: float | None = None
         """When the program was told to stop, by a signal, the clock or a finding."""
 
-    def finish(self) -> None:
+    def finish(self, output: IO[bytes] | None) -> None:
+        streams: dict[str, Any] = {"stdout": output, "stderr": output}
+        streams["stdin"] = output and subprocess.DEVNULL
         environment = os.environ | self._settings.environment()
         with self._noting_signals(), Descendants() as descendants:
             try:
-                program = subprocess.Popen(self._command, env=environment, close_fds=False)
+                program = subprocess.Popen(
+                    self._command, env=environment, close_fds=False, **streams
+                )
             except OSError as error:
                 raise TargetError(f"can't run {self._command[0]!r}: {error.strerror}") from None
             try:

@@ -5,10 +5,13 @@ It does nothing, and loads no torch, until one of the three is used.
 
 from __future__ import annotations
 
+import argparse
 from collections.abc import Generator
+from typing import Any
 
 import pytest
 
+from samedevice.check.memory.options import add_card_flags
 from samedevice.check.simulator import Simulation, simulate
 from samedevice.check.simulator.recording.deaths import record_death, without_own_frames
 from samedevice.check.simulator.state import machine
@@ -22,6 +25,17 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--simulated-gpus", type=int, default=1, metavar="N", help="how many GPUs to simulate"
     )
+    add_card_flags(group.addoption, "--simulated-card", "--simulated-memory")
+    group.addoption("--simulate-no-values", action="store_true", help="skip large computations")
+
+
+def _defaults(options: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "gpus": options.simulated_gpus,
+        "gpu": options.simulated_card,
+        "gpu_memory": options.simulated_memory,
+        "values": not options.simulate_no_values,
+    }
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
@@ -29,14 +43,16 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     options = early_config.known_args_namespace
     if options.simulate_gpu:
         try:
-            early_config.add_cleanup(simulate(options.simulated_gpus).start().stop)
+            early_config.add_cleanup(simulate(**_defaults(options)).start().stop)
         except ValueError as error:
             raise pytest.UsageError(f"--simulated-{error}") from None
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
-        "markers", "simulate_gpu(gpus=1, keep_going=False): run the test on simulated GPUs"
+        "markers",
+        "simulate_gpu(gpus=1, keep_going=False, gpu=None, gpu_memory=None, values=True): "
+        "run the test on simulated GPUs",
     )
 
 
@@ -47,7 +63,9 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None]:
     uses_fixture = "simulated_gpu" in getattr(item, "fixturenames", ())
     if marker or uses_fixture or item.config.getoption("simulate_gpu"):
         args, kwargs = (marker.args, marker.kwargs) if marker else ((), {})
-        defaults = {} if args else {"gpus": item.config.getoption("simulated_gpus")}
+        defaults = _defaults(item.config.option)
+        if args:
+            del defaults["gpus"]
         item.stash[_SIMULATION] = simulate(*args, **defaults | dict(kwargs)).start()
     return (yield from _explaining(item))
 
@@ -90,7 +108,5 @@ def _explaining(item: pytest.Item) -> Generator[None]:
 def simulated_gpu(request: pytest.FixtureRequest) -> Simulation:
     """Runs the test on a simulated GPU, and gives what `samedevice.simulate()` gives."""
     if _SIMULATION not in request.node.stash:  # asked for by `getfixturevalue`
-        request.node.stash[_SIMULATION] = simulate(
-            request.config.getoption("simulated_gpus")
-        ).start()
+        request.node.stash[_SIMULATION] = simulate(**_defaults(request.config.option)).start()
     return request.node.stash[_SIMULATION]

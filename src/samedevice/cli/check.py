@@ -8,6 +8,8 @@ import os
 import sys
 from pathlib import Path
 
+from samedevice.check.memory.options import MemoryOptions, add_card_flags
+from samedevice.check.memory.page import write_page
 from samedevice.check.output import print_report, write_json
 from samedevice.check.program import check_program
 from samedevice.check.simulator.recording.settings import validate_gpus
@@ -23,6 +25,7 @@ examples:
   samedevice check train.py --epochs 1
   samedevice check --keep-going --max-seconds 60 train.py
   samedevice check --gpus 2 --json report.json -m mypackage.train
+  samedevice check --gpu t4 --no-values --html memory.html train.py
   samedevice check tutorial.ipynb
   samedevice check --strict pytest tests/
   samedevice check --gpus 2 --fail-fast torchrun --nproc-per-node 2 train.py
@@ -49,7 +52,14 @@ def main(argv: list[str]) -> int:
         max_seconds=options.max_seconds,
         strict=options.strict,
         fail_fast=options.fail_fast,
+        memory=MemoryOptions.parse(
+            options.gpu, options.gpu_memory, not options.no_values, detailed=bool(options.html)
+        ),
     )
+    if options.html:
+        write_page(
+            outcome.report, " ".join([*(options.module or ()), *options.target]), options.html
+        )
     if options.json:
         write_json(outcome.report, options.json)
     if outcome.timed_out:
@@ -71,12 +81,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--gpus", type=int, metavar="N", help="how many GPUs to simulate (default: 1)")
+    add_card_flags(add)
+    add("--no-values", action="store_true", help="skip large computations, to predict memory")
     add("--keep-going", action="store_true", help="repair each fault, and list them all")
     add("--fail-fast", action="store_true", help="end the program when a thread or a child dies")
     add("--strict", action="store_true", help="fail if nothing ran on a GPU")
     add("--max-seconds", type=float, metavar="N", help="stop the program after N seconds")
     add("--transfers", action="store_true", help="rank lines by copies to and from the GPU")
     add("--json", type=Path, metavar="FILE", help="also write the report to FILE")
+    add("--html", type=Path, metavar="FILE", help="draw memory over time in FILE")
     add("--real", action="store_true", help="use this machine's GPU instead of a simulated one")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
     add("target", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -105,8 +118,14 @@ def _check_options(parser: argparse.ArgumentParser, options: argparse.Namespace)
         parser.error("--max-seconds must be a positive number")
     if options.real and (options.keep_going or options.gpus):
         parser.error("--keep-going and --gpus need the simulator, so they do not go with --real")
-    if report := options.json:
+    if options.real and (options.gpu or options.gpu_memory or options.no_values or options.html):
+        parser.error("--gpu, --gpu-memory, --no-values and --html do not go with --real")
+    if options.html and options.json and options.html.resolve() == options.json.resolve():
+        parser.error("--json and --html name the same file")
+    for flag, report in (("--json", options.json), ("--html", options.html)):
+        if report is None:
+            continue
         if report.is_dir() or not os.access(report if report.exists() else report.parent, os.W_OK):
-            parser.error(f"--json cannot write to {str(report)!r}")
+            parser.error(f"{flag} cannot write to {str(report)!r}")
         if report.suffix.lower() in (".py", ".ipynb"):
-            parser.error(f"--json would overwrite {str(report)!r}; name a file for the report")
+            parser.error(f"{flag} would overwrite {str(report)!r}; name a file for the report")

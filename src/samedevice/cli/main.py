@@ -19,6 +19,7 @@ COMMANDS = {
     "report": ("report", "write a web page of learning curves"),
     "export": ("export", "write an agent as ONNX"),
     "check": ("check", "run any PyTorch program on a simulated GPU"),
+    "fit": ("fit", "find the largest batch size, or other argument, that fits a GPU"),
 }
 
 EXAMPLES = """\

@@ -5,7 +5,10 @@ from __future__ import annotations
 import os
 from collections import Counter
 from dataclasses import asdict, astuple, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from samedevice.check.memory.usage import MemoryUse
 
 from samedevice.check.notebook.cells import cell_file, split_cell_file
 
@@ -135,6 +138,8 @@ class Report:
     """Findings and warnings on lines with a `# samedevice: ignore` comment."""
     saved_for_cuda: list[str] = field(default_factory=list)
     """Files that were saved with tensors on a simulated GPU; for a stream, the line that saved."""
+    memory: dict[str, MemoryUse] = field(default_factory=dict)
+    """For each simulated GPU that was used."""
 
     @property
     def transfers(self) -> Transfers:
@@ -155,6 +160,7 @@ class Report:
             "ignored": [finding.to_json() for finding in self.ignored],
             "saved_for_cuda": self.saved_for_cuda,
             "operators": dict(self.operators),
+            "memory": {device: use.to_json() for device, use in self.memory.items()},
             "transfers": asdict(self.transfers),
             "transfers_by_line": [
                 {"at": asdict(line), **asdict(counts)} for line, counts in self.busiest_lines()

@@ -11,6 +11,8 @@ from pathlib import Path
 from types import TracebackType
 
 from samedevice.check.findings import Finding, Report, Transfers
+from samedevice.check.memory.options import NO_OPTIONS, MemoryOptions
+from samedevice.check.memory.usage import MemoryUse
 from samedevice.check.output import render_finding, render_report
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.recording.deaths import record_death
@@ -21,7 +23,14 @@ from samedevice.check.simulator.state import machine
 from samedevice.errors import add_note
 
 
-def simulate(gpus: int = 1, *, keep_going: bool = False) -> Simulation:
+def simulate(
+    gpus: int = 1,
+    *,
+    keep_going: bool = False,
+    gpu: str | None = None,
+    gpu_memory: int | str | None = None,
+    values: bool = True,
+) -> Simulation:
     """Simulate `gpus` CUDA devices in this process, and in the threads and processes it starts.
 
         with sd.simulate() as gpu:
@@ -30,15 +39,19 @@ def simulate(gpus: int = 1, *, keep_going: bool = False) -> Simulation:
 
     Code fails where it would fail on CUDA, with the same exception. With `keep_going`, each
     such fault is recorded in `findings` instead, and the code carries on.
+
+    `gpu` names a card, such as `"t4"`, and `gpu_memory` sets a size, such as `"12GiB"`. With
+    either, memory runs out. Without `values`, large tensors take no RAM and no time.
     """
-    return Simulation(validate_gpus(gpus), keep_going)
+    memory = MemoryOptions.parse(gpu, gpu_memory, values)
+    return Simulation(validate_gpus(gpus), keep_going, memory)
 
 
 class Simulation:
     """A simulation and its results, which can be read while it runs and afterwards."""
 
-    def __init__(self, gpus: int, keep_going: bool) -> None:
-        self._gpus, self._keep_going = gpus, keep_going
+    def __init__(self, gpus: int, keep_going: bool, memory: MemoryOptions = NO_OPTIONS) -> None:
+        self._gpus, self._keep_going, self._memory = gpus, keep_going, memory
         self._patches: Patches | None = None
         self._folder = Path()
         self._final_report = Report()
@@ -56,7 +69,9 @@ class Simulation:
         try:
             patches.callback(shutil.rmtree, self._folder, ignore_errors=True)
             patches.callback(self._conclude)
-            settings = Settings(str(self._folder), self._gpus, self._keep_going)
+            settings = Settings(
+                str(self._folder), self._gpus, self._keep_going, memory=self._memory
+            )
             for name, value in settings.environment().items():
                 patches.set_item(os.environ, name, value)
             begin(patches, settings)
@@ -110,7 +125,10 @@ class Simulation:
 
     @property
     def report(self) -> Report:
-        return self._final_report if self._patches is None else read_report(self._folder)
+        if self._patches is None:
+            return self._final_report
+        machine.memory.save()
+        return read_report(self._folder)
 
     @property
     def findings(self) -> list[Finding]:
@@ -130,6 +148,11 @@ class Simulation:
     @property
     def transfers(self) -> Transfers:
         return self.report.transfers
+
+    @property
+    def memory(self) -> dict[str, MemoryUse]:
+        """Each GPU's peak and what filled it, such as `memory["cuda:0"].peak_allocated`."""
+        return self.report.memory
 
     def __str__(self) -> str:
         return render_report(self.report)

@@ -24,6 +24,8 @@ from samedevice.check.findings import Finding, Location, Report, Transfers
 from samedevice.check.findings.causes import Cause, explain
 from samedevice.check.findings.frames import Site, locate
 from samedevice.check.findings.sources import is_ignored
+from samedevice.check.memory.advice import memory_warnings
+from samedevice.check.memory.usage import read_usage
 from samedevice.check.simulator.recording.tally import Entry, Level, tally_up
 
 MAX_GPUS = 16
@@ -125,6 +127,9 @@ def read_report(folder: Path, until: float | None = None, failed: bool = False) 
             report.ignored.append(finding)
         else:
             (report.findings if tally.level == "finding" else report.warnings).append(finding)
+    report.memory.update(read_usage(folder))
+    for warning in memory_warnings(report.memory):
+        (report.ignored if is_ignored(warning) else report.warnings).append(warning)
     for error in sorted({path.read_text(encoding="utf-8") for path in folder.glob("*.failed")}):
         message = f"the simulator could not start: {error}"
         report.findings.append(explain(Cause.SIMULATOR_ERROR, message))

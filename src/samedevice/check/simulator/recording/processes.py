@@ -38,6 +38,7 @@ def begin(patches: Patches, settings: Settings) -> None:
         gpus=settings.gpus,
         keep_going=settings.keep_going,
         real=settings.real,
+        memory_options=settings.memory,
     )
     patches.callback(machine.journal.close)
     if is_nested:

@@ -7,6 +7,7 @@ import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from samedevice.check.memory.options import NO_OPTIONS, MemoryOptions
 from samedevice.check.simulator.recording.journal import MAX_GPUS
 
 VARIABLE = "SAMEDEVICE_SIMULATION"
@@ -30,6 +31,7 @@ class Settings:
     """Whether the process is the program under check, rather than one of its children."""
     deadline: float | None = None
     """When that program is interrupted, by `time.time()`."""
+    memory: MemoryOptions = NO_OPTIONS
 
     def environment(self) -> dict[str, str]:
         """The variables that put a new Python process under this simulation."""
@@ -42,5 +44,6 @@ class Settings:
         """The settings of the simulation that started this process, if it is still running."""
         if VARIABLE not in os.environ:
             return None
-        settings = Settings(**json.loads(os.environ[VARIABLE]))
+        fields = json.loads(os.environ[VARIABLE])
+        settings = Settings(**fields | {"memory": MemoryOptions(**fields["memory"])})
         return settings if os.path.isdir(settings.folder) else None
