@@ -14,7 +14,7 @@ from samedevice.check.findings.causes import Cause
 from samedevice.check.memory import phases, placeholders, queries
 from samedevice.check.memory.ledger import Ledger, gpu_of
 from samedevice.check.memory.metering import Meter
-from samedevice.check.simulator.faults import warn
+from samedevice.check.simulator.faults import not_simulated, warn
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import machine
 
@@ -62,6 +62,8 @@ def _metered(work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _resize(resize: Callable[..., Any], storage: UntypedStorage, size: int) -> Any:
+    if not storage.resizable() and placeholders.holds_placeholders(storage):
+        raise not_simulated("resizing a large storage without values")
     result = resize(storage, size)
     machine.memory.claim(storage, gpu_of(storage))
     return result

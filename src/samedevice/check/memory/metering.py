@@ -34,7 +34,7 @@ from samedevice.check.simulator.tags import PLAIN_TYPES, operands, tensors_in
 from samedevice.check.simulator.versions import holders_of
 
 _ALIASING = frozenset(
-    """_unsafe_view unsafe_split unsafe_split_with_sizes set_ resize_ resize_as_ record_stream
+    """_unsafe_view unsafe_split unsafe_split_with_sizes set_ resize_as_ record_stream
     is_same_size is_set_to is_pinned _has_same_storage_numel""".split()  # noqa: SIM905
 )
 """These compute nothing, although their schemas do not make them views."""
@@ -139,7 +139,7 @@ class Meter(LightDispatchMode):
             else:
                 result = op(*args, **kwargs)
             if device != CPU and not (is_donor and _lend(args[0], result)):
-                _claim(op, args, result, inputs, device)
+                _claim(op, args, result, inputs, storages, device)
             return result
 
 
@@ -169,6 +169,7 @@ class _Traits(NamedTuple):
 def _traits(op: OpOverload) -> _Traits:
     is_aten = op.namespace == "aten"
     computes = is_aten and op._opname not in _ALIASING and torch.Tag.inplace_view not in op.tags
+    computes = computes or (is_aten and op._opname == "resize_")
     return _Traits(is_aten and is_composite(op), op.is_view or op.namespace == "profiler", computes)
 
 
@@ -217,9 +218,15 @@ def _too_large(
     return None
 
 
-def _claim(op: OpOverload, args: Args, result: Any, inputs: list[Tensor], device: int) -> None:
+def _claim(
+    op: OpOverload,
+    args: Args,
+    result: Any,
+    inputs: list[Tensor],
+    storages: list[UntypedStorage | None],
+    device: int,
+) -> None:
     ledger = machine.memory
-    # Only `out` arguments and what `set_` is given can be older, and still need a claim.
     outputs = [tensor for tensor in tensors_in([result]) if tensor.is_cpu]
     in_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
     is_data = not (in_graph or activity.module_depth) and (
@@ -227,7 +234,7 @@ def _claim(op: OpOverload, args: Args, result: Any, inputs: list[Tensor], device
     )
     kind = ledger.likely_kind(usage.INPUTS if is_data else usage.ACTIVATIONS)
     launch = Launch(ledger, device, args, result, kind, in_graph)
-    given = {id(storage_of(tensor)) for tensor in inputs}
+    given = set(map(id, storages))
     try:
         if op._opname in RULES and outputs and _has_rule_shapes(inputs):
             RULES[op._opname](launch)

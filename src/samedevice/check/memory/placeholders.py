@@ -15,6 +15,7 @@ import os
 import sys
 import zipfile
 from collections.abc import Callable, Iterable
+from math import prod
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from samedevice.check.findings.causes import Cause
-from samedevice.check.findings.frames import Site, call_sites, is_called_by_runtime
+from samedevice.check.findings.frames import Owner, Site, call_sites, callers, owner_of
 from samedevice.check.memory.ledger import storage_of
 from samedevice.check.memory.shapes import Layout, layouts_in, predict
 from samedevice.check.memory.sizes import GIB, KIB, MIB
@@ -32,6 +33,7 @@ from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import machine
 from samedevice.check.simulator.tags import tensors_in
 
+_UNPREDICTED = object()
 _UNKNOWN, _WEIGHED = "_samedevice_unknown", "_samedevice_weighed"
 
 # In elements. Integers and booleans get more, because masks and indices steer programs.
@@ -95,13 +97,22 @@ def mark_unknown(tensors: Iterable[Tensor]) -> None:
 
 def is_unknown(tensor: Tensor) -> bool:
     storage = storage_of(tensor)
-    return storage is not None and _UNKNOWN in vars(storage)
+    return storage is not None and holds_placeholders(storage)
+
+
+def holds_placeholders(storage: torch.UntypedStorage) -> bool:
+    return _UNKNOWN in vars(storage)
 
 
 def _is_small(count: int, dtype: torch.dtype) -> bool:
     if _Weight.total > _MOST_HELD:
         return count <= (_MOST_WHEN_FULL if dtype.is_floating_point else _MOST_FLOATS)
     return count <= (_MOST_FLOATS if dtype.is_floating_point else _MOST_INTEGERS)
+
+
+def _is_large_placeholder(tensor: Tensor) -> bool:
+    count = tensor.untyped_storage().nbytes() // tensor.itemsize
+    return is_unknown(tensor) and not _is_small(count, tensor.dtype)
 
 
 def run(op: OpOverload, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any:
@@ -111,12 +122,15 @@ def run(op: OpOverload, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any
     unknown = any(map(is_unknown, read))
     if unknown and name in _CHECKS:
         return None
+    if name == "resize_":
+        return _resize(op, args, kwargs)
     if torch.Tag.data_dependent_output in op.tags:
         return _read(op, args, kwargs, inputs) if unknown else op(*args, **kwargs)
     if name == "index":
         args = args[0], _without_masks(args[1])
     costly = inputs[1:] if name in _GATHERS else read + written
     small = all(_is_small(tensor.numel(), tensor.dtype) for tensor in costly)
+    small = small and not any(map(_is_large_placeholder, written))  # it would fill up, row by row
     if (
         written
         and "out" not in kwargs
@@ -126,8 +140,10 @@ def run(op: OpOverload, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any
     else:
         try:
             prediction = predict(op, args, kwargs)
-        except Exception as error:
-            return _run_unpredicted(op, args, kwargs, small, unknown, error)
+        except Exception:
+            prediction = _UNPREDICTED
+        if prediction is _UNPREDICTED:
+            return _run_unpredicted(op, args, kwargs, unknown)
         layouts = layouts_in(prediction)
         if name in _EMPTIES and layouts[0].nbytes < GIB:
             return op(*args, **kwargs)  # untouched too, and its storage can be resized
@@ -176,6 +192,15 @@ def _skip(
     return None if not returns else written[0] if len(returns) == 1 else tuple(written)
 
 
+def _resize(op: OpOverload, args: Args, kwargs: Kwargs) -> Tensor:
+    tensor, shape = args[:2]
+    storage = tensor.untyped_storage()
+    if storage.resizable() or prod(shape) * tensor.itemsize <= storage.nbytes():
+        return op(*args, **kwargs)
+    flat = placeholder(Layout((prod(shape),), (1,), tensor.dtype))
+    return op(tensor.set_(flat), *args[1:], **kwargs)
+
+
 def _written(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor]:
     found = (args[i] if i < len(args) else kwargs.get(name) for i, name in _mutable_arguments(op))
     return tensors_in(found)
@@ -187,13 +212,9 @@ def _mutable_arguments(op: OpOverload) -> list[tuple[int, str]]:
     return [(i, a.name) for i, a in arguments if a.alias_info is not None and a.alias_info.is_write]
 
 
-def _run_unpredicted(
-    op: OpOverload, args: Args, kwargs: Kwargs, small: bool, unknown: bool, error: Exception
-) -> Any:
+def _run_unpredicted(op: OpOverload, args: Args, kwargs: Kwargs, unknown: bool) -> Any:
     """The shapes are wrong, or depend on values, or the operator has no meta kernel."""
     name, is_dynamic = op._opname, torch.Tag.dynamic_output_shape in op.tags
-    if not (small or is_dynamic or isinstance(error, NotImplementedError)):
-        raise error
     if name == "nonzero" and not kwargs:
         return _nonzero(args[0])
     if name == "masked_select" and is_unknown(args[1]):
@@ -201,7 +222,10 @@ def _run_unpredicted(
         return placeholder(Layout((count,), (1,), args[0].dtype))
     if is_dynamic and unknown and name not in ("masked_select", "index"):
         _warn_of_shape(name, "zeros")
-    return _compute(op, args, kwargs, unknown, _written(op, args, kwargs))
+    result = _compute(op, args, kwargs, unknown, _written(op, args, kwargs))
+    if name == "_pack_padded_sequence" and not is_unknown(args[1]):
+        vars(result[1].untyped_storage()).pop(_UNKNOWN, None)  # batch sizes follow from lengths
+    return result
 
 
 def _nonzero(mask: Tensor) -> Tensor:
@@ -234,7 +258,9 @@ def _read(op: OpOverload, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> A
 
 def note_read(steers: bool) -> None:
     """A float is mostly read to be printed. An integer or a truth value is read to be acted on."""
-    if is_called_by_runtime():  # PyTorch's own checks of its arguments
+    frames = (f for f in callers(sys._getframe()) if f.f_code.co_name != "__torch_function__")
+    owners = (owner_of(frame.f_code.co_filename) for frame in frames)
+    if next(filter(None, owners), None) is Owner.RUNTIME:  # PyTorch's checks of its arguments
         return
     site, library = call_sites()
     machine.memory.read_at[site] = None
@@ -257,7 +283,7 @@ def _decides(site: Site | None) -> bool:
             own_line = line
         elif line != own_line:
             return False
-        elif step.opname == "COMPARE_OP" or "JUMP_IF" in step.opname or "_IF_" in step.opname:
+        elif step.opname == "COMPARE_OP" or "_IF_" in step.opname:
             return True
     return False
 
@@ -278,17 +304,17 @@ def _load(load: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) -> Any:
     return load(f, *args, **kwargs)
 
 
-def _save(save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not machine.memory.options.values:
-        warn(Cause.VALUE_UNKNOWN, "this file holds placeholders where its tensors are large")
-    return save(*args, **kwargs)
+def _note_saving(locate: Callable[[Any], str], storage: Any) -> str:
+    if holds_placeholders(getattr(storage, "_untyped_storage", storage)):
+        warn(Cause.VALUE_UNKNOWN, "what is saved here holds placeholders, not trained values")
+    return locate(storage)
 
 
 def install(patches: Patches) -> None:
     for name in ("tolist", "numpy"):
         patches.wrap(Tensor, name, _export)
     patches.wrap(torch, "load", _load)
-    patches.wrap(torch, "save", _save)
+    patches.wrap(torch.serialization, "location_tag", _note_saving)
     if sys.platform == "linux":  # with huge pages, malloc's header would cost each tensor 2 MiB
         prctl = ctypes.CDLL(None).prctl
         patches.callback(

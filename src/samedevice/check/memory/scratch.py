@@ -45,6 +45,11 @@ class Launch:
         for size in sizes:
             self._borrowed.append(self.ledger.allocate(self.device, size, WORKSPACE))
 
+    def borrow_briefly(self, *sizes: int) -> None:
+        self.borrow(*sizes)
+        for _ in sizes:
+            self.ledger.free(self._borrowed.pop())
+
     def borrow_contiguous(self, *tensors: Tensor) -> None:
         self.borrow(*(tensor.nbytes for tensor in tensors if not tensor.is_contiguous()))
 
@@ -206,9 +211,12 @@ def _embedding_backward(launch: Launch) -> None:
     launch.borrow_contiguous(gradient)
     if count > 3072:  # it sorts the indices, and sums the rows of each in runs of ten
         launch.borrow(8 * count, 8 * count)
+        launch.borrow_briefly(8 * count, workspaces.radix_sort(count, 8))
         launch.keep(launch.result)
         runs = count // 10 + min(count, rows)
-        launch.borrow(8 * count, 16 * min(count, rows), 8 * runs, 4 * runs * gradient.size(-1))
+        launch.borrow(
+            8 * count, *[8 * min(count, rows)] * 2, 8 * runs, 4 * runs * gradient.size(-1)
+        )
 
 
 def _describe_convolution(

@@ -194,6 +194,9 @@ class DeviceProperties:
     shared_memory_per_multiprocessor: int = 167936
     warp_size: int = 32
     L2_cache_size: int = 40 << 20
+    clock_rate: int = 1_410_000
+    memory_clock_rate: int = 1_215_000
+    memory_bus_width: int = 5120
     is_integrated: int = 0
     is_multi_gpu_board: int = 0
     pci_bus_id: int = 0
