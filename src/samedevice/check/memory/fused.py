@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
 from torch.backends import cuda as backends
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from samedevice.check.findings.causes import Cause
 from samedevice.check.memory import workspaces
@@ -197,7 +198,7 @@ def _attention_kernel(
 ) -> str | None:
     """The fused kernel that the card would choose, if any."""
     card, (*_, width), tensors = machine.memory.options.kernels, query.shape, (query, key, value)
-    if any(t.dim() != 4 or t.stride(-1) != 1 or t.dtype != query.dtype for t in tensors):
+    if any(t.dim() != 4 or t.stride(-1) != 1 for t in tensors):
         return None
     same_heads = query.size(1) == key.size(1)
     if not (
@@ -233,47 +234,29 @@ def _attention(
     is_causal: bool = False,
     **options: Any,
 ) -> Tensor:
+    def compute(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+            return attend(query, key, value, mask, dropout_p, is_causal, **options)
+
     mask, inputs = attn_mask, [query, key, value]
-    if not _can_stand_in(inputs):
-        return attend(*inputs, mask, dropout_p, is_causal, **options)
+    if not _can_stand_in(inputs) or not query.dtype == key.dtype == value.dtype:
+        return compute(query, key, value, mask)
     name = _attention_kernel(query, key, value, mask, is_causal, options.get("enable_gqa", False))
     if mask is not None and mask.dtype is torch.bool:
         mask = torch.where(mask, 0.0, query.new_full((), -torch.inf))
     if name is None:
         if not backends.math_sdp_enabled() and machine.memory.options.gpu:
             error = "No available kernel. Aborting execution."
-            refuse(RuntimeError(error), query, cause=Cause.NO_CUDA_KERNEL)
-        return _unfused_attention(attend, inputs, mask, dropout_p, is_causal, options)
+            refuse(RuntimeError(error), query, cause=Cause.NO_ATTENTION_KERNEL)
+        unfused = torch._scaled_dot_product_attention_math  # the CPU might have a fused kernel
+        return unfused(query, key, value, mask, dropout_p, is_causal, **options)[0]
     if mask is not None:
         mask.expand(*query.shape[:3], key.size(2))  # which raises if it does not fit
         if name == "efficient" and any(stride % 8 for stride in mask.stride()[:-1]):
             length = mask.size(-1)
             mask = torch.constant_pad_nd(mask, (0, round_up(length + 1, 8) - length))[..., :length]
         inputs.append(mask)
-
-    def compute(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
-        with torch.nn.attention.sdpa_kernel(_CPU_ATTENTION):
-            return attend(query, key, value, mask, dropout_p, is_causal, **options)
-
     return _Fused.apply(_Attention(name, compute), *inputs)[0]
-
-
-_CPU_ATTENTION = [torch._C._SDPBackend.FLASH_ATTENTION, torch._C._SDPBackend.MATH]
-
-
-def _unfused_attention(
-    attend: Function,
-    inputs: list[Tensor],
-    mask: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    options: dict[str, Any],
-) -> Tensor:
-    """It makes the whole matrix, where the CPU might not."""
-    if len({tensor.dtype for tensor in inputs}) > 1:
-        return attend(*inputs, mask, dropout_p, is_causal, **options)  # for its error
-    math = torch._scaled_dot_product_attention_math
-    return math(*inputs, mask, dropout_p, is_causal, **options)[0]
 
 
 class _Recurrent(Kernel):

@@ -72,6 +72,9 @@ class Meter(LightDispatchMode):
         self.casts: dict[int, tuple[Tensor, Tensor]] = {}
         """Autocast's cache: each weight with its copy, by the weight's `id`."""
 
+    def is_idle(self) -> bool:
+        return not _progress.is_metered
+
     def during(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Meter this thread for one call, beneath any dispatch mode of the program's own."""
         if _progress.is_metered:
