@@ -58,7 +58,7 @@ def _snapshot(*_: Any) -> dict[str, Any]:
             for index in range(machine.visible_gpus)
             for blocks in machine.memory.account(index).allocator.segments()
         ]
-    return {"segments": segments, "device_traces": []}
+    return {"segments": segments, "device_traces": [[] for _ in range(machine.visible_gpus)]}
 
 
 def _describe_segment(device: int, blocks: list[Block]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """How much CUDA's kernels and libraries take beside their results, in bytes.
 
 cuDNN's sizes are not documented. These formulas were fitted to single operators on an H200 with
-cuDNN 9.19, and benchmarks/memory_operators.py holds them against that record.
+cuDNN 9.19, and benchmarks/gpu_memory.py holds them against that record.
 """
 
 from __future__ import annotations

@@ -24,6 +24,7 @@ from samedevice.check.findings.frames import Owner, current_stack, owner_of
 from samedevice.check.simulator import calls, real
 from samedevice.check.simulator.api import HANDLERS, Api, Args, Handler, Kwargs, Layer, describe
 from samedevice.check.simulator.capture import note_accumulators
+from samedevice.check.simulator.compiled_outputs import refuse_expired
 from samedevice.check.simulator.operators import differences
 from samedevice.check.simulator.ordering import races
 from samedevice.check.simulator.patching import Patches
@@ -60,6 +61,8 @@ class Interceptor(Layer):
             return func(*args, **kwargs)
         if machine.meter is not None and machine.meter.is_idle():
             return machine.meter.during(self.__torch_function__, func, (), args, kwargs)
+        if machine.expired_outputs and handler is not _step_into:
+            refuse_expired(api, args, kwargs)
         if machine.real and handler is not _step_into:
             return real.observe(api, args, kwargs)
         if machine.deferred and "." not in api.name:
