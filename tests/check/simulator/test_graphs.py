@@ -304,11 +304,11 @@ def test_a_capture_that_is_left_open_ends_with_the_simulation():
 
 def test_memory_statistics_answer_during_a_capture(gpu):
     def ask():
-        torch.ones(1, device="cuda")
+        _held = torch.ones(1, device="cuda")
         return (
             torch.cuda.memory_reserved(),
             torch.cuda.memory_allocated(),
             torch.cuda.mem_get_info(),
         )
 
-    assert captured(ask)[1] == (0, 0, (16 << 30, 16 << 30))
+    assert captured(ask)[1] == (2 << 20, 512, ((16 << 30) - (2 << 20), 16 << 30))

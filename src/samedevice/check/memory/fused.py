@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
+from torch.autograd import forward_ad
 from torch.backends import cuda as backends
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -24,7 +25,7 @@ from samedevice.check.memory.placeholders import mark_unknown
 from samedevice.check.memory.sizes import round_up
 from samedevice.check.memory.usage import WORKSPACE
 from samedevice.check.simulator.faults import refuse
-from samedevice.check.simulator.state import CPU, machine
+from samedevice.check.simulator.state import CPU, machine, thread
 from samedevice.check.simulator.tags import PLAIN_TYPES, operands
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -148,15 +149,17 @@ def _copy_size(tensor: Tensor) -> int:
     return 0 if tensor.is_contiguous() else tensor.nbytes
 
 
-def _can_stand_in(tensors: Sequence[Tensor]) -> bool:
-    return (
-        not torch._C._are_functorch_transforms_active()
-        and all(
-            type(t) in PLAIN_TYPES and t.layout is torch.strided and not t.is_nested and t.numel()
-            for t in tensors
-        )
-        and torch.autograd.forward_ad._current_level < 0
+def _are_dense(tensors: Sequence[Tensor]) -> bool:
+    return all(
+        type(t) in PLAIN_TYPES and t.layout is torch.strided and not t.is_nested and t.numel()
+        for t in tensors
     )
+
+
+def _can_stand_in(tensors: Sequence[Tensor]) -> bool:
+    """Transforms and tracers must see real operators, and a graph could not repeat its dropout."""
+    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return not (is_transformed or torch._C._is_tracing() or thread.capture) and _are_dense(tensors)
 
 
 class _Attention(Kernel):
@@ -284,7 +287,10 @@ class _Recurrent(Kernel):
 
     def backward(self, inputs: Sequence[Tensor], gradient: Tensor) -> list[Tensor]:
         sequence, weights = self._by_time(inputs[0]), inputs[self._first_weight :]
-        with _borrowing(sequence, _copy_size(sequence), _copy_size(self._by_time(gradient))):
+        # cuDNN overwrites its reserve, so a graph that is retained needs a copy.
+        is_retained = torch._C._autograd._get_current_graph_task_keep_graph()
+        copies = _copy_size(sequence), _copy_size(self._by_time(gradient))
+        with _borrowing(sequence, is_retained * self._shape.reserve(), *copies):
             results = [self._by_time(sequence.new_empty(sequence.shape))]
             results += [state.new_empty(state.shape) for state in inputs[1 : self._first_weight]]
             _use_briefly(sequence, self._shape.workspace())
@@ -351,7 +357,7 @@ def _rms_norm(
 
 def _dropout(drop: Function, input: Tensor, p: float, train: bool) -> Tensor:
     """CUDA keeps a mask of one byte an element, where the CPU keeps floats."""
-    if train and 0 < p < 1 and _can_stand_in([input]):
+    if train and 0 < p < 1 and _are_dense([input]):
         return torch.native_dropout(input, p, True)[0]
     return drop(input, p, train)
 

@@ -141,8 +141,10 @@ class Meter(LightDispatchMode):
                 result = placeholders.placeholders(layouts)  # claiming them raises
             else:
                 result = op(*args, **kwargs)
-            if device != CPU and not (is_donor and _lend(args[0], result)):
-                _claim(op, args, result, inputs, storages, device)
+            if device != CPU:
+                if is_donor:
+                    _lend(args[0], result)
+                _claim(op, args, kwargs, result, inputs, storages, device)
             return result
 
 
@@ -224,6 +226,7 @@ def _too_large(
 def _claim(
     op: OpOverload,
     args: Args,
+    kwargs: Kwargs,
     result: Any,
     inputs: list[Tensor],
     storages: list[UntypedStorage | None],
@@ -236,7 +239,7 @@ def _claim(
         not inputs or thread.destination == device
     )
     kind = ledger.likely_kind(usage.INPUTS if is_data else usage.ACTIVATIONS)
-    launch = Launch(ledger, device, args, result, kind, in_graph)
+    launch = Launch(ledger, device, args, kwargs, result, kind, in_graph)
     given = set(map(id, storages))
     try:
         if op._opname in RULES and outputs and _has_rule_shapes(inputs):
@@ -262,16 +265,15 @@ def _is_spent(storage: UntypedStorage | None) -> bool:
     return holders_of(storage) <= 2  # the tensor, and `storage` itself
 
 
-def _lend(operand: Tensor, result: Tensor) -> bool:
+def _lend(operand: Tensor, result: Tensor) -> None:
     """Let the result have the operand's block, provided that the operand dies at once."""
     old, new = storage_of(operand), storage_of(result)
     donor = None if old is None else vars(old).get(CLAIM)
     if donor is None or new is None or new is old or donor.nbytes != new.nbytes():
-        return False
+        return
     heir = vars(new)[CLAIM] = machine.memory.empty_claim(donor.device, donor.nbytes)
     donor.heir = weakref.ref(heir)
     _progress.loan = weakref.ref(donor), donor.heir
-    return True
 
 
 def _settle_loan() -> None:

@@ -187,7 +187,7 @@ def _skip(
         return result.fill_(True) if op._opname in _PASS_CHECKS and not result.dim() else result
     for tensor, layout in zip(written, layouts_in(prediction), strict=False):
         if tensor.shape != layout.shape:  # an `out` argument is resized
-            tensor.set_(placeholder(layout))
+            tensor.set_(placeholder(layout).untyped_storage(), 0, layout.shape, layout.strides)
     mark_unknown(written)
     return None if not returns else written[0] if len(returns) == 1 else tuple(written)
 

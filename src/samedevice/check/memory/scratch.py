@@ -6,6 +6,7 @@ results and nothing else.
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -30,6 +31,7 @@ class Launch:
     ledger: Ledger
     device: int
     args: tuple[Any, ...]
+    kwargs: dict[str, Any]
     result: Any
     kind: str
     in_graph: bool
@@ -182,7 +184,8 @@ def _layer_norm_backward(launch: Launch) -> None:
 def _sort(launch: Launch) -> None:
     values, indices = launch.result
     launch.keep(values, indices)
-    length = values.size(launch.args[1] if len(launch.args) > 1 else -1) if values.dim() else 1
+    dim = launch.args[1] if len(launch.args) > 1 else launch.kwargs.get("dim", -1)
+    length = values.size(dim) if values.dim() else 1
     if length > 4096:  # shorter rows are sorted in shared memory
         launch.borrow(indices.nbytes)
         if length < values.numel():
@@ -201,8 +204,30 @@ def _index_put(launch: Launch) -> None:
     """To accumulate, it sorts the positions."""
     launch.keep(launch.result)
     if len(launch.args) > 3 and launch.args[3]:
-        count = max(index.numel() for index in launch.args[1] if index is not None)
+        count = _count_positions(launch.args[0], launch.args[1], launch.args[2])
         launch.borrow(*[8 * count] * 4, workspaces.radix_sort(count, 8))
+
+
+@_rule("index")
+def _index(launch: Launch) -> None:
+    """A mask is first turned into positions."""
+    source, indices = launch.args
+    dims = sum(index.dim() for index in indices if index is not None and _is_mask(index))
+    launch.borrow(dims and 8 * dims * _count_positions(source, indices, launch.result))
+
+
+def _is_mask(index: Tensor) -> bool:
+    return index.dtype in (torch.bool, torch.uint8)
+
+
+def _count_positions(indexed: Tensor, indices: list[Tensor | None], values: Tensor) -> int:
+    """From the values that they select, since a mask's own may be unknown."""
+    sizes, covered = iter(indexed.shape), 1
+    for index in indices:
+        count = index.dim() if index is not None and _is_mask(index) else 1
+        spanned = prod(itertools.islice(sizes, count))
+        covered *= 1 if index is None else spanned
+    return values.numel() // (indexed.numel() // covered)
 
 
 @_rule("embedding_dense_backward")

@@ -74,7 +74,7 @@ def layouts_in(prediction: Any) -> list[Layout]:
     return [layout for part in parts for layout in layouts_in(part)]
 
 
-def _key(value: Any, floats: bool) -> Hashable:
+def _key(value: Any, floats: bool) -> Any:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
     if isinstance(value, tuple | list):

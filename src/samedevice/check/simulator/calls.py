@@ -95,6 +95,7 @@ def run(api: Api, args: Args, kwargs: Kwargs, tag: Tag, mixed: bool = False) -> 
             raise
         if not kernels.is_missing_on_cpu(api.name, error):
             if (failure := failures.as_on_gpu(api.name, args, kwargs, error)) is error:
+                del failure  # or a cycle through this frame would keep the call's tensors
                 raise
             raise failure from None
         result = kernels.run_widened(api, args, kwargs, error)

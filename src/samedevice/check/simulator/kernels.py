@@ -21,7 +21,7 @@ from samedevice.check.simulator.api import Api, Args, Kwargs
 from samedevice.check.simulator.faults import refuse, warn
 from samedevice.check.simulator.recording.journal import FAULT_ATTRIBUTE
 from samedevice.check.simulator.rules import AUTOCAST
-from samedevice.check.simulator.state import CPU
+from samedevice.check.simulator.state import CPU, machine
 from samedevice.check.simulator.tags import (
     device_of,
     map_tensors,

@@ -1,0 +1,69 @@
+import pytest
+
+from samedevice.check.memory.fitting import find_sweep, largest_fitting
+from samedevice.cli.main import main
+from samedevice.errors import SamedeviceError
+
+
+@pytest.mark.parametrize(
+    ("given", "values", "with_seven"),
+    [
+        ("--size {1..4} -v", [1, 2, 3, 4], "--size 7 -v"),
+        ("--size={8..32..8}", [8, 16, 24, 32], "--size=7"),
+        ("size={4..1}k", [1, 2, 3, 4], "size=7k"),
+        ("--hidden 1 2 3 --size {64,16,32}", [16, 32, 64], "--hidden 1 2 3 --size 7"),
+        # As a shell leaves them:
+        ("--epochs 3 --size 8 9 10 11 -v", [8, 9, 10, 11], "--epochs 3 --size 7 -v"),
+        ("--fp16-size=8 --fp16-size=16 --fp16-size=24", [8, 16, 24], "--fp16-size=7"),
+        ("--gpus 0 1 --size 4 3 2 1 50", [1, 2, 3, 4], "--gpus 0 1 --size 7 50"),
+    ],
+)
+def test_the_range_is_found(given, values, with_seven):
+    sweep = find_sweep(given.split())
+    assert (list(sweep.values), sweep.words(7)) == (values, with_seven.split())
+
+
+@pytest.mark.parametrize(
+    "given", ["--hidden 64 128 256", "-a 1 2 3 4 -b 1 2 3 4 5", "-a 0 1 -b 1 2"]
+)
+def test_a_missing_or_doubtful_range_is_refused(given):
+    with pytest.raises(SamedeviceError, match="range"):
+        find_sweep(given.split())
+
+
+@pytest.mark.parametrize("limit", [0, 1, 2, 300, 511, 512, 600])
+def test_the_search_finds_the_limit_in_few_runs(limit):
+    tried = []
+    found = largest_fitting(range(1, 513), lambda value: tried.append(value) or value <= limit)
+    assert found == (min(limit, 512) or None)
+    assert len(tried) <= 10 and (1 in tried) == (limit < 2)
+
+
+PROGRAM = """\
+import sys, torch
+size = int(sys.argv[-1])
+assert size != 99, "a bug of its own"
+print("the program's output")
+try:
+    torch.ones(size << 28, device="cuda" if size else "cpu")
+except torch.OutOfMemoryError:
+    pass
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("sizes", "status", "printed", "words"),
+    [
+        pytest.param("{13..14}", 0, "13\n", "fits is --size 13", marks=pytest.mark.sample),
+        ("{1..4}", 0, "4\n", "everything fits"),
+        ("{20..21}", 1, "", "nothing fits, not even --size 20"),
+        ("{98..99}", 1, "", "a bug of its own"),
+        ("{0..0}", 75, "", "used no GPU"),
+    ],
+)
+def test_fit(sizes, status, printed, words, tmp_path, capfd):
+    (tmp_path / "train.py").write_text(PROGRAM)
+    assert main(["fit", "--gpu", "t4", str(tmp_path / "train.py"), "--size", sizes]) == status
+    output = capfd.readouterr()
+    assert output.out == printed and words in output.err
