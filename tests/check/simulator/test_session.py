@@ -1,4 +1,5 @@
 import copy
+import gc
 import os
 import sys
 import threading
@@ -183,3 +184,10 @@ def test_native_warnings_point_at_the_users_line(gpu):
     with pytest.warns(UserWarning, match="To copy construct") as caught:
         torch.tensor(torch.ones(1, device="cuda"))
     assert caught[0].filename == __file__
+
+
+def test_a_saved_tensor_stays_on_its_gpu_when_garbage_is_collected(gpu, tmp_path):
+    tensor = torch.ones(2, device="cuda")
+    torch.save(tensor, tmp_path / "tensor.pt")
+    gc.collect()
+    assert tensor.is_cuda

@@ -16,6 +16,7 @@ from samedevice.check.simulator.state import thread
 
 TORCH = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
 OLDEST, NEWEST = (2, 6), (2, 14)
+WIPES_LABELS = TORCH < (2, 13)  # 2.6 does, and 2.13 does not
 
 CudaError: type[RuntimeError] = getattr(torch, "AcceleratorError", RuntimeError)
 """What a failed call into CUDA's runtime raises."""
@@ -32,6 +33,17 @@ def holders_of(storage: torch.UntypedStorage) -> int:
         return torch._C._storage_Use_Count(storage._cdata)
     # Old CPU builds lack that. There the count is the first field after the vtable's address.
     return ctypes.c_uint32.from_address(storage._cdata + ctypes.sizeof(ctypes.c_void_p)).value
+
+
+def shielded(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """Hide a storage from the garbage collector, if that would wipe its labels.
+
+    In old versions it clears the dictionary of a storage that it finds in a dead cycle, such as
+    `torch.save` leaves, although tensors still use that storage.
+    """
+    if WIPES_LABELS:
+        ctypes.pythonapi.PyObject_GC_UnTrack(ctypes.py_object(storage))
+    return storage
 
 
 def _redispatch(func: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:

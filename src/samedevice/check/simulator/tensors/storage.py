@@ -38,7 +38,7 @@ from samedevice.check.simulator.tags import (
     labels,
     tag_of,
 )
-from samedevice.check.simulator.versions import CudaError
+from samedevice.check.simulator.versions import WIPES_LABELS, CudaError, shielded
 
 _DLPACK_CPU = 1
 _exported: dict[int, Tag] = {}
@@ -56,7 +56,7 @@ def _new(cls: type[UntypedStorage], *args: Any, **kwargs: Any) -> UntypedStorage
     device = CPU if kwargs.get("device") is None else resolve(kwargs["device"])
     if device is not None and "device" in kwargs:
         kwargs["device"] = "cpu"
-    storage = StorageBase.__new__(cls, *args, **kwargs)
+    storage = shielded(StorageBase.__new__(cls, *args, **kwargs))
     vars(storage)[TAG] = Tag(
         CPU if device is None else device, *call_sites(), "copy", id(vars(storage))
     )
@@ -159,6 +159,8 @@ def receive_tensor(device: int, payload: bytes, sender: int) -> Tensor:
 
 def install(patches: Patches) -> None:
     patches.set(UntypedStorage, __new__=staticmethod(_new), device=property(_device))
+    if WIPES_LABELS:
+        patches.wrap(Tensor, "untyped_storage", lambda get, tensor: shielded(get(tensor)))
     patches.wrap(UntypedStorage, "copy_", _copy)
     patches.wrap(UntypedStorage, "is_shared", _is_shared)
     patches.wrap(Tensor, "set_", _set)  # it passes through no mode
