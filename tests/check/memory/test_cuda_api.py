@@ -149,10 +149,10 @@ def test_a_program_can_catch_the_error_and_halve_its_batch(values):
                 except torch.OutOfMemoryError as error:
                     assert str(error).startswith("CUDA out of memory. Tried to allocate")
                     rows //= 2
-            assert torch.cuda.memory_stats()["num_ooms"] == 16
+            assert torch.cuda.memory_stats()["num_ooms"] == 15
     finally:
         gc.enable()
-    assert rows == 16
+    assert rows == 32
     assert simulation.findings == []
     assert {warning.kind for warning in simulation.warnings} == {"out-of-memory"}
 

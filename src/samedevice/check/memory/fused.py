@@ -21,14 +21,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from samedevice.check.findings.causes import Cause
 from samedevice.check.memory import workspaces
 from samedevice.check.memory.ledger import activity, gpu_of, storage_of
-from samedevice.check.memory.placeholders import mark_unknown
-from samedevice.check.memory.sizes import round_up
+from samedevice.check.memory.placeholders import is_unknown, mark_unknown
+from samedevice.check.memory.sizes import MIB, round_up
 from samedevice.check.memory.usage import WORKSPACE
 from samedevice.check.simulator.faults import refuse
 from samedevice.check.simulator.state import CPU, machine, thread
 from samedevice.check.simulator.tags import PLAIN_TYPES, operands
 
 _HALVES = (torch.float16, torch.bfloat16)
+_FEW = 1 << 14
+"""Elements. A kernel with no larger operand is computed even without values."""
 Function = Callable[..., Any]
 
 
@@ -53,7 +55,7 @@ class _Fused(torch.autograd.Function):
         outputs, saved = kernel.forward(*inputs)
         ctx.kernel, ctx.count, ctx.random_state = kernel, len(inputs), _random_state()
         ctx.save_for_backward(*inputs, *saved)
-        _fill(outputs, lambda: kernel.compute(*inputs))
+        _fill(outputs, inputs, lambda: kernel.compute(*inputs))
         return tuple(outputs)
 
     @staticmethod
@@ -69,7 +71,9 @@ class _Fused(torch.autograd.Function):
                 made = ctx.kernel.backward(inputs, gradients[0])
                 results = {index: made[index] for index in wanted}
                 _fill(
-                    list(results.values()), lambda: _differentiate(ctx, inputs, wanted, gradients)
+                    list(results.values()),
+                    (*inputs, *gradients),
+                    lambda: _differentiate(ctx, inputs, wanted, gradients),
                 )
         return None, *map(results.get, range(ctx.count))
 
@@ -100,15 +104,18 @@ def _random_state() -> Tensor:
         return torch.default_generator.get_state()
 
 
-def _fill(targets: Sequence[Tensor], compute: Callable[[], Sequence[Tensor]]) -> None:
-    if not machine.active or machine.memory.options.values:
+def _fill(
+    targets: Sequence[Tensor], given: Sequence[Tensor], compute: Callable[[], Sequence[Tensor]]
+) -> None:
+    is_cheap = all(t.numel() <= _FEW and not is_unknown(t) for t in given)
+    if is_cheap or not machine.active or machine.memory.options.values:
         with _off_the_books():
             for target, value in zip(targets, compute(), strict=True):
                 target.copy_(value)
     else:
         mark_unknown(targets)
         for target in targets:
-            if target.nbytes <= 1 << 20:  # later operators may really run on it
+            if target.nbytes <= MIB:  # later operators may really run on it
                 with _off_the_books():
                     target.zero_()
 

@@ -32,6 +32,7 @@ from samedevice.check.memory.sizes import KIB, format_size
 from samedevice.check.simulator.faults import recorded
 from samedevice.check.simulator.state import CPU, machine, thread
 from samedevice.check.simulator.tags import TAG
+from samedevice.check.simulator.versions import shielded
 
 CLAIM = "_samedevice_claim"
 
@@ -61,7 +62,7 @@ def storage_of(tensor: Tensor) -> UntypedStorage | None:
     if type(tensor).__torch_dispatch__ is not _NO_DISPATCH:
         return None
     try:
-        return _storage_of(tensor)
+        return shielded(_storage_of(tensor))
     except RuntimeError:
         return None
 
@@ -127,6 +128,12 @@ class Ledger:
 
     def place(self, tensor: Tensor, device: int) -> None:
         """Called when a tensor is tagged."""
+        if self.floor and type(tensor) is Tensor:  # nearly every call of a small network ends here
+            try:
+                if _storage_of(tensor).nbytes() < self.floor:
+                    return
+            except RuntimeError:
+                return
         storage = storage_of(tensor)
         if storage is not None and storage.nbytes() >= self.floor and not activity.off_the_books:
             with DisableTorchFunction():
