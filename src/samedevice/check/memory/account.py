@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from samedevice.check.findings.frames import Site, locate
 from samedevice.check.findings.report import Location
@@ -25,8 +26,7 @@ _MOST_SAMPLES = 1000
 _FEWEST_GROWING_STEPS = 5
 
 
-@dataclass(frozen=True, slots=True)
-class Moment:
+class Moment(NamedTuple):
     step: int = 0
     """A step ends with the optimizer's, or when a model is called again."""
     backward_passes: int = 0

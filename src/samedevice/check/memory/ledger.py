@@ -7,6 +7,7 @@ calls keep to themselves. With them, `metering` claims the results of every oper
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 import uuid
@@ -14,13 +15,14 @@ import weakref
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch._C import DisableTorchFunction
+from torch.nn.parameter import is_lazy
 
 from samedevice.check.findings.causes import Cause
 from samedevice.check.findings.frames import Site, call_sites, locate
@@ -28,7 +30,7 @@ from samedevice.check.memory import usage
 from samedevice.check.memory.account import Account, Allocation, Moment
 from samedevice.check.memory.allocator import segment_size
 from samedevice.check.memory.options import MemoryOptions
-from samedevice.check.memory.sizes import KIB, format_size
+from samedevice.check.memory.sizes import format_size
 from samedevice.check.simulator.faults import recorded
 from samedevice.check.simulator.state import CPU, machine, thread
 from samedevice.check.simulator.tags import TAG
@@ -38,9 +40,11 @@ CLAIM = "_samedevice_claim"
 
 # Claiming every small tensor would double the time of a small network's run. So without the memory
 # options, they count only at first, and for a while after the program asks about memory.
-_SMALL = 64 * KIB
+_SMALL = 1 << 14
 _SMALL_CLAIMS = 5000
 
+_MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 _storage_of = torch._C.TensorBase.untyped_storage
 _NO_DISPATCH = torch._C._disabled_torch_dispatch_impl
 
@@ -48,7 +52,6 @@ _NO_DISPATCH = torch._C._disabled_torch_dispatch_impl
 class Activity(threading.local):
     """What this thread is doing, which tells what its allocations are for."""
 
-    module_depth = 0
     in_optimizer = False
     off_the_books = False
     """Whether the CPU is working out values in a way that a GPU would not."""
@@ -74,6 +77,16 @@ def gpu_of(storage: UntypedStorage) -> int:
     return CPU if holder is None else holder.device
 
 
+def _outermost_module_call() -> FrameType | None:
+    found = None
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not _BACKWARD:
+        if frame.f_code is _MODULE_CALL:
+            found = frame
+        frame = frame.f_back
+    return found
+
+
 class Claim:
     __slots__ = ("__weakref__", "_freed", "allocation", "device", "heir", "nbytes")
 
@@ -97,14 +110,16 @@ class Ledger:
         self.lock = threading.RLock()
         self.now = Moment()
         self.floor = 0
-        """The size of the smallest storage that `place` claims."""
+        """The fewest elements of a tensor that is claimed when it is tagged."""
         self.read_at: dict[Site | None, None] = {}
         """The lines that read placeholders, in order."""
         self.handles: dict[tuple[Any, ...], Allocation | None] = {}
         """The workspaces that libraries keep, for each GPU, thread and stream."""
         self._accounts: dict[int, Account] = {}
         self._freed: deque[Allocation] = deque()
-        self._small_claims_left = _SMALL_CLAIMS
+        self._small_claims_left, self._has_large = _SMALL_CLAIMS, False
+        self._called: set[int] = set()
+        """The models that have been called in this step, by `id`."""
         self._path = folder / f"{uuid.uuid4().hex}{usage.SUFFIX}"
         self._next_save = 0.0
         self._saved_peaks: dict[int, int] = {}
@@ -124,23 +139,20 @@ class Ledger:
     def advance(self, **changes: Any) -> None:
         with self.lock:
             self._collect()
-            self.now = replace(self.now, **changes)
+            self.now = self.now._replace(**changes)
 
     def place(self, tensor: Tensor, device: int) -> None:
         """Called when a tensor is tagged."""
-        if self.floor and type(tensor) is Tensor:  # nearly every call of a small network ends here
-            try:
-                if _storage_of(tensor).nbytes() < self.floor:
-                    return
-            except RuntimeError:
+        with DisableTorchFunction():
+            if tensor.numel() < self.floor or activity.off_the_books:
                 return
-        storage = storage_of(tensor)
-        if storage is not None and storage.nbytes() >= self.floor and not activity.off_the_books:
-            with DisableTorchFunction():
-                in_graph = tensor.grad_fn is not None
+            storage, in_graph = storage_of(tensor), tensor.grad_fn is not None
+        if storage is not None:
             device = device if thread.destination is None else thread.destination
-            kind = None if in_graph or activity.module_depth else self.likely_kind(usage.INPUTS)
-            self.claim(storage, device, kind, in_graph)
+            if device == CPU or CLAIM in vars(storage):
+                self.claim(storage, device)
+            else:
+                self.claim(storage, device, self.likely_kind(not in_graph), in_graph)
 
     def claim(
         self,
@@ -160,7 +172,9 @@ class Ledger:
             size = nbytes if size is None else size
             claim.allocation = self.allocate(device, size, kind or self.likely_kind(), in_graph)
             labels[CLAIM] = claim
-            if nbytes < _SMALL and not self.options.detailed:
+            if nbytes >= _SMALL:
+                self._has_large = True
+            if nbytes < 4 * _SMALL and not self.options.detailed:
                 self._small_claims_left -= 1
                 self.floor = 0 if self._small_claims_left > 0 else _SMALL
 
@@ -170,13 +184,41 @@ class Ledger:
     def count_small_tensors(self) -> None:
         self.floor, self._small_claims_left = 0, _SMALL_CLAIMS
 
-    def likely_kind(self, otherwise: str = usage.ACTIVATIONS) -> str:
-        if not (activity.module_depth or torch.is_grad_enabled()):
-            if self.now.in_backward:
-                return usage.GRADIENTS
-            if activity.in_optimizer:
-                return usage.OPTIMIZER_STATE
-        return otherwise
+    def likely_kind(self, may_be_input: bool = False) -> str:
+        """What the tensor that is now being made is for."""
+        if (call := _outermost_module_call()) is not None:
+            self._note_model(call)
+        elif self.now.in_backward and not torch.is_grad_enabled():
+            return usage.GRADIENTS
+        elif activity.in_optimizer and not torch.is_grad_enabled():
+            return usage.OPTIMIZER_STATE
+        elif may_be_input:
+            return usage.INPUTS
+        return usage.ACTIVATIONS
+
+    def _note_model(self, call: FrameType) -> None:
+        """Reading the stack costs nothing while no memory is claimed, as a hook on calls would."""
+        # A call is marked as seen by a flag that matters only to a debugger in PyTorch's own code.
+        if not call.f_trace_lines or self.now.in_backward:  # checkpointing calls modules again
+            return
+        call.f_trace_lines, model = False, call.f_locals["self"]
+        if id(model) in self._called:
+            self.end_step()
+        self._called.add(id(model))
+        if model._modules or model._parameters:  # nobody puts a loss in eval mode
+            self.advance(is_inference=not model.training)
+        if self.is_time_to_label:
+            for module in model.modules():
+                self.label([*module._parameters.values(), *module._buffers.values()], usage.WEIGHTS)
+
+    def end_step(self) -> None:
+        self._called.clear()
+        self.advance(step=self.now.step + 1)
+
+    @property
+    def is_time_to_label(self) -> bool:
+        """Ever more rarely, so that the cost vanishes."""
+        return self.now.step.bit_count() <= 1
 
     def allocate(
         self, device: int, size: int, kind: str, in_graph: bool = False, optional: bool = False
@@ -222,21 +264,22 @@ class Ledger:
         """Say what tensors are for. Those that are not claimed yet are claimed, if on a GPU."""
         with DisableTorchFunction():
             for tensor in tensors:
-                storage = None if tensor is None else storage_of(tensor)
-                if storage is None:
+                if tensor is None or (storage := storage_of(tensor)) is None:
                     continue
                 if CLAIM not in vars(storage) and not self.options.detailed:
-                    if storage.nbytes() < self.floor:
+                    if tensor.numel() < self.floor:
                         continue
                     self.claim(storage, gpu_of(storage) if device is None else device, kind)
                 if (claim := vars(storage).get(CLAIM)) and claim.allocation:
                     claim.allocation.kind = kind
 
     def label_parameters(self, with_gradients: bool = True) -> None:
+        if self.floor and not self._has_large:
+            return
         with DisableTorchFunction(), suppress(RuntimeError):  # another thread made a parameter
             for parameter in list(machine.watch.parameters):
-                storage = storage_of(parameter)
-                if storage is not None and storage.nbytes() >= self.floor:
+                is_counted = not is_lazy(parameter) and parameter.numel() >= self.floor
+                if is_counted and (storage := storage_of(parameter)) is not None:
                     self.label([parameter], usage.WEIGHTS)
                     if with_gradients and parameter.is_leaf:
                         self.label([parameter.grad], usage.GRADIENTS, gpu_of(storage))

@@ -235,10 +235,7 @@ def _claim(
     ledger = machine.memory
     outputs = [tensor for tensor in tensors_in([result]) if tensor.is_cpu]
     in_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-    is_data = not (in_graph or activity.module_depth) and (
-        not inputs or thread.destination == device
-    )
-    kind = ledger.likely_kind(usage.INPUTS if is_data else usage.ACTIVATIONS)
+    kind = ledger.likely_kind(not in_graph and (not inputs or thread.destination == device))
     launch = Launch(ledger, device, args, kwargs, result, kind, in_graph)
     given = set(map(id, storages))
     try:

@@ -114,7 +114,8 @@ def stamp_written(result: Any, tag: Tag, api: Api, time: int) -> None:
         found = labels(result)
         if TAG not in found:
             found[TAG] = found.pop(DOUBTED, tag)
-            machine.memory.place(result, tag.device)
+            if result.numel() >= machine.memory.floor:  # most calls are spared the next one
+                machine.memory.place(result, tag.device)
             is_written = "empty" not in api.name
         else:  # while there are side streams, `races` keeps the record
             is_written = api.is_in_place and not machine.timeline.side_queues

@@ -120,7 +120,7 @@ def begin_at(tensor: Tensor, device: int, made_by: str, **history: Any) -> Tenso
         _stamp_parts(tensor, tag)
     if device != CPU and torch._C._is_tracing() and not machine.real:
         note_traced_gpu(tensor, device)
-    if not machine.real and machine.active:
+    if not machine.real and machine.active and (device != CPU or machine.meter):
         machine.memory.place(tensor, device)
     return tensor
 
