@@ -63,12 +63,17 @@ def write_json(report: Report, path: Path) -> None:
 def render_report(report: Report, *, transfers: bool = False, colour: bool = False) -> str:
     parts = [render_finding(warning, "warning", colour) for warning in report.warnings]
     parts += [render_finding(finding, "error", colour) for finding in report.findings]
-    parts += filter(None, (_as_text(memory_lines(*entry)) for entry in report.memory.items()))
+    parts += filter(None, [render_memory(report)])
     if report.saved_for_cuda:
         parts.append(_saved_note(report.saved_for_cuda))
     if transfers:
         parts.append(_transfer_table(report))
     return "\n\n".join([*parts, _summary(report, colour)])
+
+
+def render_memory(report: Report) -> str:
+    tables = (_as_text(memory_lines(device, use)) for device, use in report.memory.items())
+    return "\n\n".join(filter(None, tables))
 
 
 def render_finding(finding: Finding, level: str = "error", colour: bool = False) -> str:

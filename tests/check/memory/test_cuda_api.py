@@ -183,3 +183,15 @@ def test_with_no_limit_nothing_runs_out_and_the_report_warns():
     assert simulation.memory["cuda:0"].capacity is None
     (warning,) = simulation.warnings
     assert warning.kind == "memory-over-capacity" and "20.00 GiB" in warning.message
+
+
+def test_a_graph_reuses_and_keeps_a_pool_of_its_own(gpu):
+    x, graph = torch.ones(3 * MIB, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        x.copy_(x.neg().abs().neg().abs().neg())
+    graph.replay()
+    torch.cuda.empty_cache()
+    assert (memory_allocated(), memory_reserved()) == (12 * MIB, 3 * 12 * MIB)
+    del graph
+    torch.cuda.empty_cache()
+    assert memory_reserved() == 12 * MIB

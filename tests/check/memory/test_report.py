@@ -189,4 +189,4 @@ def test_the_pytest_plugin_takes_a_card(tmp_path):
     command = [sys.executable, "-m", "pytest", *options]
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
     assert "1 failed, 2 passed" in output and "error[out-of-memory]" in output
-    assert "test_too_large - " in output
+    assert "test_too_large - " in output and "memory: cuda:0 (Tesla T4)" in output

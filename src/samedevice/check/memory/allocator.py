@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from samedevice.check.memory.sizes import MIB, round_up
 
@@ -65,6 +66,8 @@ class Allocator:
         """`addresses` are the driver's answers, if known. They break ties between free blocks."""
         self.limit = limit
         self.retries = self.failures = 0
+        self.private_pools: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+        """The stream of each live CUDA graph's blocks, whose segments are never released."""
         self._addresses, self._lowest = addresses, 1 << 47
         self._free: dict[tuple[int, bool], list[tuple[int, int, Block]]] = defaultdict(list)
         self._segments: dict[int, Block] = {}
@@ -113,7 +116,8 @@ class Allocator:
         insort(pool, (block.size, block.address, block))
 
     def empty_cache(self) -> None:
-        for pool in self._free.values():
+        private = set(self.private_pools.values())
+        for pool in (pool for (stream, _), pool in self._free.items() if stream not in private):
             for size, address, block in pool:
                 if block.is_whole_segment:
                     del self._segments[address]

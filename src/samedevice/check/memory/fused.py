@@ -20,7 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from samedevice.check.findings.causes import Cause
 from samedevice.check.memory import workspaces
-from samedevice.check.memory.ledger import activity, gpu_of, storage_of
+from samedevice.check.memory.ledger import gpu_of, off_the_books, storage_of
 from samedevice.check.memory.placeholders import is_unknown, mark_unknown
 from samedevice.check.memory.sizes import MIB, round_up
 from samedevice.check.memory.usage import WORKSPACE
@@ -100,7 +100,7 @@ def _differentiate(
 
 
 def _random_state() -> Tensor:
-    with _off_the_books():
+    with off_the_books():
         return torch.default_generator.get_state()
 
 
@@ -109,24 +109,15 @@ def _fill(
 ) -> None:
     is_cheap = all(t.numel() <= _FEW and not is_unknown(t) for t in given)
     if is_cheap or not machine.active or machine.memory.options.values:
-        with _off_the_books():
+        with off_the_books():
             for target, value in zip(targets, compute(), strict=True):
                 target.copy_(value)
     else:
         mark_unknown(targets)
         for target in targets:
             if target.nbytes <= MIB:  # later operators may really run on it
-                with _off_the_books():
+                with off_the_books():
                     target.zero_()
-
-
-@contextmanager
-def _off_the_books() -> Iterator[None]:
-    before, activity.off_the_books = activity.off_the_books, True
-    try:
-        yield
-    finally:
-        activity.off_the_books = before
 
 
 @contextmanager

@@ -12,8 +12,9 @@ from torch import UntypedStorage
 
 from samedevice.check.findings.causes import Cause
 from samedevice.check.memory import phases, placeholders, queries
-from samedevice.check.memory.ledger import Ledger, gpu_of
+from samedevice.check.memory.ledger import Ledger, gpu_of, off_the_books
 from samedevice.check.memory.metering import Meter
+from samedevice.check.simulator.cuda.graphs import CUDAGraph
 from samedevice.check.simulator.faults import not_simulated, warn
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import machine
@@ -61,6 +62,14 @@ def _metered(work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return machine.meter.during(work, *args, **kwargs)
 
 
+def _without_values(work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A graph's replay allocates nothing, but it must not fill its placeholders either."""
+    if machine.memory.options.values:
+        return work(*args, **kwargs)
+    with off_the_books():
+        return _metered(work, *args, **kwargs)
+
+
 def _resize(resize: Callable[..., Any], storage: UntypedStorage, size: int) -> Any:
     if not storage.resizable() and placeholders.holds_placeholders(storage):
         raise not_simulated("resizing a large storage without values")
@@ -82,6 +91,7 @@ def install(patches: Patches) -> None:
     patches.wrap(UntypedStorage, "copy_", _metered)
     for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod):
         patches.wrap(kind, "__call__", _metered)
+    patches.wrap(CUDAGraph, "replay", _without_values)
     patches.wrap(torch, "clear_autocast_cache", _clear_autocast_cache)
     # A child that multiprocessing forked runs no `atexit` function.
     patches.wrap_when_imported("multiprocessing.util", "_exit_function", _saving_first)

@@ -13,8 +13,8 @@ import time
 import uuid
 import weakref
 from collections import deque
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -31,6 +31,7 @@ from samedevice.check.memory.account import Account, Allocation, Moment
 from samedevice.check.memory.allocator import segment_size
 from samedevice.check.memory.options import MemoryOptions
 from samedevice.check.memory.sizes import format_size
+from samedevice.check.simulator.capture import capturing
 from samedevice.check.simulator.faults import recorded
 from samedevice.check.simulator.state import CPU, machine, thread
 from samedevice.check.simulator.tags import TAG
@@ -54,10 +55,21 @@ class Activity(threading.local):
 
     in_optimizer = False
     off_the_books = False
-    """Whether the CPU is working out values in a way that a GPU would not."""
+    pool = 0
+    """That of the graph which it captures, or last captured."""
 
 
 activity = Activity()
+
+
+@contextmanager
+def off_the_books() -> Iterator[None]:
+    """For the CPU's way of working out values, where a GPU would allocate nothing."""
+    before, activity.off_the_books = activity.off_the_books, True
+    try:
+        yield
+    finally:
+        activity.off_the_books = before
 
 
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
@@ -165,6 +177,8 @@ class Ledger:
         """Make sure that a storage, as large as it now is, has its block. `size` overrides it."""
         labels, nbytes = vars(storage), storage.nbytes()
         held = labels.get(CLAIM)
+        if activity.off_the_books:
+            return
         if device == CPU:
             labels.pop(CLAIM, None)
         elif held is None or held.device != device or held.nbytes != nbytes:
@@ -227,6 +241,8 @@ class Ledger:
         if not size:
             return None
         stream = thread.streams[device].stream_id if device in thread.streams else 0
+        if capturing(device):
+            stream = activity.pool
         with self.lock:
             account = self.account(device)
             allocation = account.allocate(size, stream, kind, call_sites()[0], in_graph, self.now)
@@ -243,6 +259,12 @@ class Ledger:
     def free(self, allocation: Allocation | None) -> None:
         if allocation is not None:
             self._freed.append(allocation)
+
+    def open_pool(self, graph: object, pool: int, device: int) -> None:
+        """A capture allocates from a pool that no stream shares, and which its graph holds on to."""
+        activity.pool = -pool
+        with self.lock:
+            self.account(device).allocator.private_pools[graph] = -pool
 
     def free_bytes(self, account: Account) -> int:
         return max(self.options.total - self.options.context - account.allocator.reserved, 0)

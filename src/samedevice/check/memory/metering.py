@@ -119,33 +119,32 @@ class Meter(LightDispatchMode):
         if not PLAIN_TYPES.issuperset(types):
             return NotImplemented  # the subclass goes first, and the calls it makes come back
         with DisableTorchFunction():
-            if activity.off_the_books or not isinstance(op, OpOverload):
+            if not isinstance(op, OpOverload):
                 return op(*args, **kwargs)
-            traits = _traits(op)
-            if traits.is_composite:
+            if _traits(op).is_composite:
                 return self.decompose(op, args, kwargs)
             _settle_loan()
-            if traits.is_view:
-                return op(*args, **kwargs)
-            inputs = operands(args, kwargs)
-            storages = [storage_of(tensor) for tensor in inputs]
-            device = _device_for(storages)
-            is_donor = op._opname in _IN_PLACE_ON_CUDA and _is_spent(
-                storages[0] if inputs else None
-            )
-            if not (traits.computes and _are_plain(inputs, storages, kwargs)):
-                result = op(*args, **kwargs)
-            elif not machine.memory.options.values:
-                result = placeholders.run(op, args, kwargs, inputs)
-            elif device != CPU and (layouts := _too_large(op, args, kwargs, inputs, device)):
-                result = placeholders.placeholders(layouts)  # claiming them raises
-            else:
-                result = op(*args, **kwargs)
-            if device != CPU:
-                if is_donor:
-                    _lend(args[0], result)
-                _claim(op, args, kwargs, result, inputs, storages, device)
-            return result
+            return op(*args, **kwargs) if _traits(op).is_view else _launch(op, args, kwargs)
+
+
+def _launch(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    inputs = operands(args, kwargs)
+    storages = [storage_of(tensor) for tensor in inputs]
+    device = CPU if activity.off_the_books else _device_for(storages)
+    is_donor = op._opname in _IN_PLACE_ON_CUDA and bool(inputs) and _is_spent(storages[0])
+    is_plain = _traits(op).computes and _are_plain(inputs, storages, kwargs)
+    if is_plain and not machine.memory.options.values:
+        result = placeholders.run(op, args, kwargs, inputs)
+    else:
+        may_not_fit = is_plain and device != CPU and not is_donor
+        if may_not_fit and (layouts := _too_large(op, args, kwargs, inputs, device)):
+            _claim(op, args, kwargs, placeholders.placeholders(layouts), inputs, storages, device)
+        result = op(*args, **kwargs)
+    if device != CPU:
+        if is_donor:
+            _lend(args[0], result)
+        _claim(op, args, kwargs, result, inputs, storages, device)
+    return result
 
 
 def _put_beneath(meter: Meter | None) -> None:

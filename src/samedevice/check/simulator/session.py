@@ -11,9 +11,10 @@ from pathlib import Path
 from types import TracebackType
 
 from samedevice.check.findings import Finding, Report, Transfers
+from samedevice.check.findings.causes import Cause
 from samedevice.check.memory.options import NO_OPTIONS, MemoryOptions
 from samedevice.check.memory.usage import MemoryUse
-from samedevice.check.output import render_finding, render_report
+from samedevice.check.output import render_finding, render_memory, render_report
 from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.recording.deaths import record_death
 from samedevice.check.simulator.recording.journal import read_report
@@ -120,6 +121,8 @@ class Simulation:
         for finding in self.findings:
             if finding not in known and finding.cause:
                 add_note(error, "\n" + render_finding(finding))
+                if finding.kind == Cause.OUT_OF_MEMORY.kind:
+                    add_note(error, "\n" + render_memory(self.report))
                 if sys.version_info < (3, 11) and not sys.modules.get("exceptiongroup"):
                     print(render_finding(finding), file=sys.stderr)  # no traceback would show it
 

@@ -22,6 +22,8 @@ from torch import Tensor, UntypedStorage
 from torch._C import DisableTorchFunction
 
 from samedevice.check.findings.causes import Cause
+from samedevice.check.memory.ledger import CLAIM, off_the_books
+from samedevice.check.memory.placeholders import is_unknown
 from samedevice.check.simulator import rules
 from samedevice.check.simulator.api import Args, Kwargs, is_composite, name_of
 from samedevice.check.simulator.calls import LightDispatchMode, running_tag
@@ -92,6 +94,7 @@ class CUDAGraph:
         thread.capture = capture = Capture(stream, capture_error_mode, dict.fromkeys(registered, 0))
         self._pool, self._recorder = pool or self._pool, Recorder(capture)
         machine.captures.append(capture)
+        machine.memory.open_pool(self, self._pool[1], stream.device_index)
         machine.timeline.dedicate_to_capture(stream.queue)
         torch._C._push_on_torch_dispatch_stack(self._recorder)
 
@@ -105,6 +108,7 @@ class CUDAGraph:
         _stop_recording()
         self._recorder = None
         with DisableTorchFunction():
+            recorder.release_freed()
             for tensor in recorder.made.values():
                 _poison(tensor)
             capture.require_valid()
@@ -237,6 +241,14 @@ class Recorder(LightDispatchMode):
         self.pinned: list[tuple[Tensor, bool]] = []
         """The host's side of each copy, and whether that is its target."""
         self._copies: dict[int, UntypedStorage] = {}
+        self._in_use: list[Tensor] = []
+
+    def release_freed(self) -> None:
+        """Nodes keep every result, but on CUDA the pool has back what the program has dropped."""
+        for tensor in self._in_use:
+            if _is_freed(tensor):
+                labels(tensor).pop(CLAIM, None)
+        self._in_use = [tensor for tensor in self._in_use if not _is_freed(tensor)]
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
@@ -257,12 +269,14 @@ class Recorder(LightDispatchMode):
 
     def _record(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         name, inputs = name_of(op), operands(args, kwargs)
+        self.release_freed()
         result = self._dry_run(op, args, kwargs)
         known = set(map(_key, inputs))
         returned = enumerate(tensors_in([result]))
         results = [(i, _alias(tensor)) for i, tensor in returned if _key(tensor) not in known]
         for _, tensor in results:
             self.made[_key(tensor)], labels(tensor)[_IN_POOL] = tensor, True
+            self._in_use.append(tensor)
         if "empty" in name:
             return result
         if not (name.endswith("_like") or name.startswith("new_")):  # these read only a shape
@@ -288,7 +302,8 @@ class Recorder(LightDispatchMode):
     def _dry_run(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         for tensor in _written_by(op, args, kwargs):
             if (key := _key(tensor)) not in self.made and key not in self._copies:
-                self._copies[key] = tensor.untyped_storage().clone()
+                with off_the_books():
+                    self._copies[key] = tensor.untyped_storage().clone()
         try:
             return _run_on(self._latest, op, args, kwargs)
         except Exception:
@@ -366,7 +381,7 @@ def _is_freed(alias: Tensor) -> bool:
 
 def _poison(tensor: Tensor) -> None:
     """Fill its whole storage with NaN. Integers are spared, since kernels index with them."""
-    if tensor.is_floating_point() and tensor.layout is torch.strided:
+    if tensor.is_floating_point() and tensor.layout is torch.strided and not is_unknown(tensor):
         tensor.untyped_storage().fill_(0xFF)  # type: ignore[attr-defined]
 
 
