@@ -261,7 +261,7 @@ class Ledger:
             self._freed.append(allocation)
 
     def open_pool(self, graph: object, pool: int, device: int) -> None:
-        """A capture allocates from a pool that no stream shares, and which its graph holds on to."""
+        """A capture allocates from a pool that no stream shares, and that its graph keeps."""
         activity.pool = -pool
         with self.lock:
             self.account(device).allocator.private_pools[graph] = -pool
