@@ -12,7 +12,8 @@ from torch import UntypedStorage
 
 from samedevice.check.findings.causes import Cause
 from samedevice.check.memory import phases, placeholders, queries
-from samedevice.check.memory.ledger import Ledger, gpu_of, off_the_books
+from samedevice.check.memory.claims import gpu_of, off_the_books
+from samedevice.check.memory.ledger import Ledger
 from samedevice.check.memory.metering import Meter
 from samedevice.check.simulator.cuda.graphs import CUDAGraph
 from samedevice.check.simulator.faults import not_simulated, warn

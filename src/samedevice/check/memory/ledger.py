@@ -1,8 +1,7 @@
 """The memory of this process's GPUs.
 
-A storage on a GPU carries a `Claim` beside its tag, and the claim's death frees its block. Without
-the memory options, storages are claimed as they are tagged, which costs little and misses what
-calls keep to themselves. With them, `metering` claims the results of every operator.
+Without the memory options, storages are claimed as they are tagged, which costs little and misses
+what calls keep to themselves. With them, `metering` claims the results of every operator.
 """
 
 from __future__ import annotations
@@ -11,10 +10,9 @@ import sys
 import threading
 import time
 import uuid
-import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -29,15 +27,12 @@ from samedevice.check.findings.frames import Site, call_sites, locate
 from samedevice.check.memory import usage
 from samedevice.check.memory.account import Account, Allocation, Moment
 from samedevice.check.memory.allocator import segment_size
+from samedevice.check.memory.claims import CLAIM, Claim, activity, gpu_of, storage_of
 from samedevice.check.memory.options import MemoryOptions
 from samedevice.check.memory.sizes import format_size
 from samedevice.check.simulator.capture import capturing
 from samedevice.check.simulator.faults import recorded
 from samedevice.check.simulator.state import CPU, machine, thread
-from samedevice.check.simulator.tags import TAG
-from samedevice.check.simulator.versions import shielded
-
-CLAIM = "_samedevice_claim"
 
 # Claiming every small tensor would double the time of a small network's run. So without the memory
 # options, they count only at first, and for a while after the program asks about memory.
@@ -46,47 +41,6 @@ _SMALL_CLAIMS = 5000
 
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 _BACKWARD = torch.autograd.graph._engine_run_backward.__code__
-_storage_of = torch._C.TensorBase.untyped_storage
-_NO_DISPATCH = torch._C._disabled_torch_dispatch_impl
-
-
-class Activity(threading.local):
-    """What this thread is doing, which tells what its allocations are for."""
-
-    in_optimizer = False
-    off_the_books = False
-    pool = 0
-    """That of the graph which it captures, or last captured."""
-
-
-activity = Activity()
-
-
-@contextmanager
-def off_the_books() -> Iterator[None]:
-    """For the CPU's way of working out values, where a GPU would allocate nothing."""
-    before, activity.off_the_books = activity.off_the_books, True
-    try:
-        yield
-    finally:
-        activity.off_the_books = before
-
-
-def storage_of(tensor: Tensor) -> UntypedStorage | None:
-    """None if the tensor's memory is in other tensors: a sparse one's, or a wrapper's."""
-    if type(tensor).__torch_dispatch__ is not _NO_DISPATCH:
-        return None
-    try:
-        return shielded(_storage_of(tensor))
-    except RuntimeError:
-        return None
-
-
-def gpu_of(storage: UntypedStorage) -> int:
-    """A call's intermediate results have a claim, and no tag."""
-    labels = vars(storage)
-    holder = labels.get(TAG) or labels.get(CLAIM)
-    return CPU if holder is None else holder.device
 
 
 def _outermost_module_call() -> FrameType | None:
@@ -97,23 +51,6 @@ def _outermost_module_call() -> FrameType | None:
             found = frame
         frame = frame.f_back
     return found
-
-
-class Claim:
-    __slots__ = ("__weakref__", "_freed", "allocation", "device", "heir", "nbytes")
-
-    def __init__(self, freed: deque[Allocation], device: int, nbytes: int) -> None:
-        self._freed, self.device, self.nbytes = freed, device, nbytes
-        self.allocation: Allocation | None = None
-        self.heir: weakref.ref[Claim] | None = None
-        """Takes over the block, where CUDA would have written its result in place."""
-
-    def __del__(self) -> None:
-        # The garbage collector may call this in the middle of an allocation, so it only queues.
-        if self.heir is not None and (heir := self.heir()) is not None:
-            heir.allocation = self.allocation
-        elif self.allocation is not None:
-            self._freed.append(self.allocation)
 
 
 class Ledger:

@@ -25,7 +25,7 @@ from torch._C import (
 from torch._ops import OpOverload
 
 from samedevice.check.memory import fused, placeholders, shapes, usage
-from samedevice.check.memory.ledger import CLAIM, Claim, activity, gpu_of, storage_of
+from samedevice.check.memory.claims import CLAIM, Claim, activity, gpu_of, storage_of
 from samedevice.check.memory.scratch import RULES, Launch
 from samedevice.check.simulator.api import Api, Args, Kwargs, is_composite
 from samedevice.check.simulator.calls import LightDispatchMode

@@ -24,7 +24,7 @@ from torch._ops import OpOverload
 
 from samedevice.check.findings.causes import Cause
 from samedevice.check.findings.frames import Owner, Site, call_sites, callers, owner_of
-from samedevice.check.memory.ledger import storage_of
+from samedevice.check.memory.claims import storage_of
 from samedevice.check.memory.shapes import Layout, layouts_in, predict
 from samedevice.check.memory.sizes import GIB, KIB, MIB
 from samedevice.check.simulator.api import Args, Kwargs

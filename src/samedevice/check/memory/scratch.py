@@ -18,7 +18,8 @@ from torch import Tensor
 
 from samedevice.check.memory import workspaces
 from samedevice.check.memory.account import Allocation
-from samedevice.check.memory.ledger import Ledger, storage_of
+from samedevice.check.memory.claims import storage_of
+from samedevice.check.memory.ledger import Ledger
 from samedevice.check.memory.shapes import is_channels_last
 from samedevice.check.memory.usage import WORKSPACE
 from samedevice.check.simulator.state import thread

@@ -88,7 +88,7 @@ class MemoryUse:
 def write_usage(path: Path, usage: dict[str, MemoryUse]) -> None:
     draft = path.with_suffix(".draft")
     # The simulation may have ended, and on Windows a reader may have the file open.
-    with suppress(FileNotFoundError, PermissionError):
+    with suppress(OSError):
         text = json.dumps({device: use.to_json() for device, use in usage.items()})
         draft.write_text(text, encoding="utf-8")
         draft.replace(path)

@@ -22,7 +22,7 @@ from torch import Tensor, UntypedStorage
 from torch._C import DisableTorchFunction
 
 from samedevice.check.findings.causes import Cause
-from samedevice.check.memory.ledger import CLAIM, off_the_books
+from samedevice.check.memory.claims import CLAIM, off_the_books
 from samedevice.check.memory.placeholders import is_unknown
 from samedevice.check.simulator import rules
 from samedevice.check.simulator.api import Args, Kwargs, is_composite, name_of
