@@ -58,7 +58,8 @@ class Stat:
             self.freed -= amount
         else:
             self.allocated += amount
-            self.peak = max(self.peak, self.current)
+            if self.current > self.peak:
+                self.peak = self.current
 
 
 class Allocator:

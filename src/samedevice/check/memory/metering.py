@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from math import prod
+from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any, NamedTuple
 
 import torch
@@ -71,6 +72,7 @@ class Meter(LightDispatchMode):
         super().__init__()
         self.casts: dict[int, tuple[Tensor, Tensor]] = {}
         """Autocast's cache: each weight with its copy, by the weight's `id`."""
+        self._adapted: dict[tuple[Any, int, bool], Api] = {}
 
     def is_idle(self) -> bool:
         return not _progress.is_metered
@@ -91,11 +93,16 @@ class Meter(LightDispatchMode):
 
     def adapt(self, api: Api, device: int, mixed: bool) -> Api:
         """The function as CUDA would run it, telling its operators where they are."""
-        func = api.func
+        func, key = api.func, (api.func, device, mixed)
+        if key in self._adapted:
+            return self._adapted[key]
         if device != CPU and not mixed and api.name in fused.SUBSTITUTES:
             func = functools.partial(fused.SUBSTITUTES[api.name], func)
         call = _Call(api.name, device, api.takes_device)
-        return replace(api, func=functools.partial(_running, call, func))
+        adapted = replace(api, func=functools.partial(_running, call, func))
+        if isinstance(api.func, BuiltinFunctionType | MethodDescriptorType):  # closures come and go
+            self._adapted[key] = adapted
+        return adapted
 
     def autocast(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         if name in fused.CAST_THEMSELVES and tensor.dtype in (torch.float16, torch.bfloat16):
@@ -149,9 +156,12 @@ def _launch(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 def _put_beneath(meter: Meter | None) -> None:
     """Put the meter at the bottom of the stack of dispatch modes, or take it out."""
+    if meter is not None and not _len_torch_dispatch_stack():
+        _push_on_torch_dispatch_stack(meter)
+        return
     modes = [_pop_torch_dispatch_stack(None) for _ in range(_len_torch_dispatch_stack())]
-    for mode in (meter, *(mode for mode in reversed(modes) if not isinstance(mode, Meter))):
-        if mode is not None:
+    for mode in (meter, *modes[::-1]):
+        if mode is not None and (mode is meter or type(mode) is not Meter):
             _push_on_torch_dispatch_stack(mode)
 
 
@@ -179,14 +189,11 @@ def _traits(op: OpOverload) -> _Traits:
 
 def _are_plain(inputs: list[Tensor], storages: list[UntypedStorage | None], kwargs: Kwargs) -> bool:
     """Whether the operator's tensors are dense and in the host's memory."""
-    return (
-        all(storage is not None for storage in storages)
-        and all(
-            tensor.is_cpu and not (tensor.is_nested or tensor.is_quantized) for tensor in inputs
-        )
-        and kwargs.get("layout") in (None, torch.strided)
-        and (kwargs.get("device") is None or kwargs["device"].type == "cpu")
-    )
+    for tensor, storage in zip(inputs, storages, strict=True):
+        if storage is None or not tensor.is_cpu or tensor.is_nested or tensor.is_quantized:
+            return False
+    is_on_host = kwargs.get("device") is None or kwargs["device"].type == "cpu"
+    return is_on_host and kwargs.get("layout") in (None, torch.strided)
 
 
 def _device_for(storages: list[UntypedStorage | None]) -> int:
@@ -233,12 +240,14 @@ def _claim(
 ) -> None:
     ledger = machine.memory
     outputs = [tensor for tensor in tensors_in([result]) if tensor.is_cpu]
+    if not outputs:
+        return
     in_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
     kind = ledger.likely_kind(not in_graph and (not inputs or thread.destination == device))
     launch = Launch(ledger, device, args, kwargs, result, kind, in_graph)
     given = set(map(id, storages))
     try:
-        if op._opname in RULES and outputs and _has_rule_shapes(inputs):
+        if op._opname in RULES and _has_rule_shapes(inputs):
             RULES[op._opname](launch)
         for tensor in outputs:
             if (storage := storage_of(tensor)) is not None:

@@ -124,7 +124,7 @@ def run(op: OpOverload, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any
         return None
     if name == "resize_":
         return _resize(op, args, kwargs)
-    if torch.Tag.data_dependent_output in op.tags:
+    if _returns_a_value(op):
         return _read(op, args, kwargs, inputs) if unknown else op(*args, **kwargs)
     if name == "index":
         args = args[0], _without_masks(args[1])
@@ -204,6 +204,11 @@ def _resize(op: OpOverload, args: Args, kwargs: Kwargs) -> Tensor:
 def _written(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor]:
     found = (args[i] if i < len(args) else kwargs.get(name) for i, name in _mutable_arguments(op))
     return tensors_in(found)
+
+
+@functools.cache
+def _returns_a_value(op: OpOverload) -> bool:
+    return torch.Tag.data_dependent_output in op.tags
 
 
 @functools.cache
