@@ -16,8 +16,20 @@ from samedevice.errors import OptionError, SamedeviceError
 MAX_SIMULATED_GPUS = 16
 
 
+def pop_card(flags: dict[str, Any], simulate: bool) -> dict[str, Any]:
+    card = {name: flags.pop(name) for name in ("gpu", "gpu_memory") if name in flags}
+    if card and not simulate:
+        raise OptionError("--gpu and --gpu-memory need --simulate. A real GPU is --device cuda.")
+    return card
+
+
 def run(
-    job: Callable[[], object], options: dict[str, Any], *, simulate: bool, gpus_wanted: int = 1
+    job: Callable[[], object],
+    options: dict[str, Any],
+    *,
+    simulate: bool,
+    gpus_wanted: int = 1,
+    card: dict[str, Any] | None = None,
 ) -> int:
     """Return the exit status. For a simulation, this sets the device in `options` first."""
     if not simulate:
@@ -33,7 +45,7 @@ def run(
     from samedevice.check.job import run_simulated
 
     with environment({SIMULATING: "1"}):
-        return run_simulated(job, gpus=gpus, expected=(SamedeviceError,))
+        return run_simulated(job, gpus=gpus, expected=(SamedeviceError,), **card or {})
 
 
 def load_agent(flags: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -5,8 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+from samedevice.check.memory.options import add_card_flags
 from samedevice.cli.flags import DEFAULT_STEPS, TrainingParser, naming_lines, with_config
-from samedevice.cli.running import command_line, new_folder, run
+from samedevice.cli.running import command_line, new_folder, pop_card, run
 from samedevice.config import BY_ALGORITHM
 from samedevice.config.common import NOT_PLAIN
 from samedevice.errors import OptionError
@@ -26,8 +27,10 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--seeds", nargs="+", metavar="S", help="A run for each, in turn, in OUT/seed-S."
     )
+    add_card_flags(parser.add_argument)
     algorithm, flags = parser.read_for_algorithm(argv)
     env, simulate = flags.pop("env"), flags.pop("simulate", False)
+    card = pop_card(flags, simulate)
     if "seeds" in flags and "seed" in flags:
         parser.error("give --seed or --seeds, not both")
     seeds = _seeds(flags.pop("seeds")) if "seeds" in flags else []
@@ -56,7 +59,7 @@ def main(argv: list[str]) -> int:
             print(f"See them together: {command_line('report', out)}")
 
     gpus = parsed.learners + math.ceil(parsed.runners * parsed.gpus_per_runner)
-    return run(job, options, simulate=simulate, gpus_wanted=gpus)
+    return run(job, options, simulate=simulate, gpus_wanted=gpus, card=card)
 
 
 def _seeds(words: list[str]) -> list[int]:
