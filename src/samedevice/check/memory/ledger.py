@@ -93,7 +93,7 @@ class Ledger:
     def place(self, tensor: Tensor, device: int) -> None:
         """Called when a tensor is tagged."""
         with DisableTorchFunction():
-            if tensor.numel() < self.floor or activity.off_the_books:
+            if torch.numel(tensor) < self.floor or activity.off_the_books:
                 return
             storage, in_graph = storage_of(tensor), tensor.grad_fn is not None
         if storage is not None:
@@ -226,7 +226,7 @@ class Ledger:
                 if tensor is None or (storage := storage_of(tensor)) is None:
                     continue
                 if CLAIM not in vars(storage) and not self.options.detailed:
-                    if tensor.numel() < self.floor:
+                    if torch.numel(tensor) < self.floor:
                         continue
                     self.claim(storage, gpu_of(storage) if device is None else device, kind)
                 if (claim := vars(storage).get(CLAIM)) and claim.allocation:
@@ -237,7 +237,7 @@ class Ledger:
             return
         with DisableTorchFunction(), suppress(RuntimeError):  # another thread made a parameter
             for parameter in list(machine.watch.parameters):
-                is_counted = not is_lazy(parameter) and parameter.numel() >= self.floor
+                is_counted = not is_lazy(parameter) and torch.numel(parameter) >= self.floor
                 if is_counted and (storage := storage_of(parameter)) is not None:
                     self.label([parameter], usage.WEIGHTS)
                     if with_gradients and parameter.is_leaf:

@@ -114,7 +114,7 @@ def stamp_written(result: Any, tag: Tag, api: Api, time: int) -> None:
         found = labels(result)
         if TAG not in found:
             found[TAG] = found.pop(DOUBTED, tag)
-            if result.numel() >= machine.memory.floor:  # most calls are spared the next one
+            if torch.numel(result) >= machine.memory.floor:  # a tracer would record the method
                 machine.memory.place(result, tag.device)
             is_written = "empty" not in api.name
         else:  # while there are side streams, `races` keeps the record
