@@ -17,7 +17,8 @@ MAX_SIMULATED_GPUS = 16
 
 
 def pop_card(flags: dict[str, Any], simulate: bool) -> dict[str, Any]:
-    card = {name: flags.pop(name) for name in ("gpu", "gpu_memory") if name in flags}
+    given: set[str] = flags.keys() & {"gpu", "gpu_memory"}
+    card = {name: flags.pop(name) for name in given}
     if card and not simulate:
         raise OptionError("--gpu and --gpu-memory need --simulate. A real GPU is --device cuda.")
     return card

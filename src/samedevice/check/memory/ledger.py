@@ -36,7 +36,7 @@ from samedevice.check.simulator.state import CPU, machine, thread
 
 # Claiming every small tensor would double the time of a small network's run. So without the memory
 # options, they count only at first, and for a while after the program asks about memory.
-_SMALL = 1 << 14
+_SMALL = 1 << 16
 _SMALL_CLAIMS = 5000
 
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
@@ -93,6 +93,7 @@ class Ledger:
     def place(self, tensor: Tensor, device: int) -> None:
         """Called when a tensor is tagged."""
         with DisableTorchFunction():
+            # A tracer would record `tensor.numel()`.
             if torch.numel(tensor) < self.floor or activity.off_the_books:
                 return
             storage, in_graph = storage_of(tensor), tensor.grad_fn is not None
@@ -187,9 +188,10 @@ class Ledger:
                 self.save()
                 message = self._out_of_memory(account, size)
                 raise recorded(torch.OutOfMemoryError(message), cause=Cause.OUT_OF_MEMORY)
-            # A process may be killed at any time, so its figures are never far behind.
+            # A process may be killed at any time, so its saved peak is never far behind.
             has_jumped = account.peak > 1.1 * self._saved_peaks.get(device, 0)
-            if has_jumped or time.monotonic() > self._next_save:
+            has_risen = account.peak > self._saved_peaks.get(device, 0)
+            if has_jumped or (has_risen and time.monotonic() > self._next_save):
                 self.save()
             return allocation
 

@@ -65,7 +65,8 @@ class MemoryUse:
 
     def to_json(self) -> dict[str, Any]:
         by_line = [{"at": asdict(at), "bytes": size} for at, size in self.by_line.items()]
-        return asdict(replace(self, by_line={})) | {"by_line": by_line}
+        rest = asdict(replace(self, by_line={}, timeline=[]))
+        return rest | {"by_line": by_line, "timeline": [list(sample) for sample in self.timeline]}
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> MemoryUse:

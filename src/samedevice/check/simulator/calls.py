@@ -65,6 +65,7 @@ from samedevice.check.simulator.tags import (
 from samedevice.check.simulator.versions import CudaError
 
 _STRICT_LIBRARIES = ("aten", "torch_nn", "torchvision")
+_storage_of = torch._C.TensorBase.untyped_storage
 
 
 def compute(api: Api, args: Args, kwargs: Kwargs) -> Any:
@@ -111,10 +112,13 @@ def run(api: Api, args: Args, kwargs: Kwargs, tag: Tag, mixed: bool = False) -> 
 def stamp_written(result: Any, tag: Tag, api: Api, time: int) -> None:
     """`stamp` the results of a call on a GPU, and note that their values are pending."""
     if type(result) in PLAIN_TYPES:
-        found = labels(result)
+        try:  # what `labels` does, with the size for the same price
+            found, size = (storage := _storage_of(result)).__dict__, storage.nbytes()
+        except RuntimeError:
+            found, size = labels(result), -1
         if TAG not in found:
             found[TAG] = found.pop(DOUBTED, tag)
-            if torch.numel(result) >= machine.memory.floor:  # a tracer would record the method
+            if size >= machine.memory.floor:
                 machine.memory.place(result, tag.device)
             is_written = "empty" not in api.name
         else:  # while there are side streams, `races` keeps the record

@@ -194,6 +194,8 @@ def operands(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
 def shared_tag(tensors: list[Tensor]) -> Tag | None:
     """The tag that a result inherits, or None if the operands are on different devices."""
     tag = tag_of(tensors[0])
+    if len(tensors) == 1:
+        return tag
     for tensor in tensors[1:]:
         other = tag_of(tensor)
         if other.device != tag.device:
