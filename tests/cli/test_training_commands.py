@@ -143,3 +143,17 @@ assert not {{"torch", "ray", "gymnasium"}} & set(sys.modules)
 
 def test_every_public_name_resolves():
     assert [name for name in sd.__all__ if getattr(sd, name).__name__ != name] == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "said"),
+    [
+        pytest.param("--simulate --gpu t4", 0, "memory: cuda:0 (Tesla T4)", marks=pytest.mark.slow),
+        ("--simulate --gpu-memory 8MiB", 1, "error[out-of-memory]"),
+        ("--simulate --gpu t5", 2, "the known ones are t4"),
+        ("--gpu t4", 2, "need --simulate"),
+    ],
+)
+def test_a_simulated_run_says_whether_it_fits_a_card(capsys, flags, status, said):
+    assert main(["train", "ppo", "CartPole-v1", "--out", "run", *SHORT, *flags.split()]) == status
+    assert said in capsys.readouterr().err

@@ -58,8 +58,6 @@ def test_simulate_refuses_bad_options(options, words):
         ("check --real --gpu t4 a.py", "do not go with --real"),
         ("check --html a.py a.py", "--html would overwrite"),
         ("check --html missing/memory.html a.py", "--html cannot write"),
-        ("train ppo CartPole-v1 --gpu t4", "need --simulate"),
-        ("train ppo CartPole-v1 --simulate --gpu t5", "the known ones are t4"),
         ("fit a.py {1..4}", "with --gpu or --gpu-memory"),
         ("fit --gpu t4", "name a script"),
         ("fit --gpu t4 missing.py {1..4}", "no such file"),

@@ -10,7 +10,6 @@ import samedevice as sd
 from samedevice.check.memory.page import write_page
 from samedevice.check.memory.usage import MemoryUse
 from samedevice.check.output import render_report
-from samedevice.cli.main import main
 
 MIB = 1 << 20
 
@@ -191,15 +190,3 @@ def test_the_pytest_plugin_takes_a_card(tmp_path):
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
     assert "1 failed, 2 passed" in output and "error[out-of-memory]" in output
     assert "test_too_large - " in output and "memory: cuda:0 (Tesla T4)" in output
-
-
-@pytest.mark.slow
-@pytest.mark.sample
-@pytest.mark.parametrize(
-    ("card", "status", "words"),
-    [("--gpu=t4", 0, "memory: cuda:0 (Tesla T4)"), ("--gpu-memory=8MiB", 1, "out-of-memory")],
-)
-def test_train_says_whether_its_run_fits(card, status, words, tmp_path, capsys):
-    short = ["--steps", "64", "--n-steps", "8", "--out", str(tmp_path / "run")]
-    assert main(["train", "ppo", "CartPole-v1", "--simulate", card, *short]) == status
-    assert words in capsys.readouterr().err
