@@ -65,6 +65,7 @@ from samedevice.check.simulator.tags import (
 from samedevice.check.simulator.versions import CudaError
 
 _STRICT_LIBRARIES = ("aten", "torch_nn", "torchvision")
+_storage_of = torch._C.TensorBase.untyped_storage
 
 
 def compute(api: Api, args: Args, kwargs: Kwargs) -> Any:
@@ -82,6 +83,8 @@ def run(api: Api, args: Args, kwargs: Kwargs, tag: Tag, mixed: bool = False) -> 
     machine.journal.counts[tag.device + 1] += 1
     if api.library and tag.device != CPU:
         use_library(api.library, tag.device)
+    if machine.meter is not None:
+        api = machine.meter.adapt(api, tag.device, mixed)
     time = machine.timeline.now  # before any wait that the call ends with
     try:
         if mixed or api.is_random or (tag.device != CPU and _needs_slow_path(api, args, kwargs)):
@@ -93,6 +96,7 @@ def run(api: Api, args: Args, kwargs: Kwargs, tag: Tag, mixed: bool = False) -> 
             raise
         if not kernels.is_missing_on_cpu(api.name, error):
             if (failure := failures.as_on_gpu(api.name, args, kwargs, error)) is error:
+                del failure  # or a cycle through this frame would keep the call's tensors
                 raise
             raise failure from None
         result = kernels.run_widened(api, args, kwargs, error)
@@ -108,9 +112,14 @@ def run(api: Api, args: Args, kwargs: Kwargs, tag: Tag, mixed: bool = False) -> 
 def stamp_written(result: Any, tag: Tag, api: Api, time: int) -> None:
     """`stamp` the results of a call on a GPU, and note that their values are pending."""
     if type(result) in PLAIN_TYPES:
-        found = labels(result)
+        try:  # what `labels` does, with the size for the same price
+            found, size = (storage := _storage_of(result)).__dict__, storage.nbytes()
+        except RuntimeError:
+            found, size = labels(result), -1
         if TAG not in found:
             found[TAG] = found.pop(DOUBTED, tag)
+            if size >= machine.memory.floor:
+                machine.memory.place(result, tag.device)
             is_written = "empty" not in api.name
         else:  # while there are side streams, `races` keeps the record
             is_written = api.is_in_place and not machine.timeline.side_queues

@@ -59,6 +59,8 @@ class Interceptor(Layer):
             _held = note_accumulators(operands(args, kwargs))
         if handler is None:
             return func(*args, **kwargs)
+        if machine.meter is not None and machine.meter.is_idle():
+            return machine.meter.during(self.__torch_function__, func, (), args, kwargs)
         if machine.expired_outputs and handler is not _step_into:
             refuse_expired(api, args, kwargs)
         if machine.real and handler is not _step_into:

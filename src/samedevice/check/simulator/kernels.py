@@ -21,7 +21,7 @@ from samedevice.check.simulator.api import Api, Args, Kwargs
 from samedevice.check.simulator.faults import refuse, warn
 from samedevice.check.simulator.recording.journal import FAULT_ATTRIBUTE
 from samedevice.check.simulator.rules import AUTOCAST
-from samedevice.check.simulator.state import CPU
+from samedevice.check.simulator.state import CPU, machine
 from samedevice.check.simulator.tags import (
     device_of,
     map_tensors,
@@ -139,7 +139,8 @@ def autocast_arguments(name: str, args: Args, kwargs: Kwargs) -> tuple[Args, Kwa
     def cast(tensor: Tensor) -> Tensor:
         is_eligible = tensor.is_floating_point() and tensor.dtype is not torch.float64
         if is_eligible and (tag := tag_of(tensor)).device != CPU:
-            stamp(tensor := tensor.to(dtype), tag)
+            meter = machine.meter
+            stamp(tensor := meter.autocast(name, tensor, dtype) if meter else tensor.to(dtype), tag)
         return tensor
 
     return map_tensors(cast, (args, kwargs))

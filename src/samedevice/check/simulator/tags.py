@@ -120,6 +120,8 @@ def begin_at(tensor: Tensor, device: int, made_by: str, **history: Any) -> Tenso
         _stamp_parts(tensor, tag)
     if device != CPU and torch._C._is_tracing() and not machine.real:
         note_traced_gpu(tensor, device)
+    if not machine.real and machine.active and (device != CPU or machine.meter):
+        machine.memory.place(tensor, device)
     return tensor
 
 
@@ -137,11 +139,14 @@ def cast_doubt(result: Any, tag: Tag, doubt: Doubt) -> None:
 
 def stamp(result: Any, tag: Tag) -> None:
     """Tag the new tensors in a call's result. Views and operands keep the tag they have."""
-    if type(result) is Tensor:
-        labels(result).setdefault(TAG, tag)
-    elif isinstance(result, Tensor):
-        labels(result).setdefault(TAG, tag)
-        _stamp_parts(result, tag)
+    if type(result) is Tensor or isinstance(result, Tensor):
+        found = labels(result)
+        if TAG not in found:
+            found[TAG] = tag
+            if tag.device != CPU and not machine.real and machine.active:
+                machine.memory.place(result, tag.device)
+        if type(result) is not Tensor:
+            _stamp_parts(result, tag)
     elif isinstance(result, _SEQUENCES):
         for item in result:
             stamp(item, tag)
@@ -189,6 +194,8 @@ def operands(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
 def shared_tag(tensors: list[Tensor]) -> Tag | None:
     """The tag that a result inherits, or None if the operands are on different devices."""
     tag = tag_of(tensors[0])
+    if len(tensors) == 1:
+        return tag
     for tensor in tensors[1:]:
         other = tag_of(tensor)
         if other.device != tag.device:

@@ -18,6 +18,7 @@ from samedevice.check.findings.causes import Cause
 from samedevice.check.simulator.faults import refuse
 from samedevice.check.simulator.operators.limits import MAX_GRID, refuse_grid
 from samedevice.check.simulator.operators.registry import Call, on_gpu
+from samedevice.check.simulator.state import machine
 from samedevice.check.simulator.tags import PLAIN_TYPES, labels
 
 TRANSPOSED = "_samedevice_transposed"
@@ -49,7 +50,8 @@ def _attention(call: Call) -> Any:
         refuse(RuntimeError(_NO_SEED), query, cause=Cause.GRID_TOO_LARGE)
 
     any_kernel = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
-    with nullcontext() if backends.math_sdp_enabled() else sdpa_kernel(any_kernel):
+    can_run = backends.math_sdp_enabled() or machine.meter  # which needs the program's choice
+    with nullcontext() if can_run else sdpa_kernel(any_kernel):
         result = call.run()
     if is_efficient and not result.transpose(1, 2).is_contiguous():
         result = result.transpose(1, 2).contiguous().transpose(1, 2)  # as that kernel writes it

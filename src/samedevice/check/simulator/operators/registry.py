@@ -53,7 +53,7 @@ def has_values(*tensors: Any) -> bool:
     """Whether these are dense tensors whose values are the ones that a GPU would see."""
     if thread.capture or torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
         return False
-    return machine.active and all(map(_is_plain, tensors))
+    return machine.active and machine.memory_options.values and all(map(_is_plain, tensors))
 
 
 def _is_plain(tensor: Tensor) -> bool:

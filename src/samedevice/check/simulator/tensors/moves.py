@@ -20,7 +20,7 @@ from samedevice.check.simulator.operators.differences import saturate
 from samedevice.check.simulator.ordering import reuse
 from samedevice.check.simulator.ordering.accesses import ACCESSES
 from samedevice.check.simulator.ordering.pinned import as_array
-from samedevice.check.simulator.state import CPU, machine
+from samedevice.check.simulator.state import CPU, machine, thread
 from samedevice.check.simulator.tags import (
     PINNED,
     Tag,
@@ -53,7 +53,11 @@ def move(
                 calls.stamp_written(saturate(tensor, result), source, _COPY, machine.timeline.now)
         return result
     options["copy"] = True
-    result = calls.run(_COPY, (tensor, HOST), options, Tag(max(device, source.device)))
+    thread.destination = device
+    try:
+        result = calls.run(_COPY, (tensor, HOST), options, Tag(max(device, source.device)))
+    finally:
+        thread.destination = None
     begin_at(result, device, made_by, doubt=source.doubt)
     if source.weight and source.computed_at is None and is_called_by_runtime():
         source.weight.has_moved = True  # by `Module.to`
