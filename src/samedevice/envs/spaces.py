@@ -161,7 +161,7 @@ def rebuild(description: Mapping[str, Any]) -> spaces.Space:
     if kind == "Tuple":
         return spaces.Tuple(map(rebuild, description["spaces"]))
     if kind == "Discrete":
-        space = spaces.Discrete(description["n"], start=description["start"])
+        space: Any = spaces.Discrete(description["n"], start=description["start"])
         space.dtype = np.dtype(description.get("dtype", np.int64))  # no argument in Gymnasium 1.2.0
         return space
     if kind == "MultiDiscrete":
