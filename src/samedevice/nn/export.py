@@ -159,7 +159,13 @@ def _traced(agent: GreedyAgent, examples: tuple[Tensor, ...]) -> Any:
         dynamic_axes=axes,
         dynamo=False,
     )
-    return ir.from_proto(onnx.load_from_string(file.getvalue()))
+    model = onnx.load_from_string(file.getvalue())
+    del model.graph.input[:]  # which lacks those that the network ignores
+    for name, array in zip(inputs, agent.examples.values(), strict=True):
+        kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        shape = ["batch", *array.shape[1:]]
+        model.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, shape))
+    return ir.from_proto(model)
 
 
 def _name_ports(graph: Any, names: list[str]) -> None:

@@ -119,7 +119,8 @@ class Normaliser(nn.Module):
         for index, (name, (layout, shape)) in enumerate(self.images.items()):
             if name not in inputs:  # an agent has no image that is for the critic alone
                 continue
-            image = inputs[name].movedim(-1, -3) if layout.endswith("C") else inputs[name]
+            last = inputs[name].dim() - 1  # not -1, which PyTorch 2.6 would export as it is
+            image = inputs[name].movedim(last, last - 2) if layout.endswith("C") else inputs[name]
             # Convolutions are fastest channels-last, and bytes are the cheapest to rearrange.
             image = image.reshape(-1, *shape).contiguous(memory_format=torch.channels_last)
             inputs[name] = image.to(torch.float32, copy=True).mul_(self.image_scale[index])
