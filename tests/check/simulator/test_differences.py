@@ -122,3 +122,14 @@ def test_deterministic_products_need_a_workspace(gpu, monkeypatch):
         assert (matrix @ matrix).sum() == 8
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def test_an_integer_division_is_part_of_a_captured_graph():
+    with sd.simulate() as gpu:
+        numbers, graph = torch.tensor([5, 7], device="cuda"), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            digits = numbers % 4 + 10 * (numbers // 4)
+        numbers += 4
+        graph.replay()
+        assert digits.tolist() == [21, 23]
+    assert not gpu.findings

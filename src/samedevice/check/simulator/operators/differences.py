@@ -154,8 +154,9 @@ def _divide(call: Call) -> Any:
         return call.run()
     with unobserved():
         is_zero = torch.as_tensor(divisor) == 0
-        if not (has_values(*tensors_in([dividend, divisor])) and is_zero.any()):
-            return call.run()
+        by_zero = has_values(*tensors_in([dividend, divisor])) and bool(is_zero.any())
+    if not by_zero:
+        return call.run()
     warn(Cause.DIVISION_BY_ZERO, "an integer is divided by zero", *tensors_in([divisor]))
     safe = divisor + (divisor == 0)
     if isinstance(safe, Tensor):
