@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,19 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a sweep's cases on each device, every n-th is quick. The devices take different ones."""
+    counts = Counter()
+    for item in items:
+        sweep = item.get_closest_marker("sweep")
+        if sweep and not item.get_closest_marker("slow") and not item.get_closest_marker("gpu"):
+            is_simulated = "simulated" in item.name
+            counts[key := (item.function, is_simulated)] += 1
+            if (counts[key] - 2 + is_simulated) % sweep.args[0]:
+                item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

@@ -14,7 +14,7 @@ from samedevice.errors import RunError
 
 MAX_JSON_BYTES = 64 * 2**20
 # Parsed, each costs far more than its few bytes of text.
-MAX_JSON_VALUES, MAX_JSON_CONTAINERS = 6_000_000, 1_500_000
+MAX_JSON_VALUES, MAX_JSON_CONTAINERS = 4_000_000, 1_500_000
 MAX_JSON_DEPTH = 150
 
 # A path, a file's name or module:Name. MuJoCo's `xml_file` is such an argument.

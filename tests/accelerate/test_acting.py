@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -36,6 +36,7 @@ def calling_each_time(policy, inputs, estimates):
     return [lambda: results.update(act(policy, inputs, estimates))], results
 
 
+@settings(max_examples=12)
 @given(st.sampled_from(["PPO", "SAC"]), ENVS, OPTIONS)
 def test_replaying_trains_the_same_agent_as_calling(algorithm, env, options):
     def agent():

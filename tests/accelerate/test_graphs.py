@@ -101,6 +101,7 @@ def support_table():
 @pytest.mark.parametrize(
     ("algorithm", "observation", "action", "mask", "memory"), list(support_table())
 )
+@pytest.mark.sweep(3)
 def test_the_support_table(gpu, tmp_path, algorithm, observation, action, mask, memory):
     env = partial(Crew if algorithm == "POCA" else Strict, observation, action, mask)
     # Sequences come in several shapes, and one has to come often enough to be captured.
@@ -121,6 +122,7 @@ def test_the_support_table(gpu, tmp_path, algorithm, observation, action, mask, 
     ],
     ids=str,
 )
+@pytest.mark.sweep(3)
 def test_other_features(gpu, tmp_path, algorithm, options):
     assert_graphs_equal_eager(algorithm, partial(Strict, mask="info"), tmp_path, gpu, **options)
 
@@ -135,6 +137,7 @@ def test_other_features(gpu, tmp_path, algorithm, options):
     ],
     ids=["gail", "vail", "bc"],
 )
+@pytest.mark.sweep(3)
 def test_imitation(gpu, tmp_path, algorithm, options, changes):
     sd.record("random", tmp_path / "demos", Strict, episodes=3)
     options = options | {"demos": tmp_path / "demos", "discriminator_steps": 3}

@@ -52,6 +52,7 @@ def test_a_fixed_temperature_leaves_the_learned_one_alone(device):
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("where", ["actor", "actor.0", "trunk", "normaliser"])
+@pytest.mark.sweep(3)
 def test_forward_hooks_fire_in_acting_and_in_every_gradient_step(algorithm, where, device):
     trainer, calls = trainer_for(algorithm, device=device), []
     trainer.step()

@@ -37,6 +37,7 @@ SACRIFICE = f"{ROOT}/examples/envs/sacrifice.py:SacrificeEnv"
         ("POCA", "image", "multibinary", "info", None, "multidiscrete"),
     ],
 )
+@pytest.mark.sweep(4)
 def test_agents_of_several_kinds_come_and_go(
     device, algorithm, observation, action, mask, memory, other
 ):

@@ -74,6 +74,7 @@ def test_a_polyak_update_averages_weights_and_copies_statistics():
 
 
 @pytest.mark.parametrize("options", [{}, {"memory": "gru", "prioritized_replay": True}], ids=str)
+@pytest.mark.sweep(3)
 def test_an_off_policy_algorithm_combines_with_the_rest(options, device, tmp_path):
     env, options = partial(Strict, "nested", "multidiscrete", "info"), COMMON | OFF_POLICY | options
     fused, eager = (SoftQ(env, **options | {"device": device, "fused": f}) for f in (True, False))

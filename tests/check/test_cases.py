@@ -173,6 +173,7 @@ def test_a_faulty_program_stops_where_cuda_stops_it(name, expect_fault):
 
 
 @pytest.mark.parametrize("name", weighed(CORRECT))
+@pytest.mark.sweep(2)
 def test_a_correct_program_passes(name):
     report = simulated_report(CASES / name)
     assert report["findings"] == []

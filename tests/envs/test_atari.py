@@ -161,7 +161,7 @@ def test_the_option_survives_every_command_without_trust(tmp_path, capsys):
     with pytest.raises(sd.SamedeviceError, match="atari cannot change"):
         sd.resume(run, atari=False)
 
-    av, _ = pytest.importorskip("av"), pytest.importorskip("minari")
+    av, _ = pytest.importorskip("av"), pytest.importorskip("minari", "0.5.4")
     assert main(["record", run, "--episodes", "1", "--out", str(tmp_path / "demos")]) == 0
     assert main(["eval", run, "--episodes", "1", "--video", str(tmp_path / "pong.mp4")]) == 0
     with av.open(tmp_path / "pong.mp4") as video:

@@ -87,6 +87,7 @@ def test_rollouts_on_the_gpu_equal_those_through_numpy(simulated, mode, frame_st
 @pytest.mark.parametrize(
     ("algorithm", "actions"), [("PPO", "mixed"), ("SAC", "mixed"), ("DQN", "choice")]
 )
+@pytest.mark.sweep(3)
 def test_actions_are_legal_and_episodes_are_counted(device, algorithm, actions, mode):
     env = Clocks(2, device, mode, actions)
     trainer = train(algorithm, env)
@@ -151,6 +152,7 @@ def test_maniskill_trains_with_or_without_its_vector_wrapper(device, kind):
 
 
 @pytest.mark.parametrize("kind", [SwarmEnv, IsaacLike, ManiSkillLike, ManiSkillVectorLike])
+@pytest.mark.sweep(3)
 def test_an_agent_is_evaluated_in_a_tensor_environment(device, kind):
     agent = train("PPO", kind(4, device)).agent
     first, second = (sd.evaluate(agent, kind(3, device), episodes=6, seed=1) for _ in range(2))
@@ -226,6 +228,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("message", FAULTS)
+@pytest.mark.sweep(2)
 def test_a_bad_output_is_named_and_leaves_the_weights_finite(device, message):
     trainer = train("PPO", spoiled(device, FAULTS[message]))
     with pytest.raises(EnvError, match=message):

@@ -109,6 +109,7 @@ def test_every_autoreset_mode_gives_only_real_steps(mode, truncates):
 
 @pytest.mark.parametrize(("algorithm", "mode"), list(zip(ALGORITHMS, AutoresetMode, strict=True)))
 @pytest.mark.parametrize("mask", ["observation", "info", "method"])
+@pytest.mark.sweep(3)
 def test_a_vector_environments_masks_hold(device, algorithm, mode, mask):
     env = vector(partial(Strict, "vector", "multidiscrete", mask), mode)
     trainer = small(algorithm, env, memory="gru", device=device)

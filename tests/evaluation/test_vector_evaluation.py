@@ -45,6 +45,7 @@ class Repeating(gym.Wrapper):
         ("DQN", ("image", "discrete", "method"), {"memory": "gru", "frame_stack": 2}),
     ],
 )
+@pytest.mark.sweep(2)
 def test_a_batch_plays_as_single_environments_do(device, mode, algorithm, spaces, options):
     def make():
         return Repeating(Strict(*spaces))

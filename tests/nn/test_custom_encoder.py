@@ -38,6 +38,7 @@ class Unruly(Plain):
 
 @pytest.mark.parametrize("memory", [None, "lstm"])
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.sweep(3)
 def test_every_layer_is_trained_and_statistics_are_kept(algorithm, memory, device):
     trainer = small(algorithm, Strict, encoder=Unruly, memory=memory, device=device)
     before = weights(trainer.agent)

@@ -19,6 +19,7 @@ from tests.support.training import small
         ("SAC", "vector", "box", None, {"encoder": Normed}),
     ],
 )
+@pytest.mark.sweep(2)
 def test_onnxruntime_gives_the_agents_actions(
     tmp_path, algorithm, observation, action, mask, options
 ):

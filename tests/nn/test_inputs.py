@@ -27,6 +27,7 @@ def test_stacked_images_become_channels_in_frame_order(channels_last):
 @pytest.mark.parametrize(
     "shape", [(1, 1, 1), (7, 7, 3), (3, 36, 36), (200, 3, 1), (30, 20), (2, 9, 9, 3), (130, 160, 3)]
 )
+@pytest.mark.sweep(3)
 def test_images_of_any_size_train_and_stay_bytes_until_the_device(shape, device):
     space = spaces.Box(0, 255, shape, np.uint8)
     trainer = small("PPO", lambda: Strict(space), n_steps=2, n_epochs=1, device=device)

@@ -54,6 +54,7 @@ def logs(folder):
 
 
 @pytest.mark.parametrize("run", RUNS)
+@pytest.mark.sweep(2)
 def test_resuming_from_an_older_checkpoint_repeats_the_run_exactly(run, device, tmp_path):
     algorithm, env, options = RUNS[run]
     every = 32 if algorithm == "PPO" else 200

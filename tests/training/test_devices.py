@@ -81,6 +81,7 @@ def combinations():
 @pytest.mark.parametrize(
     ("algorithm", "observation", "action", "mask", "memory"), list(combinations())
 )
+@pytest.mark.sweep(3)
 def test_everything_combines(simulated, algorithm, observation, action, mask, memory):
     env = partial(Strict, observation, action, mask)
     options = {"memory": memory, "device": "cuda", "n_envs": 8}

@@ -155,6 +155,7 @@ CASES = [
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("algorithm", "options"), CASES)
+@pytest.mark.sweep(4)
 def test_graphs_and_a_captured_step_give_the_eager_weights(gpu, algorithm, options):
     def run(**accelerated):
         mode = "NEXT_STEP" if "memory" in options else "SAME_STEP"
@@ -227,6 +228,7 @@ HAZARDS = {
 
 
 @pytest.mark.parametrize("message", HAZARDS)
+@pytest.mark.sweep(3)
 def test_a_step_that_cannot_be_captured_is_named_and_trains_as_without(gpu, message):
     class Hazardous(SwarmEnv):
         def step(self, actions):
@@ -263,6 +265,7 @@ def test_capture_env_says_that_it_needs_a_gpu():
 
 
 @pytest.mark.parametrize(("algorithm", "options"), CASES)
+@pytest.mark.sweep(2)
 def test_an_iteration_waits_three_times_and_nothing_large_crosses(simulated, algorithm, options):
     fast = {} if algorithm == "PPO" else {"train_freq": 4}
     trainer = train(algorithm, Clocks(4, "cuda", actions=ACTIONS[algorithm]), **options | fast)
@@ -293,6 +296,7 @@ def test_three_calls_lie_between_two_steps(simulated):
 @pytest.mark.parametrize(
     ("algorithm", "options"), [CASES[1], ("DQN", CASES[2][1] | {"frame_stack": 2})]
 )
+@pytest.mark.sweep(3)
 def test_a_run_resumes_whole_on_either_device(simulated, tmp_path, algorithm, options, places):
     def env(place):
         return Clocks(4, place, actions=ACTIONS[algorithm])
@@ -353,6 +357,7 @@ OFF_POLICY = {"train_freq": 2, "learning_starts": 200, "buffer_size": 5000}
         ("SAC", OFF_POLICY | {"tau": 0.1, "prioritized_replay": True}, 4000),
     ],
 )
+@pytest.mark.sweep(3)
 def test_the_cue_is_learned(device, algorithm, options, steps):
     shown = "memory" not in options
     agent = train(algorithm, Cue(32, device, shown), **QUICK | options).learn(steps).agent
@@ -396,6 +401,7 @@ def test_evaluating_in_the_training_instance_keeps_a_captured_run_right(gpu):
 
 
 @pytest.mark.parametrize(("algorithm", "options"), CASES[1:])
+@pytest.mark.sweep(3)
 def test_torchs_default_device_and_dtype_change_nothing(gpu, algorithm, options):
     def run():
         return train(algorithm, env, **options).learn(64).agent

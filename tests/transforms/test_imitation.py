@@ -82,6 +82,7 @@ def test_a_dataset_from_minaris_own_collector_is_read_by_its_id(tmp_path, monkey
     ],
     ids=["gail", "vail-threaded", "bc"],
 )
+@pytest.mark.sweep(3)
 def test_imitation_runs_anywhere_and_resumes_exactly(device, rich, tmp_path, algorithm, options):
     demos = shutil.copytree(rich, tmp_path / "demos")
     trainer = small(algorithm, RICH, demos=demos, device=device, **QUICK, **options)

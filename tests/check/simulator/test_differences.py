@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+import samedevice as sd
 from samedevice.check.simulator import versions
 
 TIES, DUPLICATES, TF32 = "ties-reordered", "duplicate-index-write", "tf32-rounding"

@@ -105,6 +105,7 @@ def train(make, device, replayed):
 
 @pytest.mark.parametrize("device", [0, 1])
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.sweep(3)
 def test_replayed_updates_equal_eager_ones(gpu, model, device):
     eager, replayed = (train(MODELS[model], device, replayed) for replayed in (False, True))
     torch.testing.assert_close(replayed, eager, rtol=0, atol=0)
