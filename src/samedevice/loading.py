@@ -10,6 +10,7 @@ import torch
 
 from samedevice.config import references
 from samedevice.config.common import NOT_PLAIN
+from samedevice.config.formats import configured
 from samedevice.errors import DeviceError, RunError
 from samedevice.evaluation.source import EnvSource
 from samedevice.nn.agent import agent_for
@@ -60,6 +61,7 @@ def resume(
     `encoder`. `trainer_type` is needed only where the run's algorithm cannot be told by its name
     and class.
     """
+    options = configured(options, None, None).options
     folder = RunFolder(path)
     checkpoint = folder.newest(whole=True)
     manifest = checkpoint.manifest

@@ -2,16 +2,15 @@
 
 import argparse
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from pydantic.fields import FieldInfo
 
 from samedevice.config import BY_ALGORITHM, Options
 from samedevice.config.common import ELSEWHERE
-from samedevice.config.files import read_options
+from samedevice.config.files import Config
+from samedevice.config.formats import configured
 from samedevice.config.plain_yaml import as_option, read_value
 from samedevice.config.values import parse_count
 from samedevice.errors import OptionError, did_you_mean
@@ -19,7 +18,7 @@ from samedevice.errors import OptionError, did_you_mean
 DEFAULT_STEPS = 100_000
 CODE = ("env_kwargs", "wrappers", "encoder")
 # Taken as they are typed: a folder may well be called 2024 or none.
-TEXT = {"out", "encoder", "eval_env", "demos", "ray_address"}
+TEXT = {"config", "init_from", "out", "encoder", "eval_env", "demos", "ray_address"}
 WIDTHS = ("net_arch", "discriminator_arch")
 LISTS = {**dict.fromkeys(WIDTHS, "WIDTH"), "wrappers": "NAME", "env_kwargs": "KEY=VALUE"}
 
@@ -174,22 +173,6 @@ def _value(name: str, given: Any) -> Any:
     return joined if name in WIDTHS else [read_value(word) for word in given]
 
 
-@contextmanager
-def naming_lines(where: Mapping[str, str]) -> Iterator[None]:
-    """Add the config file's line to an error about one of its options."""
-    try:
-        yield
-    except OptionError as error:
-        if error.option and error.option in where:
-            raise OptionError(f"{where[error.option]}: {error}") from None
-        raise
-
-
-def with_config(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+def with_config(flags: Mapping[str, Any], algorithm: str | None, env: str | None) -> Config:
     """Return the options of `--config`, if any, with the flags over them, and their lines."""
-    config = flags.pop("config", None)
-    options, where = read_options(Path(config)) if config is not None else ({}, {})
-    given = option_values(flags)
-    if all(isinstance(source.get("env_kwargs"), dict) for source in (options, given)):
-        given["env_kwargs"] = options["env_kwargs"] | given["env_kwargs"]
-    return options | given, {k: v for k, v in where.items() if k not in flags}
+    return configured(option_values(flags), algorithm, env)

@@ -6,10 +6,11 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import samedevice
-from samedevice.cli.flags import Parser, naming_lines, with_config
+from samedevice.cli.flags import Parser, with_config
 from samedevice.cli.running import MAX_SIMULATED_GPUS, run
 from samedevice.cli.tune import tune_to_the_end
 from samedevice.config import BY_ALGORITHM
+from samedevice.config.formats import naming_lines
 from samedevice.config.search import SearchOptions
 from samedevice.errors import warnings_filter
 
@@ -36,7 +37,7 @@ def main(argv: list[str]) -> int:
     flags = parser.read(argv)
     folder, env = flags.pop("run"), flags.pop("env", None)
     simulate, trust_code = flags.pop("simulate", False), flags.pop("trust_code", False)
-    options, where = with_config(flags)
+    options, where, _ = with_config(flags, None, None)
 
     def job() -> None:
         from samedevice.runs.folder import RunFolder

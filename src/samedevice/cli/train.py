@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from samedevice.check.memory.options import add_card_flags
-from samedevice.cli.flags import DEFAULT_STEPS, TrainingParser, naming_lines, with_config
+from samedevice.cli.flags import DEFAULT_STEPS, TrainingParser, with_config
 from samedevice.cli.running import command_line, new_folder, pop_card, run
 from samedevice.config import BY_ALGORITHM
 from samedevice.config.common import NOT_PLAIN
+from samedevice.config.formats import naming_lines
 from samedevice.errors import OptionError
 
 DESCRIPTION = f"""\
@@ -35,7 +36,7 @@ def main(argv: list[str]) -> int:
         parser.error("give --seed or --seeds, not both")
     seeds = _seeds(flags.pop("seeds")) if "seeds" in flags else []
 
-    options, where = with_config(flags)
+    options, where, _ = with_config(flags, algorithm, env)
     with naming_lines(where):
         parsed = BY_ALGORITHM[algorithm].parse(options)
     options["steps"] = parsed.steps or DEFAULT_STEPS

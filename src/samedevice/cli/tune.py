@@ -6,9 +6,10 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from samedevice.cli.flags import DEFAULT_STEPS, TrainingParser, naming_lines, with_config
+from samedevice.cli.flags import DEFAULT_STEPS, TrainingParser, with_config
 from samedevice.cli.running import command_line, new_folder, run
 from samedevice.config import BY_ALGORITHM
+from samedevice.config.formats import naming_lines
 from samedevice.config.search import EXAMPLE, SearchOptions, parse_space
 from samedevice.errors import OptionError
 
@@ -38,7 +39,7 @@ def main(argv: list[str]) -> int:
     algorithm, flags = parser.read_for_algorithm(argv)
     env, simulate = flags.pop("env"), flags.pop("simulate", False)
     typed = _ranges(flags.pop("space", []))
-    options, where = with_config(flags)
+    options, where, _ = with_config(flags, algorithm, env)
     space = options.pop("space", None) or {}
     space = space | typed if isinstance(space, dict) else space
     if simulate:

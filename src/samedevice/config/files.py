@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tomli
 
@@ -10,6 +10,7 @@ from samedevice.config.plain_yaml import (
     MAX_DEPTH,
     MAX_VALUES,
     InvalidYaml,
+    Lines,
     as_option,
     read_yaml,
     too_deep,
@@ -26,24 +27,56 @@ QUOTED = r"""(?<!\w)("[^"\n]*"|'[^'\n]*')"""
 TOML_KEY = re.compile(r"""[\s\[]*["']?([\w-]+)["']?\s*[=.\]]""")
 
 
-def read_options(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
-    """Return a file's options, and for each the file and line where it stands."""
+class Document(NamedTuple):
+    """A file's values as they are written, whoever's format it is in."""
+
+    path: Path
+    values: dict[Any, Any]
+    lines: Lines
+
+    def where(self, *keys: Any) -> str:
+        """The file and line of `values[key][key]...`, or of the nearest entry around it."""
+        known = (keys[:count] for count in range(len(keys), 0, -1) if keys[:count] in self.lines)
+        return f"{self.path}, line {self.lines.get(next(known, ()), 1)}"
+
+
+class Config(NamedTuple):
+    """Plain options, and for each that came from a file, the file and line."""
+
+    options: dict[str, Any]
+    where: dict[str, str]
+    algorithm: str | None = None
+    """The one that the file names, if it names any."""
+
+
+def read_document(path: Path) -> Document:
     text = _read_text(path)
     looks_like_toml = re.search(r"^[ \t]*[\w-]+[ \t]*=", text, re.MULTILINE)
     is_toml = path.suffix.lower() == ".toml" or (
         looks_like_toml and path.suffix.lower() not in (".yaml", ".yml", ".json")
     )
+    document = Document(path, *(_toml_values if is_toml else _yaml_values)(text, path))
+    if not document.values:
+        raise OptionError(f"the config file {path} holds no options.")
+    return document
+
+
+def own_options(document: Document) -> Config:
+    """Read a file that has one of our options on each line."""
     options: dict[str, Any] = {}
     where: dict[str, str] = {}
-    for key, value, line in (_toml_entries if is_toml else _yaml_entries)(text, path):
-        name = key.strip().lstrip("-").lower().replace("-", "_")
+    for key, value in document.values.items():
+        name = str(key).strip().lstrip("-").lower().replace("-", "_")
         if name in options:
-            raise OptionError(f"{path}, line {line}: {name} is already set ({where[name]}).")
+            raise OptionError(f"{document.where(key)}: {name} is already set ({where[name]}).")
         options[name] = value if name == "out" else as_option(value)
-        where[name] = f"{path}, line {line}"
-    if not options:
-        raise OptionError(f"the config file {path} holds no options.")
-    return options, where
+        where[name] = document.where(key)
+    return Config(options, where)
+
+
+def read_options(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return the options of a file of ours, and for each the file and line where it stands."""
+    return own_options(read_document(path))[:2]
 
 
 def _read_text(path: Path) -> str:
@@ -63,7 +96,7 @@ def _outside_quotes(old: str, new: str, text: str) -> str:
     return re.sub(f"{QUOTED}|{old}", lambda found: found[1] or new, text)
 
 
-def _toml_entries(text: str, path: Path) -> list[tuple[str, Any, int]]:
+def _toml_values(text: str, path: Path) -> tuple[dict[Any, Any], Lines]:
     if len(re.findall(r"[=,\[]", re.sub(f"{QUOTED}|#.*", "", text))) > 2 * MAX_VALUES:
         raise too_many(path)
     try:
@@ -77,11 +110,10 @@ def _toml_entries(text: str, path: Path) -> list[tuple[str, Any, int]]:
     if depth(table) > MAX_DEPTH:
         raise too_deep(path)
     starts = [*enumerate(map(TOML_KEY.match, text.split("\n")), 1)]
-    lines = {found[1]: number for number, found in reversed(starts) if found}
-    return [(key, value, lines.get(key, 1)) for key, value in table.items()]
+    return table, {(found[1],): number for number, found in reversed(starts) if found}
 
 
-def _yaml_entries(text: str, path: Path) -> list[tuple[str, Any, int]]:
+def _yaml_values(text: str, path: Path) -> tuple[dict[Any, Any], Lines]:
     try:
         options, lines = read_yaml(text, str(path))
     except InvalidYaml:
@@ -90,4 +122,4 @@ def _yaml_entries(text: str, path: Path) -> list[tuple[str, Any, int]]:
         options, lines = read_yaml(_outside_quotes("\t", "    ", text), source)
     if options is not None and not isinstance(options, dict):
         raise OptionError(f"{path} must hold one `name: value` on each line.")
-    return [(str(key), value, lines[key]) for key, value in (options or {}).items()]
+    return options or {}, lines

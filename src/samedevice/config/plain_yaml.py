@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -12,6 +12,9 @@ from samedevice.errors import OptionError
 
 MAX_DEPTH = 16
 MAX_VALUES = 20_000
+
+Lines = dict[tuple[Any, ...], int]
+"""By the keys, and the indices in lists, that lead to a value."""
 
 TAG = "tag:yaml.org,2002:"
 DIGITS = r"\d+(_\d+)*"
@@ -36,15 +39,14 @@ EXPLICIT_TAGS = {TAG + name for name in ("null", "bool", "int", "float", "str", 
 WORDS = ("yes", "no", "on", "off")
 
 
-def read_yaml(text: str, source: str) -> tuple[Any, dict[Any, int]]:
-    """Return the value, and the line of each of its outermost keys."""
+def read_yaml(text: str, source: str) -> tuple[Any, Lines]:
+    """Return the value, and the line of each of its keys."""
     try:
         loader, documents = _Loader(text, source), []
         while loader.check_node():
             node: Any = loader.get_node()
             if (value := loader.construct_document(node)) is not None:
-                keys = [key for key, _ in node.value] if isinstance(value, dict) else []
-                documents.append((value, {loader.construct_object(k): _line(k) for k in keys}))
+                documents.append((value, dict(loader.key_lines(node))))
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         line = f", line {mark.line + 1}" if mark else ""
@@ -99,6 +101,14 @@ class _Loader(yaml.SafeLoader):
 
     def refusal(self, node: Any, problem: str) -> OptionError:
         return OptionError(f"{self._source}, line {_line(node)}: {problem}.")
+
+    def key_lines(self, node: Any, *outer: Any) -> Iterator[tuple[tuple[Any, ...], int]]:
+        """Once `node` is constructed, its merged keys come first, so that its own win."""
+        for index, entry in enumerate(node.value if isinstance(node, yaml.CollectionNode) else ()):
+            first, inner = entry if isinstance(entry, tuple) else (entry, entry)
+            key = self.construct_object(first) if isinstance(entry, tuple) else index
+            yield (*outer, key), _line(first)
+            yield from self.key_lines(inner, *outer, key)
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         """The limits are checked as nodes come, so that a huge file is refused early."""
