@@ -23,6 +23,7 @@ from samedevice.algorithms.trainable import Clock
 from samedevice.assembly import assemble, describe_run, warn_if_inexact
 from samedevice.config import Options, references
 from samedevice.config.common import NOT_PLAIN, PLACEMENT_AND_CODE
+from samedevice.config.formats import configured, naming_lines
 from samedevice.config.values import RAMP
 from samedevice.data.rollout import Batch, Rollout
 from samedevice.data.statistics import History
@@ -66,12 +67,15 @@ class Trainer:
 
     @with_remedies
     def __init__(self, env: Any, **options: Any) -> None:
-        parsed = self.algorithm.options_type.parse(options)
-        self._logger: RunLogger | None = None
-        if parsed.out is not None:
-            self._logger = RunLogger(RunFolder(parsed.out))
-            self._logger.folder.require_unused()
-        self._assemble(EnvFactory(env, parsed.env_kwargs, parsed.wrappers), parsed, None)
+        name = env if isinstance(env, str) else EnvFactory(env).name
+        config = configured(options, self.algorithm.name, name)
+        with naming_lines(config.where):
+            parsed = self.algorithm.options_type.parse(config.options)
+            self._logger: RunLogger | None = None
+            if parsed.out is not None:
+                self._logger = RunLogger(RunFolder(parsed.out))
+                self._logger.folder.require_unused()
+            self._assemble(EnvFactory(env, parsed.env_kwargs, parsed.wrappers), parsed, None)
 
     def _assemble(
         self, factory: EnvFactory, options: Options, stored: tuple[AnySpec, Batch | None] | None

@@ -9,6 +9,7 @@ from typing import Any
 
 from samedevice.config import BY_ALGORITHM, Options, references
 from samedevice.config.common import NOT_PLAIN
+from samedevice.config.formats import configured
 from samedevice.config.search import SearchOptions, check_space, options_in, parse_space
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.stored import StoredEnv
@@ -47,7 +48,7 @@ def trainable(
     from samedevice.tuning.trial import Job, trial_class
 
     trainer_type = _trainer_type(algorithm)
-    parsed = _parsed(trainer_type, options)
+    parsed = _parsed(trainer_type, _configured(trainer_type, env, options))
     if not isinstance(steps_per_report, int) or steps_per_report < 1:
         raise OptionError("steps_per_report has to be a whole number from 1.")
     factory = EnvFactory(env, parsed.env_kwargs, parsed.wrappers)
@@ -71,6 +72,7 @@ def tune(
     Tune's. `samedevice tune ALGO --help` lists the options.
     """
     trainer_type = _trainer_type(algorithm)
+    options = _configured(trainer_type, env, options)
     search = SearchOptions.parse(
         {name: options.pop(name) for name in SearchOptions.model_fields if name in options}
     )
@@ -190,6 +192,11 @@ def _trainer_type(algorithm: str | type[Trainer]) -> type[Trainer]:
     if (name := str(algorithm).lower()) not in BY_ALGORITHM:
         raise OptionError(f"unknown algorithm {algorithm!r}.{did_you_mean(name, BY_ALGORITHM)}")
     return BUILT_IN[name]
+
+
+def _configured(trainer_type: type[Trainer], env: Any, options: dict[str, Any]) -> dict[str, Any]:
+    name = env if isinstance(env, str) else EnvFactory(env).name
+    return configured(options, trainer_type.algorithm.name, name).options
 
 
 def _parsed(trainer_type: type[Trainer], options: Mapping[str, Any]) -> Options:
