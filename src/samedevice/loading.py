@@ -1,5 +1,6 @@
 """Opening a run: `sd.load` for its agent, `sd.resume` to train on."""
 
+import copy
 import os
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -13,9 +14,10 @@ from samedevice.config.common import NOT_PLAIN
 from samedevice.config.formats import configured
 from samedevice.errors import DeviceError, RunError
 from samedevice.evaluation.source import EnvSource
-from samedevice.nn.agent import agent_for
+from samedevice.nn.agent import EXPLORATION_RATE, agent_for
 from samedevice.nn.policy import build_policy
-from samedevice.placement import HOST, building_on_host, choose, load_weights, move, resolve
+from samedevice.placement import HOST, building_on_host, choose, load_weights, move, resolve, upload
+from samedevice.runs.agent_file import RunOrigin
 from samedevice.runs.checkpoint import Manifest, class_name
 from samedevice.runs.folder import RunFolder
 from samedevice.trainer import Trainer
@@ -29,21 +31,32 @@ def load(
     encoder: Any = None,
     trust_code: bool = False,
 ) -> Any:
-    """Return the `Agent` or `TeamAgent` of a run's newest checkpoint, or of its `best` folder.
+    """Return the `Agent` or `TeamAgent` of a run's newest checkpoint, of its `best` folder, or of
+    a file that `agent.save` wrote.
 
     Nothing from the folder is executed. A custom encoder is imported only with `trust_code`, or
     is given again as `encoder`.
     """
     checkpoint = RunFolder(path).newest()
     manifest = checkpoint.manifest
-    encoder = references.resolved(_encoder(manifest, encoder, trust_code))
+    encoder = references.resolved(given := _encoder(manifest, encoder, trust_code))
     with checkpoint.blamed() if encoder is None else nullcontext(), building_on_host(seed=0):
         policy = build_policy(manifest.policy, encoder)
     with checkpoint.blamed():
         load_weights(policy, checkpoint.weights(), HOST)
     move(policy, choose(device, policy).device)
     factory = partial(manifest.env.factory, trust_code=trust_code)
-    return agent_for(policy, EnvSource(factory, manifest.options.get("autoreset")))
+    with checkpoint.blamed():
+        networks = upload(checkpoint.networks(), policy.device)
+        rate = float(manifest.options.get("exploration_final_eps", EXPLORATION_RATE))
+    if encoder is not None:
+        manifest = manifest.model_copy(update={"encoder": references.name_of(given)})
+    # Partials, unlike lambdas, let the agent be pickled.
+    parts = (partial(copy.copy, each) for each in (manifest, networks, manifest.reward_scales))
+    origin = RunOrigin(policy, *parts, encoder=given)
+    agent = agent_for(policy, EnvSource(factory, manifest.options.get("autoreset")), None, origin)
+    agent.exploration_rate = rate
+    return agent
 
 
 def resume(
@@ -66,7 +79,10 @@ def resume(
     checkpoint = folder.newest(whole=True)
     manifest = checkpoint.manifest
     if not checkpoint.can_resume:
-        raise RunError(f"{folder.path} holds only an agent. Resume the run's own folder.")
+        raise RunError(
+            f"{folder.path} holds only an agent. Resume the run's own folder, or start a new run "
+            "from these weights with --init-from (init_from= in Python)."
+        )
     trainer_type = trainer_type or trainer_named(manifest.algorithm, manifest.algorithm_class)
 
     code = {name: options.pop(name, None) for name in NOT_PLAIN}

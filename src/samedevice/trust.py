@@ -25,6 +25,7 @@ NEEDS_TRUST: dict[str, Callable[[Any], object]] = {
     "wrappers": bool,
     "encoder": bool,
     "demos": bool,
+    "init_from": bool,
 }
 
 

@@ -8,11 +8,12 @@ from samedevice.cli.flags import PlayParser
 from samedevice.cli.running import load_agent, run
 from samedevice.config import Options
 
-DESCRIPTION = "Play episodes with a run's last agent, or with its best as DIR/best."
+DESCRIPTION = "Play episodes with a run's last agent, its best as DIR/best, or a saved agent."
 
 EXAMPLES = """\
   samedevice eval runs/pole
   samedevice eval runs/pole/best --episodes 200 --seed 10000 --json
+  samedevice eval runs/pole --render
   samedevice eval runs/pole --video pole.mp4"""
 
 
@@ -22,9 +23,12 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--video", metavar="FILE", help="Film the episodes, by default 3, as .mp4, .webm or .gif."
     )
+    parser.add_argument(
+        "--render", action="store_true", help="Show the episodes, by default 3, as they are played."
+    )
     parser.add_options({"autoreset": Options.model_fields["autoreset"]})
     flags = parser.read(argv)
-    if "video" in flags:
+    if "video" in flags or "render" in flags:
         flags.setdefault("episodes", 3)
 
     def job() -> None:
@@ -34,7 +38,7 @@ def main(argv: list[str]) -> int:
         with redirect_stdout(sys.stderr if "json" in flags else sys.stdout):
             agent, playing = load_agent(flags)
             playing |= {name: flags.get(name) for name in ("video", "autoreset")}
-            result = evaluate(agent, **playing)
+            result = evaluate(agent, **playing, render="render" in flags)
         if "json" in flags:
             names = "mean_return", "std_return", "mean_length", "returns", "info"
             summary = {name: getattr(result, name) for name in names}

@@ -64,7 +64,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_run(self) -> None:
         """The arguments that open a stored run."""
-        self.add_argument("run", metavar="DIR", help="The run's folder.")
+        self.add_argument("run", metavar="DIR", help="The run's folder, or an agent's file.")
         self.add_argument(
             "--trust-code", action="store_true", help="Import the code that the run names."
         )

@@ -46,9 +46,11 @@ def main(argv: list[str]) -> int:
     def job() -> None:
         from samedevice.cli.training import Opener, train_to_the_end
         from samedevice.runs.folder import RunFolder
+        from samedevice.runs.rerun import replaces_a_run
 
         for folder in (out, *(own["out"] for own in runs)):
-            RunFolder(folder).require_unused()
+            if not replaces_a_run(RunFolder(folder), parsed.rerun):
+                RunFolder(folder).require_unused()
         for given in (options | own for own in runs or [{}]):
             start = Opener(algorithm.upper(), env, **given)
             # Code that is named again needs no trust, and `ray_address` is not stored.

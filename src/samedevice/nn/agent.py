@@ -1,8 +1,11 @@
-"""A trained policy, ready to play one episode at a time."""
+"""A trained policy, ready to play and to be asked what it makes of an observation."""
 
+import copy
+import os
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -10,13 +13,36 @@ from gymnasium import spaces
 from torch import Tensor
 
 from samedevice.envs.factory import EnvFactory
-from samedevice.envs.frames import FrameStack
-from samedevice.envs.masks import MASK, check_open, combine_masks, find_masks
+from samedevice.envs.masks import MASK
+from samedevice.envs.observations import ObservationCodec
 from samedevice.envs.spaces import Arrays
-from samedevice.errors import EnvError
-from samedevice.nn.memory import STATE
+from samedevice.errors import EnvError, SamedeviceError, warn
+from samedevice.nn.agent_inputs import (
+    Histories,
+    as_batch,
+    legal_actions,
+    legal_batch,
+    refuse_whole_results,
+)
+from samedevice.nn.estimates import Estimates
 from samedevice.nn.policy import AnyPolicy, Policy, TeamPolicy
-from samedevice.placement import download, upload
+from samedevice.placement import HOST, download, to_device, upload
+
+# Stable-Baselines3's last share of random actions.
+EXPLORATION_RATE = 0.05
+
+
+class Origin(Protocol):
+    """What an agent has from its run, beside the policy."""
+
+    @property
+    def policy(self) -> AnyPolicy: ...
+
+    def networks(self) -> Mapping[str, Tensor]: ...
+
+    def reward_scales(self) -> list[float] | None: ...
+
+    def save(self, path: str | os.PathLike[str]) -> Path: ...
 
 
 def act(policy: Policy, inputs: Arrays, estimates: bool = False) -> Arrays:
@@ -26,28 +52,69 @@ def act(policy: Policy, inputs: Arrays, estimates: bool = False) -> Arrays:
         return download(policy(upload(inputs, policy.device), estimates))
 
 
-class Agent:
-    """Takes observations as the environment gives them, and returns actions that it accepts.
+class _Player:
+    """What one agent and a team have in common."""
 
-    The agent owns its normaliser, its memory and its stacked frames. Call `reset` before each
-    episode.
-    """
+    policy: Any
 
     def __init__(
-        self, policy: Policy, env_factory: Callable[..., EnvFactory], seed: int | None = None
+        self,
+        policy: Any,
+        env_factory: Callable[..., EnvFactory],
+        seed: int | None = None,
+        origin: Origin | None = None,
     ) -> None:
-        self.policy = policy
+        self.policy, self._origin = policy, origin
         # Takes an environment, its arguments and its wrappers; for None, those of the training.
         self.env_factory = env_factory
-        self._choose: Callable[[Arrays], Arrays] = partial(act, policy)
+        self.exploration_rate = EXPLORATION_RATE
+        """For DQN, the share of random actions among those that are drawn."""
         self._rng = np.random.default_rng(seed)
-        self._latest = policy.spec.actor_observations.blank()
-        self._frames = FrameStack(self._latest, policy.spec.frame_stack)
-        self.reset()
+        self._begin()
+
+    def _begin(self) -> None:
+        raise NotImplementedError
 
     @property
     def device(self) -> torch.device:
+        """Where the policy is."""
         return self.policy.device
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Return a copy of the weights and the normaliser's statistics, on the agent's device."""
+        return {name: tensor.clone() for name, tensor in self.policy.state_dict().items()}
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write one file, which `sd.load` and `init_from` open. A team is saved whole."""
+        if self._origin is None:
+            raise SamedeviceError("only an agent from a trainer or from sd.load can be saved.")
+        return self._origin.save(path)
+
+    def _sibling(self, policy: AnyPolicy, seed: int | None) -> Any:
+        """An agent of the same run, with a memory of its own."""
+        sibling = agent_for(policy, self.env_factory, seed, self._origin)
+        sibling.exploration_rate = self.exploration_rate
+        return sibling
+
+
+class Agent(_Player):
+    """Takes observations as the environment gives them, and returns actions that it accepts.
+
+    The agent owns its normaliser, its memory and its stacked frames. Call `reset` before each
+    episode. Only `act` and `act_batch` move the memory on, so ask about an observation before
+    acting on it.
+    """
+
+    policy: Policy
+
+    def _begin(self) -> None:
+        self._choose: Callable[[Arrays], Arrays] = partial(act, self.policy)
+        self._one = self._histories(self.policy.spec.actor_observations, 1)
+        self._many: Histories | None = None
+
+    def _histories(self, codec: ObservationCodec, rows: int) -> Histories:
+        policy = self.policy
+        return Histories(codec, rows, policy.spec.frame_stack, policy.trunk.agent_state_shape)
 
     @property
     def observation_space(self) -> spaces.Space:
@@ -56,13 +123,12 @@ class Agent:
 
     @property
     def action_space(self) -> spaces.Space:
+        """The space of the actions that it returns."""
         return self.policy.spec.actions.space
 
     def reset(self) -> None:
-        """Forget the episode so far."""
-        shape = self.policy.trunk.agent_state_shape
-        self._memory = {STATE: np.zeros((1, *shape), np.float32)} if shape else {}
-        self._is_first = True
+        """Forget the episode so far, and those of `act_batch`."""
+        self._one.starts[:], self._many = True, None
 
     def act(
         self, obs: Any, info: Any = None, *, mask: Any = None, deterministic: bool = True
@@ -71,66 +137,141 @@ class Agent:
 
         The mask is `mask`, or else the `action_mask` in `obs` or in `info`.
         """
-        policy, codec = self.policy, self.policy.spec.actor_observations
-        try:
-            arrays = self._legal(obs, info, mask)
-            codec.write(obs, self._latest, 0)
-        except EnvError:
-            _refuse_whole_results(obs, self.observation_space)
-            raise
-        if not codec.fits(self._latest):
-            codec.check(self._latest, 0)
-        self._frames.push(0, first=self._is_first)
-        self._is_first = False
-        arrays |= self._frames.arrays | self._memory
-        if not deterministic:
-            arrays |= policy.head.draw_noise(self._rng, 1)
-        results = self._choose(arrays)
-        self._memory = {name: results[name] for name in self._memory}
-        return policy.spec.actions.decode(results, arrays.get(MASK))[0]
-
-    def state_dict(self) -> dict[str, Tensor]:
-        """Return a copy of the weights and the normaliser's statistics, on the agent's device."""
-        return {name: tensor.clone() for name, tensor in self.policy.state_dict().items()}
-
-    def _legal(self, obs: Any, info: Any, mask: Any) -> dict[str, np.ndarray]:
         spec = self.policy.spec
-        if info is not None and not isinstance(info, Mapping):
-            raise EnvError("the second argument of act is the info dict. Pass a mask as mask=.")
-        masks = [] if mask is None else [mask]
-        if not masks and spec.use_masking and spec.actions.branches:
-            masks = find_masks(obs, info)
-        if not masks and spec.masked:
-            raise EnvError(
-                "this agent was trained with action masks, and finds none in obs or info. Pass "
-                "info too, or the mask itself, as in act(obs, mask=env.action_masks())."
+        arrays = self._inputs(self._one, spec.actor_observations, obs, info, mask)
+        results = self._choose(arrays if deterministic else arrays | self._noise(1))
+        self._one.remember(results)
+        return spec.actions.decode(results, arrays.get(MASK))[0]
+
+    def act_batch(
+        self,
+        observations: Any,
+        masks: Any = None,
+        *,
+        info: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = True,
+    ) -> Any:
+        """Return actions for N observations, as a vector environment takes them.
+
+        `observations` is a vector environment's batch, of arrays or of tensors, or a list. `masks`
+        has a row for each, and is by default the `action_mask` in them or in `info`. Each row has
+        its own memory and frames, which are cleared where `episode_start`, [N], is true.
+        """
+        spec, codec = self.policy.spec, self.policy.spec.actor_observations
+        refuse_whole_results(observations, self.observation_space)
+        if isinstance(masks, Mapping) and not isinstance(self.action_space, spaces.Dict):
+            masks, info = None, masks  # in the place that it has in `act`
+        observations, rows, device = as_batch(observations, codec)
+        if device and device != HOST:
+            observations, masks = to_device((observations, masks), HOST)
+        legal = legal_batch(spec, observations, info, masks, rows)
+        many = self._rows(rows)
+        if episode_start is not None:
+            starts = np.asarray(to_device(episode_start, HOST)).astype(bool)
+            if starts.shape != (rows,):
+                raise EnvError(f"episode_start has shape {starts.shape}, and not ({rows},).")
+            many.starts |= starts
+        arrays = many.advance(codec, observations, slice(None)) | legal
+        results = act(self.policy, arrays if deterministic else arrays | self._noise(rows))
+        many.remember(results)
+        actions = spec.actions.decode_batch(results, legal.get(MASK))
+        return to_device(actions, device) if device else actions
+
+    def probabilities(self, obs: Any, info: Any = None, *, mask: Any = None) -> np.ndarray:
+        """Return how likely each discrete choice is to be drawn. A masked one has 0.
+
+        Several branches lie end to end, as in a mask, and each sums to 1.
+        """
+        return self._estimates(obs, info, mask).probabilities()
+
+    def log_prob(self, obs: Any, action: Any, info: Any = None, *, mask: Any = None) -> float:
+        """Return the log-probability of drawing `action`; for a Box, its density before clipping."""
+        return self._estimates(obs, info, mask).log_prob(action)
+
+    def value(self, obs: Any, info: Any = None, *, mask: Any = None) -> float:
+        """Return the expected discounted return, in the environment's units.
+
+        Where the algorithm learns Q-values, it is that of the greedy action.
+        """
+        estimates = self._estimates(obs, info, mask, of_critic=True)
+        return estimates.value(self._networks()) * self._reward_scale()
+
+    def q_values(self, obs: Any, info: Any = None, *, mask: Any = None, action: Any = None) -> Any:
+        """Return the Q-value of each discrete choice, in the environment's units. A masked one has
+        minus infinity, and other branches are taken to choose greedily.
+
+        With `action`, return that one's alone. A Box action is by default the greedy one.
+        """
+        estimates = self._estimates(obs, info, mask, of_critic=True)
+        return estimates.q_values(action, self._networks()) * self._reward_scale()
+
+    def _inputs(
+        self, history: Histories, codec: ObservationCodec, obs: Any, info: Any, mask: Any
+    ) -> Arrays:
+        try:
+            legal = legal_actions(self.policy.spec, obs, info, mask)
+            return history.advance(codec, obs, 0) | legal
+        except EnvError:
+            refuse_whole_results(obs, self.observation_space)
+            raise
+
+    def _noise(self, rows: int) -> Arrays:
+        return self.policy.head.draw_noise(self._rng, rows, epsilon=self.exploration_rate)
+
+    def _rows(self, count: int) -> Histories:
+        if self._many is None or len(self._many.starts) != count:
+            if self._many and self._many.has_past:
+                raise EnvError(
+                    f"the agent remembers {len(self._many.starts)} episodes, and got {count} "
+                    "observations. Call reset() to begin another batch."
+                )
+            self._many = self._histories(self.policy.spec.actor_observations, count)
+        return self._many
+
+    def _estimates(self, obs: Any, info: Any, mask: Any, *, of_critic: bool = False) -> Estimates:
+        spec = self.policy.spec
+        if of_critic and spec.is_asymmetric and self._one.has_past:
+            raise SamedeviceError(
+                "the critic would need the past of its critic_only keys, which an agent does not "
+                "keep. So with memory or frame_stack, it gives no values."
             )
-        if not masks:
+        codec = spec.observations if of_critic else spec.actor_observations
+        if of_critic and mask is None and self.policy.head.kind == "gaussian":
+            mask = np.ones(spec.actions.mask_width, bool) if spec.masked else None  # V needs none
+        inputs = self._inputs(copy.deepcopy(self._one), codec, obs, info, mask)
+        return Estimates(self.policy, inputs, self.exploration_rate, actor_only=not of_critic)
+
+    def _networks(self) -> dict[str, Tensor]:
+        if self._origin is None:
             return {}
-        legal = combine_masks(masks, spec.actions)
-        check_open(legal, spec.actions)
-        return {MASK: legal[None].copy()}
+        prefix = f"{self._origin.policy.members.index(self.policy)}."
+        networks = self._origin.networks().items()
+        return {name.removeprefix(prefix): t for name, t in networks if name.startswith(prefix)}
+
+    def _reward_scale(self) -> float:
+        if self._origin and (scales := self._origin.reward_scales()):
+            return scales[self._origin.policy.members.index(self.policy)]
+        warn(
+            "this agent was stored without the scale of its rewards, so its values are in the "
+            "units of norm_reward. If its run can be resumed, sd.resume(run).agent has the scale."
+        )
+        return 1.0
 
 
-class TeamAgent:
+class TeamAgent(_Player):
     """Plays every agent of a PettingZoo environment, each from its own observations alone."""
 
-    def __init__(
-        self, policy: TeamPolicy, env_factory: Callable[..., EnvFactory], seed: int | None = None
-    ) -> None:
-        self.policy, self.env_factory = policy, env_factory
-        self._rng = np.random.default_rng(seed)
-        self._members: dict[Any, Agent] = {}
+    policy: TeamPolicy
 
-    @property
-    def device(self) -> torch.device:
-        return self.policy.device
+    def _begin(self) -> None:
+        self._members: dict[Any, Agent] = {}
 
     def member(self, name: Any) -> Agent:
         """Return the agent that plays `name`, with a memory of its own."""
         if name not in self._members:
             policy = self.policy.members[self.policy.spec.member_for(name)]
-            self._members[name] = Agent(policy, self.env_factory, int(self._rng.integers(2**63)))
+            self._members[name] = self._sibling(policy, int(self._rng.integers(2**63)))
         return self._members[name]
 
     def reset(self) -> None:
@@ -146,7 +287,7 @@ class TeamAgent:
         An agent that is missing from `obs` has left, and starts afresh if it comes back.
         """
         if not isinstance(obs, Mapping):
-            _refuse_whole_results(obs, None)
+            refuse_whole_results(obs, None)
             raise EnvError(
                 "a team takes a dict of observations by agent. For one agent, use member(name).act."
             )
@@ -160,27 +301,13 @@ class TeamAgent:
             for name, seen in obs.items()
         }
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """Return a copy of every policy's weights and statistics, on the team's device."""
-        return {name: tensor.clone() for name, tensor in self.policy.state_dict().items()}
-
-
-def _refuse_whole_results(obs: Any, space: spaces.Space | None) -> None:
-    """Explain an `obs` that is all that reset() or step() returned."""
-    results = {2: "obs, info = env.reset()", 5: "obs, reward, terminated, truncated, info = ..."}
-    ends_in_info = isinstance(obs, tuple) and len(obs) in results and isinstance(obs[-1], Mapping)
-    if ends_in_info and not (
-        isinstance(space, spaces.Tuple) and isinstance(space[-1], spaces.Dict)
-    ):
-        raise EnvError(
-            "act was given all that reset() or step() returned, info included. Write "
-            f"`{results[len(obs)]}`, and then act(obs, info)."
-        ) from None
-
 
 def agent_for(
-    policy: AnyPolicy, env_factory: Callable[..., EnvFactory], seed: int | None = None
+    policy: AnyPolicy,
+    env_factory: Callable[..., EnvFactory],
+    seed: int | None = None,
+    origin: Origin | None = None,
 ) -> Agent | TeamAgent:
-    if isinstance(policy, TeamPolicy):
-        return TeamAgent(policy, env_factory, seed)
-    return Agent(policy, env_factory, seed)
+    return (TeamAgent if isinstance(policy, TeamPolicy) else Agent)(
+        policy, env_factory, seed, origin
+    )

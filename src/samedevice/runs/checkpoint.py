@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import numpy as np
 import safetensors.numpy
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
 from safetensors import safe_open
 from typing_extensions import Self
 
@@ -29,6 +29,8 @@ VERSION = 2
 
 MANIFEST = "manifest.json"
 AGENT = "agent.safetensors"
+NETWORKS = "networks.safetensors"
+"""An algorithm's own trained networks, such as critics, for Q-values and for `init_from`."""
 STATE = "state.json"
 UNFINISHED = ".unfinished"
 
@@ -65,8 +67,16 @@ class Manifest(BaseModel):
     """The name of a custom encoder, if it has one."""
     eval_return: float | None = None
     """For the best agent, the evaluation that made it so."""
+    reward_scales: list[Annotated[float, Field(gt=0, allow_inf_nan=False)]] | None = None
+    """For each policy group, what its rewards are divided by. Earlier releases wrote none."""
     files: dict[FileName, FileRecord] = {}
     version: int = Field(default=VERSION, exclude=True)
+
+    @model_validator(mode="after")
+    def _every_policy_has_a_scale(self) -> Self:
+        if self.reward_scales is not None and len(self.reward_scales) != len(self.policy.members):
+            raise ValueError("reward_scales and policies do not match")
+        return self
 
     @property
     def plain_options(self) -> dict[str, Any]:
@@ -131,7 +141,10 @@ def write_checkpoint(
 
 
 def _contents(weights: Arrays, state: dict[str, Any] | None) -> Iterator[tuple[str, bytes]]:
-    yield AGENT, _serialise(weights)
+    policy, networks = split(weights)
+    yield AGENT, _serialise(policy)
+    if networks:
+        yield NETWORKS, _serialise(networks)
     if state is None:
         return
     shards: list[Arrays] = [{}]
@@ -152,6 +165,13 @@ def _contents(weights: Arrays, state: dict[str, Any] | None) -> Iterator[tuple[s
     yield STATE, json.dumps(state, default=set_aside).encode()
     for index, shard in enumerate(shards):
         yield f"state-{index}.safetensors", _serialise(shard)
+
+
+def split(weights: Arrays) -> tuple[Arrays, Arrays]:
+    """Tell the policy's weights from those whose names begin with NETWORKS and a slash."""
+    prefix = f"{NETWORKS}/"
+    networks = {k.removeprefix(prefix): a for k, a in weights.items() if k.startswith(prefix)}
+    return {k: a for k, a in weights.items() if not k.startswith(prefix)}, networks
 
 
 def _serialise(arrays: Arrays) -> bytes:
@@ -177,7 +197,8 @@ class Checkpoint:
         self.folder = folder
         self._root = root.resolve()
         self.manifest = Manifest.decode(read_json(self._root, folder / MANIFEST))
-        for name in {AGENT, *self.manifest.files} if whole else [AGENT]:
+        names = self.manifest.files.keys()
+        for name in {AGENT, *(names if whole else names & {NETWORKS})}:
             self._verify(name)
         with self.blamed():
             self._check_policy_size()
@@ -226,6 +247,10 @@ class Checkpoint:
 
     def weights(self) -> Arrays:
         return safetensors.numpy.load_file(self._path(AGENT))
+
+    def networks(self) -> Arrays:
+        is_stored = NETWORKS in self.manifest.files
+        return safetensors.numpy.load_file(self._path(NETWORKS)) if is_stored else {}
 
     def state(self) -> dict[str, Any]:
         """Arrays in a list called "chunks" are given as `StoredArray`."""

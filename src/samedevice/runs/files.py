@@ -39,8 +39,12 @@ def write_durably(path: Path, data: bytes) -> None:
 
 
 def replace_text(path: Path, text: str) -> None:
+    replace_bytes(path, text.encode(errors="backslashreplace"))
+
+
+def replace_bytes(path: Path, data: bytes) -> None:
     """Leave either the old file or the whole new one."""
     unfinished = path.with_name(f".{path.name}.unfinished")
     unfinished.unlink(missing_ok=True)
-    write_durably(unfinished, text.encode(errors="backslashreplace"))
+    write_durably(unfinished, data)
     retrying(lambda: unfinished.replace(path))

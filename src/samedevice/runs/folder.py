@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from samedevice.config.variables import SIMULATING
 from samedevice.envs.spaces import Arrays
 from samedevice.errors import RunError, warn
+from samedevice.runs.agent_file import AgentFile
 from samedevice.runs.checkpoint import AGENT, MANIFEST, Checkpoint, Manifest, write_checkpoint
 from samedevice.runs.files import writing
 from samedevice.runs.trial_history import HISTORY_FILE
@@ -61,6 +62,11 @@ class RunFolder:
 
     def newest(self, *, whole: bool = False) -> Checkpoint:
         """Open the newest intact checkpoint. With `whole`, its training state counts too."""
+        if self.path.is_file():
+            try:
+                return AgentFile(self.path)
+            except (DamagedError, OSError) as error:
+                raise RunError(f"the agent in {self.path} cannot be read: {error}.") from None
         if self.is_one_checkpoint:
             try:
                 return Checkpoint(self.path, self.path, whole=whole)
@@ -94,8 +100,9 @@ class RunFolder:
         """Refuse, before any work is done, a folder that a new run could not have to itself."""
         if self.checkpoints() or self.is_tuning or self.is_one_checkpoint:
             raise RunError(
-                f"{self.path} already holds a run. Choose another folder, or continue that run "
-                "with `samedevice resume` (sd.resume in Python)."
+                f"{self.path} already holds a run. Choose another folder, continue that run with "
+                "`samedevice resume` (sd.resume in Python), or move it aside with --rerun "
+                "(rerun=True)."
             )
         for name in (*TABLES, OPTIONS, "best"):
             if (self.path / name).exists():
@@ -164,6 +171,10 @@ class RunFolder:
         if self._lock is not None:
             self._lock.release()
             self._lock = None
+
+    def follow_on(self) -> None:
+        """Accept the checkpoints that are there, without reading any."""
+        self._serial = max((serial for serial, _ in self.checkpoints()), default=0)
 
     def _require_no_other_writer(self) -> None:
         if max((serial for serial, _ in self.checkpoints()), default=0) > self._serial:

@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from time import monotonic, time
-from typing import Any
+from typing import Any, ClassVar
+from weakref import WeakSet
 
+from samedevice.config.common import IN_MEMORY
 from samedevice.config.plain_yaml import write_yaml
 from samedevice.envs.spaces import Arrays
 from samedevice.envs.stored import with_tuples
@@ -52,6 +54,8 @@ class TensorBoardLog:
 
 
 class RunLogger:
+    _all: ClassVar["WeakSet[RunLogger]"] = WeakSet()
+
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.saved: Manifest | None = None
@@ -61,6 +65,24 @@ class RunLogger:
         self._board: TensorBoardLog | None = None
         self._best = RunFolder(folder.path / "best")
         self._next_save = monotonic() + SECONDS_BETWEEN_CHECKPOINTS
+        self._all.add(self)
+
+    @classmethod
+    def follow(cls, old: Path, new: Path) -> None:
+        """Have the trainers of a run that has moved go on in its new folder."""
+        for logger in (
+            each for each in cls._all if each.saved and each.folder.path.resolve() == old
+        ):
+            root = logger.folder.path
+            logger.folder.unlock()
+            writers: list[Any] = [
+                logger.folder,
+                logger._best,
+                logger._board,
+                *logger._tables.values(),
+            ]
+            for writer in filter(None, writers):
+                writer.path = new / writer.path.relative_to(root)
 
     @property
     def has_logged(self) -> bool:
@@ -104,6 +126,13 @@ class RunLogger:
             self._tables["episodes"].append(episodes)
             self._board.append(int(metrics["steps"]), metrics)
 
+    def amend(self, steps: int, metrics: Row) -> None:
+        """Add to the row that was logged last."""
+        if self._board is not None:
+            with writing(f"the logs in {self.folder.path}", CHECKPOINT_IS_SAFE):
+                self._tables["progress"].amend(metrics)
+                self._board.append(steps, metrics)
+
     def is_due(self, before: int, steps: int, every: int | None) -> bool:
         return steps // every > before // every if every else monotonic() >= self._next_save
 
@@ -142,6 +171,8 @@ def _reusable_options(manifest: Manifest) -> str:
     env = manifest.env
     options = manifest.options | with_tuples({"env_kwargs": env.kwargs, "wrappers": env.wrappers})
     options["encoder"] = manifest.encoder
+    if options.get("init_from") == IN_MEMORY:
+        del options["init_from"]
     if other := manifest.eval_env:
         # A name can say only this much: made as the training's is, or with no arguments at all.
         implied = (env.kwargs, env.wrappers) if other.name == env.name else ({}, [])

@@ -32,6 +32,9 @@ class CsvLog:
         self.path = path
         self.waiting: list[Row] = []
         self._room = MAX_LATER_INFO_COLUMNS
+        self._last: tuple[Row, int] = {}, 0  # the row that was written last, and its bytes
+        self._is_amended = False
+        """Whether the first row that is waiting replaces that one."""
         self._take_over(rows, steps)
 
     def _take_over(self, rows: int, steps: float) -> None:
@@ -54,7 +57,14 @@ class CsvLog:
 
     @property
     def rows(self) -> int:
-        return self._written + len(self.waiting)
+        return self._written + len(self.waiting) - self._is_amended
+
+    def amend(self, values: Row) -> None:
+        """Add to the last row."""
+        if not self.waiting:
+            self.waiting, self._is_amended = [self._last[0]], True
+        self.waiting[-1] = {**self.waiting[-1], **values}
+        self.append([])
 
     def append(self, rows: Sequence[Row]) -> None:
         self.waiting += rows
@@ -62,7 +72,12 @@ class CsvLog:
             return
         try:
             if self._size_on_disk() != self._size:  # it was saved again while the run went on
-                self._take_over(self._written, math.inf)
+                last = float(self._last[0][STEPS]) - 1 if self._is_amended else math.inf
+                self._take_over(self._written - self._is_amended, last)
+            elif self._is_amended:
+                os.truncate(self.path, self._size - self._last[1])
+                self._written, self._size = self._written - 1, self._size - self._last[1]
+            self._is_amended = False
             if new := self._new_columns():
                 old = read_table(self.path)[1:] if self._written else []
                 widened = [self._columns + new, *(row + [""] * len(new) for row in old)]
@@ -71,6 +86,7 @@ class CsvLog:
             table = [[_cell(row.get(name)) for name in self._columns] for row in self.waiting]
             append_bytes(self.path, data := _as_csv(table).encode())
             self._size += len(data)
+            self._last = {**self.waiting[-1]}, len(_as_csv(table[-1:]).encode())
         except PermissionError:
             return  # a spreadsheet on Windows locks the file it shows; the rows wait
         self._written, self.waiting = self.rows, []

@@ -1,0 +1,104 @@
+"""An agent in one file: safetensors, with a checkpoint's manifest in the header."""
+
+import hashlib
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from samedevice.envs.spaces import Arrays
+from samedevice.errors import RunError
+from samedevice.nn.policy import AnyPolicy
+from samedevice.placement import download
+from samedevice.runs.checkpoint import AGENT, NETWORKS, Checkpoint, FileRecord, Manifest, split
+from samedevice.runs.files import replace_bytes, writing
+from samedevice.trust import DamagedError, parse_json
+
+FORMAT = "samedevice-agent"
+VERSION = "1"
+
+
+@dataclass(frozen=True)
+class RunOrigin:
+    """An agent's `Origin`. A trainer's is asked anew each time, since the training goes on."""
+
+    policy: AnyPolicy
+    manifest: Callable[[], Manifest]
+    networks: Callable[[], Mapping[str, Tensor]]
+    """The algorithms' own trained networks, by names that begin with the policy group's index."""
+    reward_scales: Callable[[], list[float] | None]
+    encoder: Any
+    """A custom one, as the user gave it or trusted it."""
+
+    def weights(self) -> Arrays:
+        return download(self.policy.state_dict()) | self.network_weights()
+
+    def network_weights(self) -> Arrays:
+        """As a checkpoint is given them, among the policy's."""
+        return download({f"{NETWORKS}/{name}": each for name, each in self.networks().items()})
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        path = Path(path).expanduser()
+        with writing(path):
+            if path.is_dir():
+                raise RunError(f"{path} is a folder. Name a file, such as agent.safetensors.")
+            if path.exists() and path.stat().st_size and _header(path).get("format") != FORMAT:
+                raise RunError(f"{path} exists, and holds no agent of samedevice. Name another.")
+            weights = {k: np.asarray(a, order="C") for k, a in self.weights().items()}
+            manifest = self.manifest().model_copy(update={"files": {AGENT: _record(weights)}})
+            header = {"format": FORMAT, "version": VERSION, "manifest": manifest.encode().decode()}
+            path.parent.mkdir(parents=True, exist_ok=True)
+            replace_bytes(path, safetensors.numpy.save(weights, header))
+        return path
+
+
+class AgentFile(Checkpoint):
+    """It is read whole and closed, so that the agent can be saved over it."""
+
+    def __init__(self, path: Path) -> None:
+        self.folder, header = path, _header(path)
+        if header.get("format") != FORMAT:
+            advice = "If Stable-Baselines3 saved it, convert it with `samedevice import-sb3`."
+            raise RunError(
+                f"{path} is no agent that agent.save() wrote, or is damaged. "
+                + (advice if path.suffix == ".zip" else "For a run, give its folder.")
+            )
+        if (version := header.get("version")) != VERSION:
+            raise RunError(
+                f"{path} has format version {version!r:.20}, and this samedevice reads version "
+                f"{VERSION}. Upgrade samedevice."
+            )
+        self.manifest = Manifest.decode(parse_json(header.get("manifest", "").encode(), "manifest"))
+        with self.blamed():
+            weights = safetensors.numpy.load_file(path)
+            if self.manifest.files != {AGENT: _record(weights)}:
+                raise DamagedError("its weights do not match their checksum")
+            self._weights, self._networks = split(weights)
+            self._check_policy_size()
+
+    def weights(self) -> Arrays:
+        return self._weights
+
+    def networks(self) -> Arrays:
+        return self._networks
+
+
+def _header(path: Path) -> dict[str, str]:
+    with suppress(SafetensorError), safe_open(path, "numpy") as file:
+        return file.metadata() or {}
+    return {}
+
+
+def _record(weights: Arrays) -> FileRecord:
+    """The header cannot hold the digest of the file that it is in, so this is of the arrays."""
+    digest = hashlib.sha256()
+    for name, array in sorted(weights.items()):
+        digest.update(f"{name} {array.dtype.name} {array.shape}".encode() + array.tobytes())
+    return FileRecord(size=sum(a.nbytes for a in weights.values()), sha256=digest.hexdigest())

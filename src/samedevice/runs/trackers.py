@@ -1,0 +1,108 @@
+"""Weights & Biases and MLflow. Their own variables say where a run goes."""
+
+import time
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from re import sub
+from typing import Any, Protocol
+
+from samedevice.errors import require_extra
+from samedevice.runs.checkpoint import Manifest
+
+# An MLflow server takes longer over a call than a small run does over an iteration.
+SECONDS_BETWEEN_BATCHES = 5.0
+MOST_METRICS, MOST_PARAMETERS, LONGEST_PARAMETER = 1000, 100, 250
+RUN_TAG = "samedevice.run_id"
+
+
+class Tracker(Protocol):
+    def log(self, steps: int, metrics: Mapping[str, float]) -> None: ...
+
+    def flush(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def open_tracker(kind: str, manifest: Manifest, folder: Path | None) -> Tracker:
+    """A resumed run goes on in the tracker's run. One that the user has begun is used instead."""
+    require_extra(kind, f"track={kind!r}", kind)
+    name = folder.name if folder else f"{manifest.algorithm}-{manifest.env.name}"
+    config = {"algorithm": manifest.algorithm, "env": manifest.env.name} | manifest.options
+    run_id = sub(r"[^A-Za-z0-9]", "", manifest.run_id)[:64]  # it becomes part of a path or a query
+    return (_Wandb if kind == "wandb" else _Mlflow)(run_id, name, config)
+
+
+class _Wandb:
+    def __init__(self, run_id: str, name: str, config: dict[str, Any]) -> None:
+        import wandb
+
+        self._is_own = wandb.run is None
+        self._run: Any = wandb.run or wandb.init(
+            id=run_id, name=name, resume="allow", reinit="create_new"
+        )
+        self._run.config.update(config, allow_val_change=True)
+        # W&B's own step cannot go back, as a resumed run's does.
+        self._run.define_metric("*", step_metric="steps")
+
+    def log(self, steps: int, metrics: Mapping[str, float]) -> None:
+        self._run.log({**metrics, "steps": steps})
+
+    def flush(self) -> None:
+        """It sends in the background."""
+
+    def close(self) -> None:
+        if self._is_own:
+            self._run.finish()
+
+
+class _Mlflow:
+    def __init__(self, run_id: str, name: str, config: dict[str, Any]) -> None:
+        import mlflow
+        from mlflow.entities import Metric, Param
+
+        self._client, self._metric, self._waiting = mlflow.MlflowClient(), Metric, list[Any]()
+        self._next_batch, run = 0.0, mlflow.active_run()
+        is_own = run is None
+        if run is None:
+            # Through MLflow's own entry, which finds the experiment that the user has chosen.
+            found = mlflow.search_runs(
+                filter_string=f"tags.`{RUN_TAG}` = '{run_id}'", output_format="list"
+            )
+            resumed = found[0].info.run_id if found else None
+            run = mlflow.start_run(resumed, run_name=name, tags={RUN_TAG: run_id})
+            mlflow.end_run("RUNNING")  # which leaves room for the user's, or another trainer's
+        self._id = run.info.run_id
+        # A parameter cannot change once it is logged.
+        new = [
+            Param(k, str(v)[:LONGEST_PARAMETER])
+            for k, v in config.items()
+            if k not in run.data.params
+        ]
+        for at in range(0, len(new), MOST_PARAMETERS):
+            self._client.log_batch(self._id, params=new[at : at + MOST_PARAMETERS])
+        # Also at exit, for a trainer that is never closed.
+        self.close = weakref.finalize(self, _finish, self._client, self._id, self._waiting, is_own)
+
+    def log(self, steps: int, metrics: Mapping[str, float]) -> None:
+        now = int(1000 * time.time())
+        for name, value in metrics.items():
+            self._waiting.append(self._metric(sub(r"[^\w./ -]", "_", name), value, now, steps))
+        if time.monotonic() >= self._next_batch:
+            self.flush()
+
+    def flush(self) -> None:
+        _send(self._client, self._id, self._waiting)
+        self._next_batch = time.monotonic() + SECONDS_BETWEEN_BATCHES
+
+
+def _send(client: Any, run_id: str, waiting: list[Any]) -> None:
+    while batch := waiting[:MOST_METRICS]:
+        del waiting[:MOST_METRICS]
+        client.log_batch(run_id, metrics=batch)
+
+
+def _finish(client: Any, run_id: str, waiting: list[Any], is_own: bool) -> None:
+    _send(client, run_id, waiting)
+    if is_own:
+        client.set_terminated(run_id)
