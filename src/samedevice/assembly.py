@@ -7,17 +7,21 @@ from gymnasium import spaces
 
 from samedevice.algorithms.base import Algorithm
 from samedevice.collector import Collector
-from samedevice.config import OffPolicyOptions, Options
+from samedevice.config import ClippedOptions, OffPolicyOptions, Options
 from samedevice.config.common import MAX_ENVS, Task
 from samedevice.data.replay import default_size
 from samedevice.data.rollout import Batch
+from samedevice.decisions.collector import DecisionCollector
+from samedevice.decisions.self_play import require_teams
 from samedevice.envs.actions import ActionCodec
-from samedevice.envs.base import EnvSpec, PolicyGroup, draw_sub_envs
+from samedevice.envs.base import EnvSpec, PolicyGroup, SubEnv, draw_sub_envs
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.generators import SeededGenerators
 from samedevice.envs.observations import ObservationCodec
+from samedevice.envs.reports import ReportingEnv, TeamReports
 from samedevice.envs.spaces import describe
 from samedevice.envs.tensor.conventions import TensorEnv
+from samedevice.envs.unity.game import DEFAULT_TIMEOUT, names_unity
 from samedevice.envs.workers import open_envs
 from samedevice.errors import EnvError, OptionError, require_extra, warn
 from samedevice.learner import Learner, LearnerSpec, Streams
@@ -31,17 +35,21 @@ from samedevice.room import (
 from samedevice.runs.demonstrations import read_demonstrations
 from samedevice.tensor_collector import TensorCollector, stays_on_device
 
+UNITY_ROLLOUT = 1024
+# A game gives little more than one bit.
+SELF_PLAY_GAMES = 100
+
 
 def assemble(
     algorithm: type[Algorithm],
     factory: EnvFactory,
     options: Options,
-    stored: tuple[AnySpec, Batch | None] | None = None,
+    stored: tuple[AnySpec, list[Batch | None]] | None = None,
 ) -> tuple[Collector, Learner]:
     """A resumed run passes its `stored` spec and demonstrations."""
     _check_before_starting(options)
     with ExitStack() as undo:
-        collector = _collector(factory, options, algorithm.default_n_envs)
+        collector = _collector(algorithm, factory, options, stored and stored[0])
         undo.callback(collector.close)
         env_spec = collector.spec
         tensor_env = getattr(getattr(collector, "envs", None), "tensor_env", None)
@@ -58,7 +66,10 @@ def assemble(
 
         slots = [group.slots for group in env_spec.groups]
         env_device = tensor_env.device if tensor_env and tensor_env.device.type == "cuda" else None
-        learner_spec = LearnerSpec(algorithm, spec, slots, demonstrations, env_device, on_tensors)
+        is_packed = isinstance(collector, DecisionCollector)
+        learner_spec = LearnerSpec(
+            algorithm, spec, slots, demonstrations, env_device, on_tensors, is_packed
+        )
         if options.learners > 1:
             from samedevice.distributed.learners import DataParallelLearner
 
@@ -90,7 +101,11 @@ def _check_before_starting(options: Options) -> None:
         raise OptionError("gpus_per_runner needs runners. Without them, use actor_device='cuda'.")
 
 
-def _collector(factory: EnvFactory, options: Options, default_count: int) -> Collector:
+def _collector(
+    algorithm: type[Algorithm], factory: EnvFactory, options: Options, stored: AnySpec | None
+) -> Collector:
+    is_unity = names_unity(factory.source)
+    default_count = 1 if is_unity else algorithm.default_n_envs
     processes = max(options.workers, 1) * max(options.runners, 1)
     count = options.n_envs or max(1 if factory.is_instance else default_count, processes)
     if not processes <= count <= MAX_ENVS:
@@ -100,13 +115,40 @@ def _collector(factory: EnvFactory, options: Options, default_count: int) -> Col
         )
     rng = Streams.of(options.seed).acting
     sub_envs = draw_sub_envs(count, rng)
-    if options.runners:
+    if is_unity:
+        envs: Any = _open_unity(factory, sub_envs, options, stored)
+    elif options.behaviors:
+        raise OptionError(f"behaviors are Unity's, and {factory.name} has none.", "behaviors")
+    elif options.runners:
         from samedevice.distributed.runners import RemoteCollector
 
         return RemoteCollector(factory, sub_envs, options, rng)
-    factory.import_source()  # first, since only the first run in a process would import it
-    with SeededGenerators()(sub_envs[0].first_seed):
-        return Collector(open_envs(factory, sub_envs, options), rng)
+    else:
+        factory.import_source()  # first, since only the first run in a process would import it
+        with SeededGenerators()(sub_envs[0].first_seed):
+            envs = open_envs(factory, sub_envs, options)
+        if not (envs.spec.takes_turns or (options.self_play and envs.spec.is_team)):
+            return Collector(envs, rng)
+        envs = TeamReports(envs, competing=options.self_play or bool(options.teams))
+    return DecisionCollector(envs, rng, in_teams=algorithm.has_central_critic)
+
+
+def _open_unity(
+    factory: EnvFactory, sub_envs: list[SubEnv], options: Options, stored: AnySpec | None
+) -> ReportingEnv:
+    game = factory.make()
+    reasons = {
+        "workers": "each player is a process already, and n_envs says how many there are",
+        "runners": "its players run on this machine, and n_envs says how many there are",
+        "frame_stack": "stack observations in Unity, where the exported model gets them too",
+    }
+    for option, reason in reasons.items():
+        if getattr(options, option) != type(options).model_fields[option].default:
+            raise OptionError(f"{option} is not for Unity: {reason}.", option)
+    from samedevice.envs.unity.env import UnityEnv
+
+    trained = stored and [member.behavior or "" for member in stored.members]
+    return UnityEnv(game, sub_envs, options, trained)
 
 
 def _suited(
@@ -122,6 +164,16 @@ def _suited(
         num_envs=env_spec.num_envs,
     )
     found: dict[str, Any] = {"n_envs": env_spec.num_envs}
+    if options.self_play:
+        require_teams(env_spec)
+        found |= {"eval_episodes": SELF_PLAY_GAMES}
+    if options.runners and (options.self_play or env_spec.takes_turns):
+        raise OptionError("turns and self-play do not work with runners. Use workers.", "runners")
+    if env_spec.is_unity:
+        found |= {"worker_timeout": DEFAULT_TIMEOUT}
+        if isinstance(options, ClippedOptions):  # a player has many agents
+            found |= {"n_steps": max(UNITY_ROLLOUT // env_spec.num_envs, 1)}
+    found = {k: v for k, v in found.items() if k == "n_envs" or k not in options.model_fields_set}
     # Isaac Lab's names for what the agent sees, and for what only its critic does. DQN has none.
     space = env_spec.groups[0].observation_space
     has_groups = (
@@ -133,7 +185,7 @@ def _suited(
 
 
 def _specify(algorithm: type[Algorithm], options: Options, env_spec: EnvSpec) -> AnySpec:
-    def specify(group: PolicyGroup) -> PolicySpec:
+    def specify(group: PolicyGroup, options: Options) -> PolicySpec:
         assert options.net_arch is not None
         return PolicySpec(
             observation_space=describe(group.observation_space),
@@ -151,12 +203,17 @@ def _specify(algorithm: type[Algorithm], options: Options, env_spec: EnvSpec) ->
             critic_widths=options.net_arch.vf if algorithm.has_critic(options) else None,
             head=algorithm.head,
             critic_only=options.critic_only,
+            behavior=group.behavior,
+            buffers=[*group.buffers],
         )
 
+    members = [specify(group, options.for_behavior(group.behavior)) for group in env_spec.groups]
     if not env_spec.is_team:
-        return specify(env_spec.groups[0])
+        return members[0]
     agents = {agent: index for index, group in enumerate(env_spec.groups) for agent in group.agents}
-    return TeamSpec(members=[*map(specify, env_spec.groups)], agents=agents)
+    return TeamSpec(
+        members=members, agents=agents, teams=options.teams, takes_turns=env_spec.takes_turns
+    )
 
 
 def _check_still_fits(stored: AnySpec, now: AnySpec, env_spec: EnvSpec) -> None:
@@ -173,12 +230,9 @@ def _check_still_fits(stored: AnySpec, now: AnySpec, env_spec: EnvSpec) -> None:
             )
 
 
-def _demonstrations(options: Options, spec: AnySpec) -> Batch | None:
-    if (source := getattr(options, "demos", None)) is None:
-        return None
-    if isinstance(spec, TeamSpec):
-        raise OptionError("demonstrations are of one agent, and cannot teach a team.", "demos")
-    return read_demonstrations(source, spec)
+def _demonstrations(options: Options, spec: AnySpec) -> list[Batch | None]:
+    sources = [getattr(options.for_behavior(m.behavior), "demos", None) for m in spec.members]
+    return [s and read_demonstrations(s, m) for s, m in zip(sources, spec.members, strict=True)]
 
 
 def describe_run(name: str, collector: Collector, learner: Learner) -> str:
@@ -186,7 +240,9 @@ def describe_run(name: str, collector: Collector, learner: Learner) -> str:
     spec, options = collector.spec, learner.options
     details = [
         f"{name} on {spec.name}" + " with action masks" * any(g.masked for g in spec.groups),
-        f"{sum(group.slots for group in spec.groups)} agents" * spec.is_team,
+        f"{sum(group.slots for group in spec.groups)} agents" * (spec.is_team > spec.is_unity),
+        " and ".join(group.behavior for group in spec.groups if group.behavior),
+        "self-play" * options.self_play,
         f"seed {options.seed}",
         f"device {learner.placement}",
         "rollouts stay there" * isinstance(collector, TensorCollector),
@@ -201,10 +257,10 @@ def describe_run(name: str, collector: Collector, learner: Learner) -> str:
 
 def warn_if_inexact(spec: EnvSpec, options: Options, restarted: int, state: dict[str, Any]) -> None:
     """At a resume from `state`, at which `restarted` sub-environments began a new episode."""
-    if spec.is_vector:
+    if spec.is_vector or spec.is_unity:
         warn(
-            "a vector environment cannot replay its episodes and begins new ones, so the run "
-            "goes on whole but not bit for bit."
+            f"{'a Unity game' if spec.is_unity else 'a vector environment'} cannot replay its "
+            "episodes and begins new ones, so the run goes on whole but not bit for bit."
         )
     elif state.get("broken_off"):
         warn(

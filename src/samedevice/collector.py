@@ -30,14 +30,24 @@ class Collector:
 
     def attach(self, policy: AnyPolicy, options: Options) -> None:
         """Act for the learner's policy from now on."""
+        self._follow(policy, options)
+        members = zip(self.policy.members, self.envs.views, strict=True)
+        self._builders = [RolloutBuilder(member, view) for member, view in members]
+        self.begin_iteration()
+
+    def _follow(self, policy: AnyPolicy, options: Options) -> None:
+        """A thread, or another device, acts with a copy."""
         self._source = self.policy = policy
         device = choose(options.actor_device, policy).device if options.actor_device else None
         if options.threaded or device not in (None, policy.device):
             self.policy = move(copy.deepcopy(policy), device or policy.device)
         self.place, self._options = str(self.policy.device), options
-        members = zip(self.policy.members, self.envs.views, strict=True)
-        self._builders = [RolloutBuilder(member, view) for member, view in members]
-        self.begin_iteration()
+
+    def _take_weights(self) -> bool:
+        """Return whether there is a copy."""
+        if is_copy := self.policy is not self._source:
+            copy_weights(self._source, self.policy)
+        return is_copy
 
     def begin_iteration(self) -> None:
         """Notice what a callback has done to the policy."""
@@ -46,8 +56,7 @@ class Collector:
 
     def prepare(self, sampling: Sampling) -> None:
         """Take over the learner's weights, and get ready to act. Nothing else runs meanwhile."""
-        if self.policy is not self._source:
-            copy_weights(self._source, self.policy)
+        if self._take_weights():
             # Now, because a capture would disturb the learner's thread.
             for builder in self._builders:
                 builder.actor(sampling)
@@ -86,6 +95,10 @@ class Collector:
     def end_iteration(self) -> tuple[list[Episode], int]:
         """Return any episodes that the rollouts lacked, and any padding among their steps."""
         return [], 0
+
+    def take_metrics(self) -> dict[str, float]:
+        """What the iteration's acting has to log, beside its episodes."""
+        return {}
 
     def restart(self) -> None:
         """Begin new episodes, after an exception left the environments part of the way."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,8 @@ import torch
 from samedevice.accelerate import UpdateAccelerator, torch_settings
 from samedevice.algorithms.base import Algorithm
 from samedevice.algorithms.trainable import Clock, Trainable
-from samedevice.config import Options, references
+from samedevice.config import ClippedOptions, Options, references
+from samedevice.config.values import scaled
 from samedevice.data.parallel import DataParallelGroup
 from samedevice.data.rollout import Batch, Rollout
 from samedevice.data.statistics import REWARD_OUTLIER_CLIP, ObservationStatistics, Outliers
@@ -20,7 +22,7 @@ from samedevice.envs.spaces import Arrays
 from samedevice.errors import DivergedError, warn
 from samedevice.nn.custom import running_norms
 from samedevice.nn.policy import build_policy
-from samedevice.nn.spec import AnySpec
+from samedevice.nn.spec import AnySpec, PolicySpec
 from samedevice.placement import (
     building_on_host,
     choose,
@@ -31,9 +33,12 @@ from samedevice.placement import (
     seeded_torch,
 )
 from samedevice.transforms.cloning import Cloning
+from samedevice.transforms.curiosity import Curiosity
 from samedevice.transforms.gail import GAIL
 
 IMITATION = {"gail": GAIL, "bc": Cloning}
+# By which a central critic scales the size of a team that has no stated one.
+USUAL_TEAM_SIZE = 8
 REWARD, OBSERVATION = "a reward", "an observation"
 
 
@@ -56,11 +61,27 @@ class LearnerSpec(NamedTuple):
     policy: AnySpec
     slots: list[int]
     """Agents of each policy group in one environment."""
-    demonstrations: Batch | None
+    demonstrations: list[Batch | None]
     env_device: torch.device | None = None
     """The GPU of a tensor environment."""
     on_tensors: bool = False
     """Whether rollouts stay there."""
+    is_packed: bool = False
+    """See `Rollout`."""
+
+
+def options_of(policy: PolicySpec, options: Options) -> Options:
+    """One policy group's own."""
+    own, actions = options.for_behavior(policy.behavior), policy.actions
+    if isinstance(own, ClippedOptions) and own.average_entropy and not actions.branches:
+        return own.model_copy(update={"ent_coef": scaled(own.ent_coef, 1 / actions.real_width)})
+    return own
+
+
+def stored_demonstrations(state: dict[str, Any], groups: int) -> list[Batch | None]:
+    saved = state["demonstrations"]
+    each = saved if isinstance(saved, list) else [saved] * groups  # as earlier releases have it
+    return [own and Batch(**own) for own in each]
 
 
 class Learner:
@@ -71,14 +92,7 @@ class Learner:
         streams, encoder = Streams.of(options.seed), references.resolved(options.encoder)
         with building_on_host(int(streams.building.integers(2**63))):
             self.policy = build_policy(spec.policy, encoder)
-            self.algorithms = [
-                spec.algorithm(member, options, (options.n_envs or 1) * slots, streams.learning)
-                for member, slots in zip(self.policy.members, spec.slots, strict=True)
-            ]
-            self.transforms = spec.algorithm.shared_transforms(self.algorithms, spec.slots)
-            if spec.demonstrations:
-                imitation = IMITATION[dict(options)["imitation"]]
-                self.transforms.append(imitation(self.algorithms[0], spec.demonstrations))
+            self._build_algorithms(spec, streams.learning)
         parts = *self.algorithms, *self.transforms
         self.trainables = [part for part in parts if isinstance(part, Trainable)]
         self._networks = torch.nn.ModuleList([self.policy, *(t.networks for t in self.trainables)])
@@ -90,13 +104,15 @@ class Learner:
 
         self.group = DataParallelGroup()
         for algorithm in self.algorithms:
-            algorithm.transforms, algorithm.on_tensors = self.transforms, spec.on_tensors
+            algorithm.on_tensors = spec.on_tensors
         for trainable in self.trainables:
             trainable.device, trainable.group = self.placement.device, self.group
             trainable.prepare()
         self.accelerator = UpdateAccelerator(self.trainables, self._networks)
         codecs = [m.observations for m in spec.policy.members]
-        self._statistics: list[Any] = [*map(ObservationStatistics, codecs)]
+        self._statistics: list[Any] = [
+            ObservationStatistics(each.observations, each.buffers) for each in spec.policy.members
+        ]
         self._reward_outliers = [
             Outliers(np, np.zeros((2, 1)), REWARD_OUTLIER_CLIP) for _ in codecs
         ]
@@ -105,12 +121,36 @@ class Learner:
             self._reward_outliers = [tensor_outliers(self.placement.device, 1, REWARD_OUTLIER_CLIP)]
         self._rollouts: list[Rollout] = []
         self._began, self._warned_of = 0, set[str]()
-        if spec.demonstrations:
-            self._update_normalisers([[spec.demonstrations]], 0)
+        self._update_normalisers([[each] if each else [] for each in spec.demonstrations], 0)
+
+    def _build_algorithms(self, spec: LearnerSpec, rng: np.random.Generator) -> None:
+        """Each has transforms of its own, and those that see every policy group come after them."""
+        self.algorithms, self._own_transforms = [], []
+        for member, slots in zip(self.policy.members, spec.slots, strict=True):
+            rows = 1 if spec.is_packed else (self.options.n_envs or 1) * slots
+            own = options_of(member.spec, self.options)
+            self.algorithms.append(spec.algorithm(member, own, rows, rng))
+        shared_by = spec.algorithm.shared_transforms
+        shared = [] if spec.is_packed else shared_by(self.algorithms, spec.slots)
+        for algorithm, demonstrations in zip(self.algorithms, spec.demonstrations, strict=True):
+            methods = algorithm.options.imitation.split("+") if demonstrations else []
+            transforms: list[Any] = [IMITATION[name](algorithm, demonstrations) for name in methods]
+            transforms += [Curiosity(algorithm)] if algorithm.options.curiosity else []
+            transforms += shared_by([algorithm], [USUAL_TEAM_SIZE]) if spec.is_packed else []
+            self._own_transforms.append(transforms)
+            algorithm.transforms = transforms + shared
+        self._shared_transforms = shared
+        self.transforms = shared + [each for own in self._own_transforms for each in own]
 
     def set_options(self, options: Options) -> None:
-        for trainable in self.trainables:
-            trainable.set_options(options)
+        for algorithm, transforms in zip(self.algorithms, self._own_transforms, strict=True):
+            own = options_of(algorithm.policy.spec, options)
+            for part in (algorithm, *transforms):
+                if isinstance(part, Trainable):
+                    part.set_options(own)
+        for shared in self._shared_transforms:
+            if isinstance(shared, Trainable):
+                shared.set_options(options)
         self.options = options
 
     @contextmanager
@@ -135,12 +175,17 @@ class Learner:
 
     def update(self, rollout: Rollout, clock: Clock) -> None:
         self._rollouts.append(rollout)
-        for outliers, batch in zip(self._reward_outliers, rollout.batches):  # noqa: B905 (a hot loop)
-            self._clip_rewards(outliers, batch, clock)
+        batches = [*rollout.batches]
+        for group, batch in enumerate(batches):
+            if len(batch.rewards):
+                self._clip_rewards(self._reward_outliers[group], batch, clock)
+                for transform in self.algorithms[group].transforms:
+                    batch = batches[group] = transform.revise_batch(batch, clock)
         for transform in self.transforms:
-            rollout = transform.revise_rollout(rollout, clock)
-        for algorithm, batch in zip(self.algorithms, rollout.batches):  # noqa: B905 (a hot loop)
-            algorithm.update(batch, clock)
+            batches = transform.revise_rollout(replace(rollout, batches=batches), clock).batches
+        for algorithm, batch in zip(self.algorithms, batches):  # noqa: B905 (a hot loop)
+            if len(batch.rewards):
+                algorithm.update(batch, clock)
             if algorithm.on_tensors and algorithm.policy.spec.norm_obs:
                 if not self._statistics[0].outliers.has_begun:
                     self._statistics[0].begin(batch)
@@ -186,18 +231,22 @@ class Learner:
         )
 
     def end_iteration(self, clock: Clock) -> dict[str, float]:
-        by_group = [*map(list, zip(*(each.batches for each in self._rollouts), strict=True))]
+        every = zip(*(each.batches for each in self._rollouts), strict=True)
+        by_group = [[batch for batch in batches if len(batch.rewards)] for batches in every]
         self._rollouts.clear()
         metrics: dict[str, float] = {}
         for index, (algorithm, batches) in enumerate(zip(self.algorithms, by_group, strict=True)):
             prefix = f"kind{index}/" if len(by_group) > 1 else ""
-            metrics |= {prefix + k: v for k, v in algorithm.end_iteration(batches).items()}
+            own = algorithm.end_iteration(batches) if batches else {}
+            for transform in self._own_transforms[index]:
+                own |= transform.end_iteration(clock)
+            metrics |= {prefix + name: value for name, value in own.items()}
         for outliers in self._reward_outliers:
             outliers.end_iteration()
         for what in (REWARD, OBSERVATION):
             if metrics.pop(what, 0):
                 self._warn_of_outlier(what, f"between steps {self._began:,} and {clock.steps:,}")
-        for transform in self.transforms:
+        for transform in self._shared_transforms:
             metrics |= transform.end_iteration(clock)
         if self.group.size > 1:  # each learner's BatchNorm has seen its own shard
             norms = running_norms(self._networks)
@@ -210,9 +259,11 @@ class Learner:
         """`steps` is how many of the run's steps the batches hold."""
         each = zip(self.algorithms, self._statistics, by_group, strict=True)
         for algorithm, statistics, batches in each:
-            if algorithm.policy.spec.norm_obs and algorithm.on_tensors:
+            if not (batches and algorithm.policy.spec.norm_obs):
+                continue
+            if algorithm.on_tensors:
                 algorithm.call_graphed(statistics.set, algorithm.policy.normaliser)
-            elif algorithm.policy.spec.norm_obs and (seen := _observations(batches)):
+            elif seen := _observations(batches):
                 found = statistics.update(seen, algorithm.policy.normaliser)
                 if found and steps:
                     step = self._began + int(found[0] * steps)
@@ -230,7 +281,7 @@ class Learner:
             "learning": [trainable.state() for trainable in self.trainables],
             "statistics": [each.state() for each in self._statistics],
             "outliers": [each.state() for each in self._reward_outliers],
-            "demonstrations": self._demonstrations and vars(self._demonstrations),
+            "demonstrations": [each and vars(each) for each in self._demonstrations],
         }
 
     def restore(self, weights: Arrays, state: dict[str, Any]) -> None:

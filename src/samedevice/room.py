@@ -50,7 +50,7 @@ def require_room_for_data(learner: Learner, env_spec: EnvSpec, options: Options)
         epoch = rows * BYTES_PER_INDEX + max(rows // options.batch_size, 1) * BYTES_PER_MINIBATCH
         what = f"the order of {options.n_epochs:,} epochs"
         require_room(what, options.n_epochs * epoch, HOST, "n_epochs")
-    if isinstance(options, ImitationOptions) and options.imitation == "gail":
+    if isinstance(options, ImitationOptions) and "gail" in (options.imitation or ""):
         steps = options.discriminator_steps
         what = f"drawing the minibatches of {steps:,} discriminator_steps"
         require_room(what, steps * BYTES_PER_MINIBATCH, HOST, "discriminator_steps")

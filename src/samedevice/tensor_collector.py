@@ -51,6 +51,7 @@ def _obstacle(device: torch.device, algorithm: type, options: Options) -> str | 
         "threaded is set. Leave that out": options.threaded,
         "there are several learners": options.learners > 1,
         "imitation works on the host": getattr(options, "imitation", None),
+        "curiosity works on the host": options.curiosity,
         "this algorithm takes NumPy arrays": not vars(algorithm).get("takes_tensors"),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)

@@ -23,9 +23,11 @@ from samedevice.algorithms.trainable import Clock
 from samedevice.assembly import assemble, describe_run, warn_if_inexact
 from samedevice.config import Options, references
 from samedevice.config.common import NOT_PLAIN, PLACEMENT_AND_CODE
+from samedevice.config.curriculum import last_parameters
 from samedevice.config.formats import configured, naming_lines
 from samedevice.config.values import RAMP
-from samedevice.data.rollout import Batch, Rollout
+from samedevice.curriculum import Progression, lesson_metrics
+from samedevice.data.rollout import Rollout
 from samedevice.data.statistics import History
 from samedevice.envs.base import Episode
 from samedevice.envs.factory import EnvFactory
@@ -43,6 +45,7 @@ from samedevice.errors import (
 from samedevice.evaluation.lending import Lender
 from samedevice.evaluation.periodic import PeriodicEvaluation
 from samedevice.evaluation.source import EnvSource
+from samedevice.learner import stored_demonstrations
 from samedevice.nn.agent import agent_for
 from samedevice.nn.spec import AnySpec
 from samedevice.remedies import with_remedies
@@ -78,11 +81,13 @@ class Trainer:
             self._assemble(EnvFactory(env, parsed.env_kwargs, parsed.wrappers), parsed, None)
 
     def _assemble(
-        self, factory: EnvFactory, options: Options, stored: tuple[AnySpec, Batch | None] | None
+        self, factory: EnvFactory, options: Options, stored: tuple[AnySpec, list[Any]] | None
     ) -> None:
         if options.seed is None:
             options = options.model_copy(update={"seed": secrets.randbelow(2**31)})
-        factory = replace(factory, atari=options.atari)
+        parameters = last_parameters(options.curriculum)
+        factory = replace(factory, atari=options.atari, parameters=parameters)
+        self._progression = Progression()
         self._factory, self._run_id, self._history = factory, secrets.token_hex(8), History()
         self._collector, self._learner = assemble(self.algorithm, factory, options, stored)
         self._closing = ExitStack()
@@ -132,7 +137,7 @@ class Trainer:
         trainer, manifest = cls.__new__(cls), checkpoint.manifest
         with checkpoint.blamed():
             state = checkpoint.state()
-            demonstrations = state["demonstrations"] and Batch(**state["demonstrations"])
+            demonstrations = stored_demonstrations(state, len(manifest.policy.members))
             if options.n_envs != len(state["collector"]["copies"]):
                 raise ValueError("n_envs is not the number of stored environments")
             checkpoint.require_networks(sum(options.least_parameters().values()))
@@ -147,6 +152,8 @@ class Trainer:
         with checkpoint.blamed():
             upgrade_state(state, checkpoint.manifest.version, self._learner.trainables)
             self._history.restore(state["history"])
+            if "curriculum" in state:
+                self._progression.restore(state["curriculum"])
             self._learner.restore(checkpoint.weights(), state)
             self._ahead = state["ahead"] and Rollout.from_state(state["ahead"])
             if self._logger and self._logger.folder.checkpoints():
@@ -221,6 +228,7 @@ class Trainer:
         self._evaluation.set_options(changed)
         self._learner.set_options(changed)
         self._collector.set_options(changed)
+        self._factory = replace(self._factory, parameters=last_parameters(changed.curriculum))
 
     @with_remedies
     def learn(self, steps: int | str | None = None, callback: Any = None) -> Self:
@@ -284,6 +292,8 @@ class Trainer:
             return ({}, []) if interrupts else self._iterate(interrupts)
         taken, episodes, learned = result
         metrics = self._history.add(taken, time.perf_counter() - began, episodes) | learned
+        if self.options.curriculum:
+            metrics |= self._follow_curriculum(episodes)
         is_due = logger and logger.is_due(before, self.steps, self.options.checkpoint_every)
         try:
             every, total = self._evaluation.interval, self.options.steps or 0
@@ -299,6 +309,14 @@ class Trainer:
                 if is_due:
                     self._checkpoint(logger)
         return metrics, episodes
+
+    def _follow_curriculum(self, episodes: list[Episode]) -> Metrics:
+        options = self.options
+        if names := self._progression.completed(options, episodes, self.steps):
+            self.set(lesson=options.lesson | {k: options.lesson.get(k, 0) + 1 for k in names})
+            if any(options.curriculum[k][options.lesson.get(k, 0)].require_reset for k in names):
+                self._collector.restart()
+        return lesson_metrics(self.options)
 
     def _collect_and_learn(self) -> tuple[int, list[Episode], Metrics]:
         """One iteration. Return its steps, its episodes and the learner's metrics."""
@@ -320,7 +338,7 @@ class Trainer:
                 if rollout is None:
                     collector.prepare(sampling := algorithm.sampling(clock))
                     rollout = collector.collect(sampling)
-                after = Clock(clock.steps + rollout.batches[0].steps, clock.total)
+                after = Clock(clock.steps + rollout.steps, clock.total)
                 if self._thread:
                     self._update_while_collecting(self._thread, rollout, clock, after)
                 else:
@@ -333,7 +351,8 @@ class Trainer:
         if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
             raise DivergedError(f"{broken[0]} is {metrics[broken[0]]} at step {clock.steps:,}")
         lag = {"policy_lag": sum(lags) / len(lags)} if self._thread else {}
-        return clock.steps - start.steps - padding, episodes + further, metrics | lag
+        metrics |= collector.take_metrics() | lag
+        return clock.steps - start.steps - padding, episodes + further, metrics
 
     def _update_while_collecting(
         self, thread: ThreadPoolExecutor, rollout: Rollout, clock: Clock, after: Clock
@@ -355,7 +374,10 @@ class Trainer:
         if (result := self._evaluation.run(self.agent)) is None:
             return {}
         score = result.mean_return
-        if self._logger:
+        if self._logger and self.options.self_play:
+            if self._evaluation.beats(self.agent, self._logger.best):
+                self._logger.best.add(self._manifest(score), self._learner.weights(), None, keep=1)
+        elif self._logger:
             self._logger.keep_if_best(self._manifest(score), self._learner.weights())
         return {"eval_return": score}
 
@@ -416,6 +438,7 @@ class Trainer:
             "broken_off": self._needs_new_episodes,
             "ahead": self._ahead and self._ahead.state(),
             "history": self._history.state(),
+            "curriculum": self._progression.state(),
         }
         weights = self._learner.weights()
         logger.checkpoint(self._manifest(), weights, state, self.options.keep_checkpoints)

@@ -108,6 +108,7 @@ def kernel_obstacle(policy: Policy, seen: Fingerprint) -> str | None:
         "for a custom encoder": spec.custom_encoder,
         "for memory": spec.memory,
         "for images": spec.observations.images,
+        "for buffer sensors": spec.buffers,
         f"for {spec.activation}": spec.activation not in KERNEL_ACTIVATIONS,
         "for SAC's discrete actions": spec.head == "squashed" and spec.actions.branches,
         "for hooks": seen.has_hooks,

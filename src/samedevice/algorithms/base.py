@@ -38,6 +38,8 @@ class Algorithm(Trainable[OptionsT], ABC):
     """An iteration goes on, rollout after rollout, until it has this many steps."""
     repeatable: ClassVar[bool] = True
     """Whether a user's layers give `loss` the outputs that they gave when acting."""
+    has_central_critic: ClassVar[bool] = False
+    """Whether it needs teammates' steps side by side."""
     takes_tensors: ClassVar[bool] = False
     """Whether it can learn from batches of tensors. A subclass has to declare it anew."""
     on_tensors = False
@@ -134,7 +136,8 @@ class OffPolicyAlgorithm(Algorithm[OffPolicyOptionsT]):
             if batch.present is not None and not replay.is_step.any():
                 return
             on_host = float(sizes.mean) if options.norm_reward and sizes.count else 1.0, self.group
-        for _ in range(batch.steps if options.gradient_steps < 0 else options.gradient_steps):
+        count = options.gradient_steps * batch.updates
+        for _ in range(batch.steps if options.gradient_steps < 0 else count):
             sample = replay.sample(options, self.rng, clock.progress, *on_host)
             (errors,) = self.gradient_steps([sample], self.hyperparameters(clock))
             self.after_gradient_step()

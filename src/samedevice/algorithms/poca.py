@@ -30,7 +30,7 @@ class POCAAlgorithm(PPOAlgorithm):
 
     name = "poca"
     options_type = POCAOptions
-    capturable = True
+    capturable = has_central_critic = True
 
     @classmethod
     def has_critic(cls, options: Any) -> bool:
@@ -39,7 +39,8 @@ class POCAAlgorithm(PPOAlgorithm):
     @classmethod
     def shared_transforms(cls, algorithms: list[Algorithm], slots: list[int]) -> list[Transform]:
         first, policies = algorithms[0], [algorithm.policy for algorithm in algorithms]
-        return [CentralCritic(policies, slots, first.n_envs // slots[0], first.options, first.rng)]
+        n_envs = max(first.n_envs // slots[0], 1)  # packed trajectories are one long one
+        return [CentralCritic(policies, slots, n_envs, first.options, first.rng)]
 
     def targets(self, batch: Batch) -> Arrays:
         return {"advantages": batch.estimates["advantages"]}
@@ -106,47 +107,75 @@ class CentralCritic(Transform, Trainable[POCAOptions]):
         return self.critic(self._policies, groups)
 
     def revise_rollout(self, rollout: Rollout, clock: Clock) -> Rollout:
-        options, shape, count = self.options, rollout.ended.shape, rollout.ended.size
+        """For agents that all decide at every step."""
+        if rollout.is_packed:
+            return rollout
         truncated = rollout.ended & self._by_team([b.truncated for b in rollout.batches]).any(2)
         states = {
             f"{group}/{name}": array
             for group, (batch, slots) in enumerate(zip(rollout.batches, self._slots, strict=True))
             for name, array in _joint_states(batch, slots, truncated).items()
         }
-        self._states.load(states)
-        old = self._estimate(len(states[f"0/{PRESENT}"]))
-
-        values, final_values = np.split(old[:, -1], [count + shape[1]])
-        values = values.reshape(-1, shape[1])
-        next_values = np.where(rollout.ended, np.float32(0), values[1:])
-        next_values[truncated] = final_values
-        rewards, values = self._team_rewards(rollout), values[:-1]
-        returns = values + generalised_advantages(
-            rewards, values, next_values, rollout.ended, options.gamma, options.gae_lambda
-        )
-        self.log(explained_variance=1 - (returns - values).var() / max(returns.var(), 1e-12))
-        self._fit(old[:count], returns.astype(np.float32).reshape(-1, 1), clock)
-
-        advantages = returns[..., None] - old[:count, :-1].reshape(*shape, -1)
+        present = self._by_team([_presence(batch)[:-1] for batch in rollout.batches])
+        earned = self._by_team([batch.rewards for batch in rollout.batches])
+        rewards = earned.sum(2) / present.sum(2).clip(min=1)
+        advantages = self._learn(states, rewards, rollout.ended, truncated, clock)
         by_group = np.split(advantages, np.cumsum(self._slots)[:-1], axis=2)
         batches = [
-            replace(batch, estimates=batch.estimates | {"advantages": own.reshape(shape[0], -1)})
+            replace(batch, estimates=batch.estimates | {"advantages": own.reshape(len(own), -1)})
             for batch, own in zip(rollout.batches, by_group, strict=True)
         ]
         return replace(rollout, batches=batches)
+
+    def revise_batch(self, batch: Batch, clock: Clock) -> Batch:
+        """For agents that decide at different times. One that waits shows its last action."""
+        if (team := batch.team) is None:
+            return batch
+        steps, slots = team["cells"].T
+        rewards = np.bincount(steps, batch.rewards[:, 0]) / np.bincount(steps)
+        states = {f"0/{name}": array for name, array in team["states"].items()}
+        flags = team["ended"], team["truncated"]
+        advantages = self._learn(states, rewards[:, None], *flags, clock, varies=True)
+        return replace(
+            batch, estimates=batch.estimates | {"advantages": advantages[steps, :, slots]}
+        )
+
+    def _learn(
+        self,
+        states: Arrays,
+        rewards: np.ndarray,
+        ended: np.ndarray,
+        truncated: np.ndarray,
+        clock: Clock,
+        *,
+        varies: bool = False,
+    ) -> np.ndarray:
+        """Fit the critic to [T, teams] steps, and return the advantages [T, teams, agents].
+
+        `states` are those of the steps, of the newest ones if a team goes on, and the final ones.
+        If their number `varies`, minibatches are filled up, since each shape needs a CUDA graph.
+        """
+        options, shape, count = self.options, ended.shape, ended.size
+        self._states.load(states)
+        old = self._estimate(len(states[f"0/{PRESENT}"]))
+        values, final_values = np.split(old[:, -1], [len(old) - truncated.sum()])
+        values = np.resize(values, (shape[0] + 1, shape[1]))
+        next_values = np.where(ended, np.float32(0), values[1:])
+        next_values[truncated] = final_values
+        if options.norm_reward:
+            rewards = self.reward_scale.scaled(rewards, ended, options.gamma)
+        values = values[:-1]
+        returns = values + generalised_advantages(
+            rewards, values, next_values, ended, options.gamma, options.gae_lambda
+        )
+        self.log(explained_variance=1 - (returns - values).var() / max(returns.var(), 1e-12))
+        self._fit(old[:count], returns.astype(np.float32).reshape(-1, 1), clock, varies)
+        return returns[..., None] - old[:count, :-1].reshape(*shape, -1)
 
     def _by_team(self, arrays: list[np.ndarray]) -> np.ndarray:
         """From each policy group's [T, N] to [T, environments, agents]."""
         each = zip(arrays, self._slots, strict=True)
         return np.concatenate([array.reshape(len(array), -1, slots) for array, slots in each], 2)
-
-    def _team_rewards(self, rollout: Rollout) -> np.ndarray:
-        present = self._by_team([_presence(batch)[:-1] for batch in rollout.batches])
-        earned = self._by_team([batch.rewards for batch in rollout.batches])
-        rewards = earned.sum(2) / present.sum(2).clip(min=1)
-        if not self.options.norm_reward:
-            return rewards
-        return self.reward_scale.scaled(rewards, rollout.ended, self.options.gamma)
 
     def _split(self, rows: np.ndarray) -> list[np.ndarray]:
         return np.split(rows, range(self.options.batch_size, len(rows), self.options.batch_size))
@@ -157,10 +186,12 @@ class CentralCritic(Transform, Trainable[POCAOptions]):
         parts = [self._evaluate(batch)[0] for batch in fetch(requests, self.device)]
         return download({"estimates": torch.cat(parts)})["estimates"]
 
-    def _fit(self, old: np.ndarray, returns: np.ndarray, clock: Clock) -> None:
-        minibatches = []
+    def _fit(self, old: np.ndarray, returns: np.ndarray, clock: Clock, varies: bool) -> None:
+        size = min(self.options.batch_size, 1 << len(old).bit_length() - 1)
+        minibatches, count = [], len(old) + (-len(old) % size if varies else 0)
         for _ in range(self.options.n_epochs):
-            for every in self._split(self.rng.permutation(len(old))):
+            order = np.resize(self.rng.permutation(len(old)), count)
+            for every in order.reshape(-1, size) if varies else self._split(order):
                 shard, weight = self.group.shard(np.arange(len(every)), len(every))
                 rows = every[shard]
                 targets = {"old": old[rows], "returns": returns[rows]}

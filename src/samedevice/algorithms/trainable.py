@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from samedevice.config import Options
 from samedevice.config.values import linear_schedule
 from samedevice.data.parallel import DataParallelGroup
-from samedevice.data.rollout import Rollout
+from samedevice.data.rollout import Batch, Rollout
 from samedevice.placement import HOST, Request, download, fetch, load_weights, upload
 
 OptionsT = TypeVar("OptionsT", bound=Options)
@@ -119,8 +119,12 @@ class Transform:
     def begin_iteration(self, clock: Clock) -> None:
         """Called before the iteration's first rollout is collected."""
 
+    def revise_batch(self, batch: Batch, clock: Clock) -> Batch:
+        """Called with each batch of the transform's own policy group."""
+        return batch
+
     def revise_rollout(self, rollout: Rollout, clock: Clock) -> Rollout:
-        """Called with each rollout, before the algorithms see their batches of it."""
+        """Called with each rollout after that, before the algorithms see their batches of it."""
         return rollout
 
     def end_iteration(self, clock: Clock) -> dict[str, float]:

@@ -27,11 +27,13 @@ FEW_ENVS, USUAL_ROLLOUT, FEWEST_STEPS, MOST_MINIBATCHES = 16, 32_768, 24, 16
 
 class ImitationOptions(Options):
     demos: Annotated[Folder | None, Fixed] = None
-    """Demonstrations: the folder of a Minari dataset, or the id of a local one."""
-    imitation: Annotated[Literal["gail", "bc"] | None, AnyCase, Fixed] = None
-    """How to learn from them: gail, or bc for behavioural cloning."""
+    """Demonstrations: a Minari dataset, by folder or id, or a Unity .demo file or folder."""
+    imitation: Annotated[Literal["gail", "bc", "gail+bc"] | None, AnyCase, Fixed] = None
+    """How to learn from them: gail, bc for behavioural cloning, or gail+bc."""
     env_reward: NonNegative = 1.0
     """Weight of the environment's own reward beside imitation; 0 ignores it."""
+    gail_coef: NonNegative = 1.0
+    """Weight of GAIL's reward."""
     use_actions: Annotated[bool, Fixed] = True
     """Let GAIL's discriminator see actions as well as observations."""
     use_vail: Annotated[bool, Fixed] = False
@@ -62,7 +64,7 @@ class ImitationOptions(Options):
         return self
 
     def least_parameters(self) -> dict[str, int]:
-        own = weights_in(self.discriminator_arch) if self.imitation == "gail" else 0
+        own = weights_in(self.discriminator_arch) if "gail" in (self.imitation or "") else 0
         return super().least_parameters() | {"discriminator_arch": own}
 
 
@@ -89,6 +91,8 @@ class ClippedOptions(Options):
     """Standardise the advantages of each minibatch."""
     ent_coef: Scheduled = 0.01
     """Weight of the entropy bonus. Takes lin_X. With continuous actions, 0 by default."""
+    average_entropy: bool = False
+    """Divide ent_coef among the controls of a Box action, as ML-Agents does."""
     vf_coef: NonNegative = 0.5
     """Weight of the value loss."""
     target_kl: Positive | None = None
@@ -145,7 +149,7 @@ class PPOOptions(ClippedOptions, ImitationOptions):
     }
 
 
-class POCAOptions(ClippedOptions):
+class POCAOptions(ClippedOptions, ImitationOptions):
     attention_size: Annotated[Count, Field(multiple_of=4), Fixed] = 32
     """Width of an agent's embedding in the critic, which four heads share."""
     # With tanh, which starts out nearly linear, agents that share weights settle on one behaviour

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from typing_extensions import Self
 
+from samedevice.config.curriculum import Lesson, Parameters, parameters_at, parse_curriculum
 from samedevice.config.values import (
     AnyCase,
     Count,
@@ -15,6 +16,7 @@ from samedevice.config.values import (
     Folder,
     Fraction,
     NonNegative,
+    Number,
     Positive,
     Scheduled,
     Whole,
@@ -54,6 +56,12 @@ PLACEMENT_AND_CODE = {
     *NOT_PLAIN,
 }
 
+OF_THE_WHOLE_RUN = {
+    *("steps", "seed", "n_envs", "behaviors", "curriculum", "lesson", "self_play", "teams"),
+    *("fused", "deterministic", "frame_stack", "use_masking", "atari"),
+    *PLACEMENT_AND_CODE,
+}
+
 Activation = Annotated[Literal["tanh", "relu", "elu", "gelu", "silu", "leakyrelu"], AnyCase]
 _OffIsAWord = BeforeValidator(lambda value: "off" if value is False else value)  # YAML's false
 
@@ -62,6 +70,13 @@ def _listed(value: Any) -> Any:
     if value is None:
         return []
     return value if isinstance(value, list | tuple) else [value]
+
+
+def _or_empty(value: Any) -> Any:
+    return value or {}
+
+
+Overrides = Annotated[dict[str, Any], BeforeValidator(_or_empty)]
 
 
 def _split_networks(value: Any) -> Any:
@@ -186,7 +201,7 @@ class Options(Validated):
 
     n_envs: Annotated[Annotated[Count, Field(le=MAX_ENVS)] | None, Fixed] = None
     """Sub-environments. By default 8 for PPO and POCA, else 1; at least one a process."""
-    env_kwargs: Annotated[dict[str, Any], BeforeValidator(lambda kwargs: kwargs or {})] = {}
+    env_kwargs: Annotated[dict[str, Any], BeforeValidator(_or_empty)] = {}
     """Arguments for the environment's constructor."""
     wrappers: Annotated[list[Any], BeforeValidator(_listed)] = []
     """Wrappers, innermost first: callables, names, or {name: arguments}."""
@@ -196,6 +211,14 @@ class Options(Validated):
     """When a vector environment that does not declare it resets a finished sub-environment."""
     capture_env: bool = False
     """Replay the step of an environment on the GPU as a CUDA graph, together with acting."""
+    curriculum: Annotated[dict[str, list[Lesson]], BeforeValidator(parse_curriculum)] = {}
+    """For each parameter of the environment: a number, a sampler or a list of lessons."""
+    lesson: Annotated[dict[str, Whole], BeforeValidator(_or_empty)] = {}
+    """The lesson that each parameter is at, from 0. It advances as the run goes on."""
+    behaviors: Annotated[dict[str, Overrides], BeforeValidator(_or_empty)] = {}
+    """Unity behaviours by name, each with options of its own. "*" stands for all others."""
+    teams: Annotated[dict[str, list[str]], BeforeValidator(_or_empty), Fixed] = {}
+    """The agents of each PettingZoo team. By default, their names tell."""
     critic_only: Annotated[list[str], BeforeValidator(_listed), Fixed] = []
     """Keys of a Dict observation that the critic sees, and the agent never needs."""
     frame_stack: Annotated[Count, Field(le=1024), Fixed] = 1
@@ -228,6 +251,28 @@ class Options(Validated):
     """Adam's step size. lin_X falls linearly from X to 0 over the run."""
     max_grad_norm: Positive | None = None
     """Gradients are scaled down to this norm."""
+
+    self_play: Annotated[bool, Fixed] = False
+    """Train teams against each other, and against snapshots of their earlier selves."""
+    self_play_save_steps: Count | None = None
+    """Steps between snapshots. By default a fiftieth of the run."""
+    self_play_window: Annotated[Count, Field(le=10_000)] = 10
+    """How many of the latest snapshots are kept as opponents."""
+    self_play_swap_steps: Count = 2000
+    """Moves of the opponents after which another snapshot is drawn."""
+    self_play_latest_ratio: Fraction = 0.5
+    """The share of games against the latest policy, in which every team learns."""
+    initial_elo: Annotated[Number, Fixed] = 1200.0
+    """The Elo rating of the untrained policy."""
+
+    curiosity: Annotated[Literal["rnd", "icm", "rnd+icm"] | None, AnyCase, Fixed] = None
+    """Add a reward for surprise: rnd, icm or rnd+icm."""
+    curiosity_coef: Scheduled = 0.1
+    """Weight of that reward, which has a deviation of about 1. Takes lin_X."""
+    curiosity_arch: Annotated[Widths, Fixed] = [64]
+    """Widths of the hidden layers of its networks."""
+    curiosity_learning_rate: Scheduled = 1e-3
+    """Their step size. Takes lin_X."""
 
     out: Folder | None = None
     """Folder for checkpoints, logs and the best agent."""
@@ -264,6 +309,36 @@ class Options(Validated):
             )
         return self
 
+    @model_validator(mode="after")
+    def _lessons_exist(self) -> Self:
+        for name, at in self.lesson.items():
+            if at >= (count := len(self.curriculum.get(name, ()))):
+                raise ValueError(f"{name} has no lesson {at}: the curriculum gives it {count}.")
+        return self
+
+    @model_validator(mode="after")
+    def _behaviors_are_valid(self) -> Self:
+        for name, own in self.behaviors.items():
+            if shared := sorted(own.keys() & OF_THE_WHOLE_RUN):
+                raise ValueError(f"{shared[0]} is the whole run's, and not the behaviour {name}'s.")
+            try:
+                self.for_behavior(name)
+            except OptionError as error:
+                raise ValueError(f"for the behaviour {name}, {error}") from None
+        return self
+
+    def for_behavior(self, name: str | None) -> Self:
+        """The options of one policy group."""
+        if name is None or not (own := self.behaviors.get(name, self.behaviors.get("*"))):
+            return self
+        given = {option: getattr(self, option) for option in self.model_fields_set}
+        return self.parse(given | own | {"behaviors": {}})
+
+    @property
+    def parameters(self) -> Parameters:
+        """The environment's, in the current lessons."""
+        return parameters_at(self.curriculum, self.lesson)
+
     def without_code(self) -> Self:
         """These options for another process, which is sent the code that it needs apart."""
         code: dict[str, Any] = {"env_kwargs": {}, "wrappers": [], "encoder": None, "eval_env": None}
@@ -272,7 +347,8 @@ class Options(Validated):
     def least_parameters(self) -> dict[str, int]:
         """A lower bound on the parameters that each option asks for, whatever the task."""
         layers = weights_in(self.net_arch.pi) + weights_in(self.net_arch.vf) if self.net_arch else 0
-        return {"net_arch": layers, "memory_size": self.memory_size**2 * bool(self.memory)}
+        counts = {"net_arch": layers, "memory_size": self.memory_size**2 * bool(self.memory)}
+        return counts | {"curiosity_arch": weights_in(self.curiosity_arch) * bool(self.curiosity)}
 
     def defaults_for(self, task: Task) -> dict[str, Any]:
         """The defaults that depend on the environment's spaces."""
@@ -286,13 +362,21 @@ class Options(Validated):
 
     def changed(self, values: Mapping[str, Any]) -> Self:
         """Return these options with `values`, refusing what a run that has begun cannot change."""
-        new = self.parse({**dict(self), **values})
-        for name in values:
+        # What is given holds for every behaviour, and a new curriculum begins at its start.
+        kept = {b: {k: own[k] for k in own.keys() - values} for b, own in self.behaviors.items()}
+        new = self.parse({**dict(self), "behaviors": kept, "lesson": {}, **values})
+        if new.curriculum == self.curriculum and "lesson" not in values:
+            new = new.model_copy(update={"lesson": self.lesson})
+        for behavior in (None, *(self.behaviors.keys() & new.behaviors)):
+            self.for_behavior(behavior)._require_same_shape(new.for_behavior(behavior))
+        return new
+
+    def _require_same_shape(self, new: Self) -> None:
+        for name, field in type(self).model_fields.items():
             before, after = getattr(self, name), getattr(new, name)
-            if Fixed in type(self).model_fields[name].metadata and before != after:
+            if Fixed in field.metadata and before != after:
                 raise OptionError(
                     f"{name} cannot change from {before} to {after} in a run that has begun: the "
                     "network or the stored data depends on it. Start a new run for that.",
                     name,
                 )
-        return new

@@ -79,6 +79,13 @@ def linear_schedule(schedule: str) -> tuple[float, float, int | None]:
     return float(schedule.removeprefix(LINEAR)), 0.0, None
 
 
+def scaled(schedule: float | str, factor: float) -> float | str:
+    if not isinstance(schedule, str):
+        return schedule * factor
+    first, last, steps = linear_schedule(schedule)
+    return f"{LINEAR}{first * factor!r}" + f"_to_{last * factor!r}_by_{steps}" * bool(steps)
+
+
 def _parse_widths(value: Any) -> Any:
     """Read [64, 64], "64,64", "[64, 64]", "64x64" or 64."""
     if isinstance(value, str):

@@ -13,6 +13,13 @@ from typing_extensions import Self
 from samedevice.envs.base import Episode
 from samedevice.envs.spaces import Arrays
 
+TeamSteps = dict[str, Any]
+"""For a central critic, S steps of teams end to end, at each of which some of a team decide.
+
+"states" are [S + truncations, slots, ...], with the final ones last. "ended" and "truncated" are
+[S, 1]. "cells" are [T, 2]: the step and the slot of each transition.
+"""
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -59,6 +66,13 @@ class Batch:
     """For a central critic: the states at the N newest observations, then at the final ones."""
     steps: int = 0
     """Steps of the environments. One step of a team counts once."""
+    team: TeamSteps | None = None
+    updates: int = 1
+    """For replay, how many updates are due. Whole episodes can arrive at once."""
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls({}, np.ones((1, 1), bool), {}, np.zeros((0, 1)), np.zeros((0, 1), bool))
 
     @property
     def ended(self) -> np.ndarray:
@@ -130,6 +144,13 @@ class Rollout:
     ended: np.ndarray
     """[T, environments]: whether the step ended the environment's episode, for all its agents."""
     episodes: list[Episode]
+    is_packed: bool = False
+    """Whether each batch is trajectories end to end, [T, 1, ...], or else empty. That is how agents
+    that decide at different times are learned from, and every decision then counts as a step."""
+
+    @property
+    def steps(self) -> int:
+        return sum(b.steps for b in self.batches) if self.is_packed else self.batches[0].steps
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
@@ -141,12 +162,13 @@ class Rollout:
 
     def state(self) -> dict[str, Any]:
         batches = [vars(batch) for batch in self.batches]
-        return {"batches": batches, "ended": self.ended, "episodes": [*map(asdict, self.episodes)]}
+        return vars(self) | {"batches": batches, "episodes": [*map(asdict, self.episodes)]}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         batches = [Batch(**batch) for batch in state["batches"]]
-        return cls(batches, state["ended"], [Episode(**each) for each in state["episodes"]])
+        episodes = [Episode(**each) for each in state["episodes"]]
+        return cls(**state | {"batches": batches, "episodes": episodes})
 
 
 def _concatenated(parts: Sequence[Any], axis: int) -> Any:

@@ -128,11 +128,15 @@ def flag_columns(codec: ObservationCodec) -> np.ndarray:
 class ObservationStatistics:
     """The running statistics from which a `Normaliser`'s buffers are set."""
 
-    def __init__(self, codec: ObservationCodec) -> None:
+    def __init__(self, codec: ObservationCodec, buffers: Sequence[str] = ()) -> None:
+        """The padding of Unity's `buffers` has to stay 0, so they are not standardised."""
         self.moments = RunningMeanStd(codec.widths[REAL])
         # Some grids declare 0 to 255 and hold 0 to 10, so images are scaled by what is seen.
         self.peaks = {image.array: 0.0 for image in codec.images}
         self._is_flag = flag_columns(codec)
+        for field in codec.fields:
+            if field.array == REAL and field.path[:1] in [(key,) for key in buffers]:
+                self._is_flag[field.columns] = True
         widths = {image.array: 1 for image in codec.images if image.space.dtype != np.uint8}
         widths |= {REAL: codec.widths[REAL]} if codec.widths[REAL] else {}
         self._outliers = {name: Outliers(np, np.zeros((2, n))) for name, n in widths.items()}
@@ -237,7 +241,7 @@ class History:
         if self._recent:
             returns, lengths = zip(*self._recent, strict=True)
             metrics |= {"mean_return": fmean(returns), "mean_length": fmean(lengths)}
-        infos = [_info_columns(episode) for episode in episodes if episode.info]
+        infos = [_info_columns(episode) for episode in episodes if episode.info or episode.returns]
         return metrics | mean_info(infos) if infos else metrics
 
     def rows(self, episodes: Sequence[Episode]) -> list[dict[str, float]]:
@@ -265,10 +269,11 @@ class History:
 
 def _info_columns(episode: Episode) -> dict[str, float]:
     # The prefix also keeps a key such as "=1+1" from being a formula in a spreadsheet.
-    last = {f"info/{_escaped(name)}": value for name, value in episode.info.items()}
-    return last | {f"info_mean/{_escaped(name)}": mean for name, mean in episode.info_mean.items()}
+    last = {f"info/{escaped(name)}": value for name, value in episode.info.items()}
+    last |= {f"return/{escaped(team)}": own for team, own in episode.returns.items()}
+    return last | {f"info_mean/{escaped(name)}": mean for name, mean in episode.info_mean.items()}
 
 
 @lru_cache(maxsize=4096)
-def _escaped(name: str) -> str:
+def escaped(name: str) -> str:
     return UNSAFE_IN_NAMES.sub(lambda found: f"\\u{ord(found[0]):04x}", name)

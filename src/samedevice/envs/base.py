@@ -1,7 +1,7 @@
 """What a collector sees of its environments and their episodes, wherever they are stepped."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Any, NamedTuple, Protocol
@@ -28,6 +28,8 @@ class Episode:
     """The last value of each number in `info`. Nested keys are joined by "/"."""
     info_mean: dict[str, float]
     """The mean of each number in `info` over the steps that had it."""
+    returns: dict[str, float] = field(default_factory=dict)
+    """Where there are teams, each one's return: the mean over its agents."""
 
 
 def mean_info(infos: Sequence[Mapping[str, float]]) -> dict[str, float]:
@@ -69,6 +71,10 @@ class PolicyGroup:
     masked: bool
     agents: tuple[str, ...] = ()
     """Their names in a team. A Gymnasium environment has one agent, with no name."""
+    behavior: str | None = None
+    """In Unity, where agents come and go unnamed, the name of their behaviour."""
+    buffers: tuple[str, ...] = ()
+    """Keys of the observation that are sets of rows, padded with zeros."""
 
     @cached_property
     def slots(self) -> int:
@@ -86,6 +92,14 @@ class EnvSpec:
     """Whether it has a random generator besides `np_random`, which a replay cannot rewind."""
     is_builtin: bool = False
     """Whether it is all Gymnasium's own code, which draws from `np_random` alone."""
+    teams: Mapping[str, str] = field(default_factory=dict)
+    """The team of each agent, or of each of Unity's `Behaviour?team=N`."""
+    takes_turns: bool = False
+    """Whether agents wait while others decide."""
+
+    @property
+    def is_unity(self) -> bool:
+        return self.groups[0].behavior is not None
 
     @cached_property
     def is_team(self) -> bool:

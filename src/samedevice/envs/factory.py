@@ -14,8 +14,10 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from samedevice.config import references
+from samedevice.config.curriculum import Parameters
 from samedevice.envs import atari
 from samedevice.envs.interface import checked_interface, is_env, without_tensors
+from samedevice.envs.unity.game import UnityGame, absolute, game_name, names_unity
 from samedevice.errors import EnvError, OptionError, did_you_mean, warn
 
 ARGUMENTS_OF_MAKE = ("max_episode_steps", "disable_env_checker")
@@ -34,6 +36,8 @@ class EnvFactory:
     """The sender's own entries in Gymnasium's registry, which a factory may use."""
     atari: bool = False
     """Whether the game gets the standard preprocessing, inside the wrappers."""
+    parameters: Parameters = field(default_factory=dict)
+    """Those of a curriculum's last lessons, for evaluations. Training goes by its options."""
 
     @property
     def is_instance(self) -> bool:
@@ -41,6 +45,8 @@ class EnvFactory:
 
     @property
     def name(self) -> str:
+        if names_unity(self.source):
+            return game_name(self.source)
         if isinstance(self.source, str):
             return self.source.rpartition(":")[2]
         if self.is_instance:
@@ -69,6 +75,7 @@ class EnvFactory:
             {**self.kwargs, **(kwargs or {})},
             self.wrappers if wrappers is None else wrappers,
             atari=self.atari,
+            parameters=self.parameters,
         )
 
     @classmethod
@@ -85,7 +92,11 @@ class EnvFactory:
         return cls(env, kwargs or {}, wrappers or (), atari=preprocesses)
 
     def make(self) -> Any:
-        """Return a Gymnasium environment or vector environment, or a PettingZoo parallel one."""
+        """Return a Gymnasium, vector or PettingZoo environment, or a Unity game."""
+        if names_unity(self.source):
+            if self.wrappers or self.atari:
+                raise OptionError("a Unity game takes no wrappers.", "wrappers")
+            return UnityGame.named(self.source, self.kwargs)
         self.register()
         env = self._make_unwrapped()
         if self.atari:
@@ -110,7 +121,8 @@ class EnvFactory:
             gym.registry.setdefault(spec.id, spec)
 
     def import_source(self) -> None:
-        if isinstance(self.source, str) and (module := self.source.rpartition(":")[0]):
+        is_name = isinstance(self.source, str) and not names_unity(self.source)
+        if is_name and (module := self.source.rpartition(":")[0]):
             references.import_source(module)
 
     def portable(self, *, remote: bool = False) -> "EnvFactory":
@@ -122,13 +134,15 @@ class EnvFactory:
             )
         self.register()
         source = self.source
+        if names_unity(source):
+            return replace(self, source=absolute(source))
         if isinstance(source, str) and _names_code(source):
             source = references.load(source) if remote else source
         elif isinstance(source, str):
             self.import_source()
             source = _Registered(self.name) if self.name in gym.registry else source
         wrappers = [*map(_resolve_wrapper, self.wrappers)] if remote else self.wrappers
-        return EnvFactory(source, self.kwargs, wrappers, _added_to_the_registry(), self.atari)
+        return replace(self, source=source, wrappers=wrappers, registered=_added_to_the_registry())
 
     def close(self, env: Any) -> None:
         if not self.is_instance:  # an instance is its owner's to close

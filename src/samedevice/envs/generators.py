@@ -114,13 +114,13 @@ class EpisodeGenerators:
         self._begun: set[str] = set()
         self._episode = self._calls_to_watch = 0
 
-    def reset(self, env: Any, episode: int, seed: int | None) -> Any:
-        """Reset `env` for its episode of that number, counted from 1."""
+    def reset(self, episode: int, reset: Callable[..., Any], *arguments: Any) -> Any:
+        """Call `reset` for the episode of that number, counted from 1."""
         self._episode, self._begun = episode, set()
         is_watched = self._watched and episode.bit_count() == 1 and episode.bit_length() % 2
         self.swapped = self._watched if is_watched else self.used
         self._calls_to_watch = WATCHED_STEPS if is_watched else 0
-        return self.call(env.reset, seed=seed) if self.swapped else env.reset(seed=seed)
+        return self.call(reset, *arguments) if self.swapped else reset(*arguments)
 
     def call(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         swapped = {name: self._entered(name) for name in self.swapped}

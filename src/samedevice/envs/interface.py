@@ -21,6 +21,10 @@ def is_team(value: Any) -> bool:
     return zoo is not None and isinstance(value, zoo.ParallelEnv | zoo.AECEnv)
 
 
+def takes_turns(value: Any) -> bool:
+    return is_team(value) and isinstance(value, sys.modules["pettingzoo"].AECEnv)
+
+
 def checked_interface(env: Any, name: str) -> Any:
     """Return `env`, made parallel if it is a PettingZoo AEC environment that allows that."""
     if is_team(env):
@@ -69,13 +73,7 @@ def _checked_team(env: Any, name: str) -> Any:
     from pettingzoo import AECEnv
     from pettingzoo.utils import aec_to_parallel
 
-    if isinstance(env, AECEnv):
-        if not env.metadata.get("is_parallelizable"):
-            raise EnvError(
-                f"{name} is turn-based: each agent sees the moves of those before it, so they "
-                "cannot all act at once (its metadata lacks is_parallelizable). Only PettingZoo "
-                "environments with a parallel form can be trained."
-            )
+    if isinstance(env, AECEnv) and getattr(env, "metadata", {}).get("is_parallelizable"):
         env = aec_to_parallel(env)
     if not getattr(env, "possible_agents", None):
         raise EnvError(f"{name} has no possible_agents. List there every agent that can appear.")

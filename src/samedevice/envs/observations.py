@@ -264,12 +264,18 @@ class ObservationBuffer:
         self._rows = list(self._latest[REAL]) if is_flat else []
 
     def decode(self, actions: Arrays) -> list[Any]:
-        return self._actions.decode(actions, self._latest.get(MASK))
+        return self._actions.decode(actions, self._masks(slice(None)))
+
+    def _masks(self, rows: slice) -> np.ndarray | None:
+        """An agent that waits its turn keeps its old mask, and its row's action means nothing."""
+        if not self._masked or self.view.present is None:
+            return self._latest[MASK][rows] if self._masked else None
+        return self._latest[MASK][rows] | ~self.view.present[rows, None]
 
     def decode_if_legal(self, actions: Arrays, rows: slice) -> list[Any] | None:
         """A replay that has diverged may mask an action that was legal the first time."""
-        masks = self._latest[MASK][rows] if self._masked else None
-        return self._actions.decode(actions) if self._actions.allows(actions, masks) else None
+        is_legal = self._actions.allows(actions, self._masks(rows))
+        return self._actions.decode(actions) if is_legal else None
 
     def observe(
         self, row: int, slot: "AgentSlot", *, first: bool = False, final: bool = False

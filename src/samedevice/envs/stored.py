@@ -12,7 +12,9 @@ from typing_extensions import Self
 
 from samedevice import trust
 from samedevice.config import references
+from samedevice.config.curriculum import Value
 from samedevice.envs.factory import EnvFactory, inherits, split_wrapper
+from samedevice.envs.unity.game import absolute, names_unity
 from samedevice.errors import RunError
 
 TUPLE = "$tuple"
@@ -28,6 +30,7 @@ class StoredEnv(BaseModel):
     kwargs: dict[str, Any] | None
     wrappers: list[Any] | None
     atari: bool = False
+    parameters: dict[str, Value] = {}
 
     @field_validator("kwargs", "wrappers")
     @classmethod
@@ -51,10 +54,11 @@ class StoredEnv(BaseModel):
         wrappers = [_describe_wrapper(wrapper) for wrapper in factory.wrappers]
         return cls(
             name=factory.name,
-            source=references.name_of(source),
+            source=absolute(source) if names_unity(source) else references.name_of(source),
             kwargs=_as_json(kwargs),
             wrappers=None if None in wrappers else _as_json(wrappers),
             atari=factory.atari,
+            parameters=dict(factory.parameters),
         )
 
     @property
@@ -95,7 +99,7 @@ class StoredEnv(BaseModel):
             kwargs = {**stored("env_kwargs", kept), **(kwargs or {})}
         if wrappers is None:
             wrappers = stored("wrappers", self.wrappers)
-        return EnvFactory(env, kwargs, wrappers, atari=self.atari)
+        return EnvFactory(env, kwargs, wrappers, atari=self.atari, parameters=self.parameters)
 
 
 def _describe_wrapper(wrapper: Any) -> Any:

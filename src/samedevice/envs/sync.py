@@ -8,6 +8,7 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -30,6 +31,7 @@ from samedevice.envs.base import (
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.generators import EpisodeGenerators
 from samedevice.envs.observations import LARGEST, ObservationBuffer, not_finite
+from samedevice.envs.parameters import Values, drawn, reset_with
 from samedevice.envs.spaces import Arrays
 from samedevice.errors import EnvError
 
@@ -41,11 +43,16 @@ def one_number(reward: Any) -> float:
     return float(np.asarray(reward.tolist() if hasattr(reward, "detach") else reward).item())
 
 
+def _reset(env: Any, seed: int | None) -> Any:
+    return env.reset(seed=seed)
+
+
 class EpisodeStats:
     """The return, length and info statistics of an episode in progress."""
 
     def __init__(self) -> None:
         self.total_reward, self.length = 0.0, 0
+        self.returns: dict[str, float] = {}  # of each team
         self._info: dict[str, tuple[float, float, int]] = {}  # last value, sum and count
 
     def add_info(self, info: Any) -> None:
@@ -56,7 +63,7 @@ class EpisodeStats:
     def episode(self) -> Episode:
         last = {key: value for key, (value, _, _) in self._info.items()}
         mean = {key: total / count for key, (_, total, count) in self._info.items()}
-        return Episode(self.total_reward, self.length, last, mean)
+        return Episode(self.total_reward, self.length, last, mean, self.returns)
 
 
 class AgentSlot:
@@ -111,10 +118,11 @@ class CheckedEnv(AgentSlot):
         if self.use_masking:
             masks.expose_hidden_mask(env)
 
-    def reset(self, seed: int | None = None) -> None:
+    def reset(self, seed: int | None = None, parameters: Values | None = None) -> None:
         self.stats, self.episodes = EpisodeStats(), self.episodes + 1
+        reset = partial(reset_with, parameters) if parameters else _reset
         own = self.generators
-        result = own.reset(self.env, self.episodes, seed) if own else self.env.reset(seed=seed)
+        result = own.reset(self.episodes, reset, self.env, seed) if own else reset(self.env, seed)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise self.error("reset() must return (observation, info), with a dict as info.")
         self.observation, self.info = result
@@ -153,6 +161,7 @@ class EpisodeLog:
     """The state of `np_random` before a reset that had no seed."""
     steps: list[tuple[Arrays, int]] | None = field(default_factory=list)
     """Each step's actions, [N, ...], and this episode's row. None once too long to replay."""
+    parameters: Values = field(default_factory=dict)
 
     def record(self, actions: Arrays, row: int, limit: int) -> None:
         if self.steps is not None:
@@ -169,20 +178,23 @@ class EpisodeLog:
         steps = list(self.actions())
         joined = {name: np.concatenate([s[name] for s in steps]) for name in (steps or [{}])[0]}
         actions = None if self.steps is None else joined
-        return {"seed": self.seed, "generator": self.generator, "actions": actions}
+        own = {"parameters": self.parameters} if self.parameters else {}
+        return {"seed": self.seed, "generator": self.generator, "actions": actions} | own
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         actions = state["actions"]
         length = max(map(len, (actions or {}).values()), default=0)
         steps = None if actions is None else [(actions, row) for row in range(length)]
-        return cls(state["seed"], state["generator"], steps)
+        parameters = state.get("parameters", {})
+        if not all(isinstance(value, int | float) for value in parameters.values()):
+            raise ValueError("an environment parameter is no number")
+        return cls(state["seed"], state["generator"], steps, parameters)
 
 
 class ReplayableVecEnv(ABC):
     """Sub-environments that a resume rebuilds by replaying their episode logs."""
 
-    checked_type: type
     spec: EnvSpec
     views: list[View]
     _buffers: list[ObservationBuffer]
@@ -193,7 +205,7 @@ class ReplayableVecEnv(ABC):
         self._factory, self._sub_envs, self._options = factory, sub_envs, options
         self._name = factory.name_for(envs[0])
         self._envs = [
-            self.checked_type(env, sub_env.name(self._name), use_masking=options.use_masking)
+            self._checked(env, sub_env.name(self._name))
             for env, sub_env in zip(envs, sub_envs, strict=True)
         ]
         self.instances, self._is_builtin = envs, _is_builtin(envs[0])
@@ -211,6 +223,10 @@ class ReplayableVecEnv(ABC):
         for index in range(len(envs)):
             self._observe_reset(index)
         self._check()
+
+    @abstractmethod
+    def _checked(self, env: Any, name: str) -> Any:
+        """Return what holds a sub-environment to its contract."""
 
     @abstractmethod
     def _inspect(self) -> tuple[EnvSpec, list[ObservationBuffer]]:
@@ -267,6 +283,13 @@ class ReplayableVecEnv(ABC):
         self._check()
         return rebuilt
 
+    def _new_log(self, index: int, *, reseed: bool) -> EpisodeLog:
+        sub_env, episode = self._sub_envs[index], self._envs[index].episodes
+        log = EpisodeLog(sub_env.seed(episode) if reseed else None)
+        if self._options.curriculum:
+            log.parameters = drawn(self._options.parameters, sub_env.first_seed, episode)
+        return log
+
     def _restart(self, index: int) -> None:
         self._logs[index] = self._reset(index)
         self._observe_reset(index)
@@ -288,7 +311,8 @@ class ReplayableVecEnv(ABC):
 class SyncVectorEnv(ReplayableVecEnv):
     """Gymnasium environments: one policy group, with a row for each sub-environment."""
 
-    checked_type = CheckedEnv
+    def _checked(self, env: Any, name: str) -> CheckedEnv:
+        return CheckedEnv(env, name, use_masking=self._options.use_masking)
 
     def _inspect(self) -> tuple[EnvSpec, list[ObservationBuffer]]:
         first, count = self._envs[0], len(self._envs)
@@ -328,11 +352,10 @@ class SyncVectorEnv(ReplayableVecEnv):
         return ends
 
     def _reset(self, index: int, *, reseed: bool = True) -> EpisodeLog:
-        env = self._envs[index]
-        log = EpisodeLog(self._sub_envs[index].seed(env.episodes) if reseed else None)
+        env, log = self._envs[index], self._new_log(index, reseed=reseed)
         if not reseed and (generator := _bit_generator(env.env)):
             log.generator = dict(generator.state)
-        env.reset(log.seed)
+        env.reset(log.seed, log.parameters)
         return log
 
     def _observe_reset(self, index: int) -> None:
@@ -342,7 +365,7 @@ class SyncVectorEnv(ReplayableVecEnv):
         env, buffer = self._envs[index], self._buffers[0]
         if log.generator is not None and (generator := _bit_generator(env.env)):
             generator.state = log.generator
-        env.reset(log.seed)
+        env.reset(log.seed, log.parameters)
         self._observe_reset(index)
         for actions in log.actions():
             legal = buffer.decode_if_legal(actions, self._rows(0, index))

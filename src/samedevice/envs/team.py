@@ -1,6 +1,8 @@
 """PettingZoo's parallel environments, with an agent slot for each of `possible_agents`."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -11,9 +13,10 @@ from samedevice.envs.base import EnvSpec, EpisodeEnd, PolicyGroup, info_numbers,
 from samedevice.envs.generators import EpisodeGenerators
 from samedevice.envs.masks import declares_mask
 from samedevice.envs.observations import ObservationBuffer
+from samedevice.envs.parameters import Values, reset_with
 from samedevice.envs.spaces import Arrays
 from samedevice.envs.sync import AgentSlot, EpisodeLog, EpisodeStats, ReplayableVecEnv
-from samedevice.errors import EnvError
+from samedevice.errors import EnvError, OptionError
 
 
 class AgentStep(NamedTuple):
@@ -22,11 +25,30 @@ class AgentStep(NamedTuple):
     truncated: bool
 
 
+def teams_of(agents: Sequence[str], given: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    """Return each agent's team. Names such as red_0, red_1 and blue_0 tell teams apart.
+
+    Where all have one prefix, as player_0 and player_1 do, each agent is a team.
+    """
+    if given:
+        if sorted(agent for own in given.values() for agent in own) != sorted(agents):
+            raise OptionError(f"teams has to list each agent once: {', '.join(agents)}.", "teams")
+        return {agent: team for team, own in given.items() for agent in own}
+    prefixes = {agent: re.sub(r"[\W_]*\d+$", "", agent) or agent for agent in agents}
+    return prefixes if len(set(prefixes.values())) > 1 else {agent: agent for agent in agents}
+
+
 class CheckedTeam:
     """Holds an environment to PettingZoo's contract. A step's reward is the mean over agents."""
 
-    def __init__(self, env: Any, name: str, *, use_masking: bool) -> None:
+    takes_turns = False
+
+    def __init__(
+        self, env: Any, name: str, teams: Mapping[str, Sequence[str]], *, use_masking: bool
+    ) -> None:
         self.env, self.name = env, name
+        self.teams = teams_of([*map(str, env.possible_agents)], teams)
+        self._sizes = Counter(self.teams.values())
         self.generators: EpisodeGenerators | None = None
         self.slots: dict[Any, AgentSlot] = {}
         for agent in env.possible_agents:
@@ -34,27 +56,32 @@ class CheckedTeam:
             self.slots[agent] = AgentSlot(actions, f"{agent} in {name}", use_masking=use_masking)
         self.present: list[Any] = []
         self.stats, self.episodes = EpisodeStats(), 0
-        self._observations: Mapping[Any, Any] = {}
-        self._infos: Mapping[Any, Any] = {}
+        self._observations: Any = {}
+        self._infos: Any = {}
 
-    def reset(self, seed: int) -> None:
+    def reset(self, seed: int, parameters: Values | None = None) -> None:
         self.stats, self.episodes = EpisodeStats(), self.episodes + 1
+        self.stats.returns = dict.fromkeys(self._sizes, 0.0)
         for slot in self.slots.values():
             slot.stats, slot.episodes = self.stats, self.episodes
-        own = self.generators
-        result = own.reset(self.env, self.episodes, seed) if own else self.env.reset(seed=seed)
-        self._observations, self._infos = self._dicts(result, "reset()", "observations, infos")
-        self.present = list(self.env.agents)
+        own, given = self.generators, (parameters or {}, self.env, seed)
+        self._begin(own.reset(self.episodes, reset_with, *given) if own else reset_with(*given))
         if not self.present:
             raise EnvError(f"{self.name} has no agents after reset(). Fill `agents` there.")
+
+    def _begin(self, result: Any) -> None:
+        self._observations, self._infos = self._dicts(result, "reset()", "observations, infos")
+        self.present = list(self.env.agents)
         self._fill_slots(self.present)
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        own = self.generators
+        return own.call(function, *arguments) if own and own.swapped else function(*arguments)
 
     def step(self, actions: Mapping[Any, Any]) -> dict[Any, AgentStep]:
         """Take an action for each agent in `present`, which is empty once the episode is over."""
         acted, expected = self.present, "observations, rewards, terminations, truncations, infos"
-        own = self.generators
-        result = own.call(self.env.step, actions) if own and own.swapped else self.env.step(actions)
-        parts = self._dicts(result, "step()", expected)
+        parts = self._dicts(self._call(self.env.step, actions), "step()", expected)
         self._observations, rewards, terminations, truncations, self._infos = parts
         terminations, truncations = (self._by_agent(flags) for flags in (terminations, truncations))
 
@@ -70,11 +97,20 @@ class CheckedTeam:
             truncated = bool(truncations.get(agent)) and not terminations.get(agent)
             has_left = is_done(agent) or agent not in staying
             steps[agent] = AgentStep(reward, has_left and not truncated, truncated)
+            self._add_return(agent, reward)
         self._fill_slots([*self.present, *(agent for agent in acted if steps[agent].truncated)])
         self.stats.total_reward += fmean(step.reward for step in steps.values())
-        infos = [info for info in map(self._infos.get, acted) if isinstance(info, Mapping)]
-        self.stats.add_info(mean_info([dict(info_numbers(info)) for info in infos]))
+        self._add_infos(acted)
         return steps
+
+    def _add_return(self, agent: Any, reward: float) -> None:
+        team = self.teams[str(agent)]
+        self.stats.returns[team] += reward / self._sizes[team]
+
+    def _add_infos(self, agents: Iterable[Any]) -> None:
+        infos = [info for info in map(self._infos.get, agents) if isinstance(info, Mapping)]
+        if any(infos):
+            self.stats.add_info(mean_info([dict(info_numbers(info)) for info in infos]))
 
     def _by_agent(self, flags: Mapping[Any, Any]) -> Mapping[Any, Any]:
         """RLlib's "__all__" ends the episode of every agent."""
@@ -104,6 +140,10 @@ class TeamVecEnv(ReplayableVecEnv):
 
     checked_type = CheckedTeam
 
+    def _checked(self, env: Any, name: str) -> CheckedTeam:
+        options = self._options
+        return self.checked_type(env, name, options.teams, use_masking=options.use_masking)
+
     def _inspect(self) -> tuple[EnvSpec, list[ObservationBuffer]]:
         env = self._envs[0].env
         spaces = {a: (env.observation_space(a), env.action_space(a)) for a in env.possible_agents}
@@ -121,7 +161,7 @@ class TeamVecEnv(ReplayableVecEnv):
             buffers.append(
                 ObservationBuffer(group, len(slots), slots.__getitem__, depth, padded=True)
             )
-        return EnvSpec(self._name, len(self._envs), tuple(groups)), buffers
+        return EnvSpec(self._name, len(self._envs), (*groups,), teams=self._envs[0].teams), buffers
 
     def _is_masked(self, agents: list[Any]) -> bool:
         team = self._envs[0]
@@ -149,8 +189,9 @@ class TeamVecEnv(ReplayableVecEnv):
         for index, team in enumerate(self._envs):
             rows = {agent: self._locate(index, agent) for agent in team.present}
             steps = team.step({agent: decoded[group][row] for agent, (group, row) in rows.items()})
-            for agent, (group, row) in rows.items():
-                rewards[group][row] = steps[agent].reward
+            for agent, step in steps.items():
+                group, row = self._locate(index, agent)
+                rewards[group][row] = step.reward
             ends += self._observe(index, steps)
             if team.present:
                 self._logs[index].record(logged, index, self._options.env_replay_limit)
@@ -175,15 +216,19 @@ class TeamVecEnv(ReplayableVecEnv):
                 buffer.pad(row)
             else:
                 stayed.add(agent)
+        self._observe_present(index, stayed)
+        return ends
+
+    def _observe_present(self, index: int, stayed: set[Any]) -> None:
+        team = self._envs[index]
         for agent in team.present:
             group, row = self._locate(index, agent)
             self._buffers[group].observe(row, team.slots[agent], first=agent not in stayed)
-        return ends
 
     def _reset(self, index: int) -> EpisodeLog:
-        seed = self._sub_envs[index].seed(self._envs[index].episodes)
-        self._envs[index].reset(seed)
-        return EpisodeLog(seed)
+        log = self._new_log(index, reseed=True)
+        self._envs[index].reset(log.seed, log.parameters)
+        return log
 
     def _observe_reset(self, index: int) -> None:
         for group, buffer in enumerate(self._buffers):
@@ -192,7 +237,7 @@ class TeamVecEnv(ReplayableVecEnv):
 
     def _replay(self, index: int, log: EpisodeLog) -> bool:
         team = self._envs[index]
-        team.reset(log.seed or 0)
+        team.reset(log.seed or 0, log.parameters)
         self._observe_reset(index)
         for logged in log.actions():
             decoded = []

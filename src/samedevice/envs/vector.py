@@ -13,6 +13,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from samedevice.config import Options
+from samedevice.config.curriculum import Parameters
 from samedevice.envs import pools
 from samedevice.envs.actions import ActionCodec
 from samedevice.envs.autoreset import Autoreset, declared_mode, warn_of_missing_final
@@ -22,6 +23,7 @@ from samedevice.envs.factory import EnvFactory
 from samedevice.envs.interface import single_spaces, without_tensors
 from samedevice.envs.masks import MASK, MASK_KEYS, batch_mask_method, find_masks, flatten_mask
 from samedevice.envs.observations import LARGEST
+from samedevice.envs.parameters import set_on_vector_env
 from samedevice.envs.spaces import Arrays, stack_rows, take_row
 from samedevice.envs.sync import AgentSlot
 from samedevice.envs.vector_info import (
@@ -59,6 +61,8 @@ class VectorEnvAdapter:
         self.stats, self._all = BatchStats(self._count), np.ones(self._count, bool)
         self._is_ale, self._is_envpool = pools.is_ale(env), pools.is_envpool(env)
         pools.require_whole_batches(env, self._name)
+        self._parameters: Parameters = {}
+        self._set_parameters(options.parameters if training else factory.parameters)
         self._env, result = without_tensors(env, self._name, self._reset())
 
         self.tensor_env = tensor_env = getattr(self._env, "tensor_env", None)
@@ -285,7 +289,12 @@ class VectorEnvAdapter:
         self._buffer.check()
 
     def set_options(self, options: Options) -> None:
-        """No option that can change concerns a vector environment."""
+        self._set_parameters(options.parameters)
+
+    def _set_parameters(self, parameters: Parameters) -> None:
+        if parameters != self._parameters:
+            set_on_vector_env(self.made, self._name, parameters)
+            self._parameters = parameters
 
     def state(self) -> list[dict[str, Any]]:
         return [{"episodes": count} for count in self.stats.episodes.tolist()]

@@ -23,10 +23,12 @@ from samedevice.envs.atari import WholeGame
 from samedevice.envs.base import EnvSpec, EpisodeEnd, SubEnv, VecEnv, View, spans
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.generators import SeededGenerators
+from samedevice.envs.interface import takes_turns
 from samedevice.envs.pickling import CloudpickleWrapper, Replier
 from samedevice.envs.spaces import Arrays
 from samedevice.envs.sync import AtariVecEnv, SyncVectorEnv
 from samedevice.envs.team import TeamVecEnv
+from samedevice.envs.turns import TurnVecEnv
 from samedevice.envs.vector import VectorEnvAdapter
 from samedevice.errors import EnvError, OptionError, Restarts
 
@@ -76,7 +78,9 @@ def open_in_process(factory: EnvFactory, sub_envs: Sequence[SubEnv], options: Op
         )
     if isinstance(first, WholeGame):
         return AtariVecEnv(factory, envs, sub_envs, options)
-    vec_env_type = SyncVectorEnv if isinstance(first, gym.Env) else TeamVecEnv
+    if isinstance(first, gym.Env):
+        return SyncVectorEnv(factory, envs, sub_envs, options)
+    vec_env_type = TurnVecEnv if takes_turns(first) else TeamVecEnv
     return vec_env_type(factory, envs, sub_envs, options)
 
 

@@ -1,7 +1,7 @@
 """Playing whole episodes with an agent, in an environment of its own."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -11,9 +11,12 @@ from samedevice.config import Options
 from samedevice.envs.base import Episode, SubEnv
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.generators import SeededGenerators
-from samedevice.envs.interface import is_team
+from samedevice.envs.interface import is_team, takes_turns
+from samedevice.envs.parameters import drawn
 from samedevice.envs.sync import AgentSlot, CheckedEnv
 from samedevice.envs.team import CheckedTeam
+from samedevice.envs.turns import CheckedTurns
+from samedevice.envs.unity.game import names_unity
 from samedevice.envs.vector import VectorEnvAdapter
 from samedevice.errors import EnvError
 from samedevice.evaluation.lending import Lender
@@ -33,9 +36,17 @@ class EvalEnv:
     """An environment, for one agent or a team. A vector environment is played through `batch`."""
 
     def __init__(
-        self, factory: EnvFactory, role: str, *, use_masking: bool, training: Lender | None = None
+        self,
+        factory: EnvFactory,
+        role: str,
+        *,
+        use_masking: bool,
+        training: Lender | None = None,
+        teams: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         """It must be none of those that `training` has. Another trainer's is borrowed."""
+        if names_unity(factory.source):
+            raise EnvError(f"{factory.name} is a Unity game, which only evaluate can play.")
         self.seeded = SeededGenerators()
         with self.seeded(0):
             self._factory, self.env = factory, factory.make()
@@ -49,26 +60,30 @@ class EvalEnv:
         for lender in self._lenders:
             lender.lend()
         self.is_vector = isinstance(self.env, gym.vector.VectorEnv)
-        if not self.is_vector:
-            checked = CheckedTeam if is_team(self.env) else CheckedEnv
-            self.checked: Any = checked(self.env, f"{self.name} ({role})", use_masking=use_masking)
+        self.checked: Any
+        if is_team(self.env):
+            checked = CheckedTurns if takes_turns(self.env) else CheckedTeam
+            self.checked = checked(
+                self.env, f"{self.name} ({role})", teams or {}, use_masking=use_masking
+            )
+        elif not self.is_vector:
+            self.checked = CheckedEnv(self.env, f"{self.name} ({role})", use_masking=use_masking)
 
     @classmethod
     def for_policy(
         cls, policy: AnyPolicy, factory: EnvFactory, role: str, *, training: Lender | None = None
     ) -> "EvalEnv":
-        eval_env = cls(
-            factory, role, use_masking=policy.spec.members[0].use_masking, training=training
-        )
+        use_masking, teams = policy.spec.members[0].use_masking, getattr(policy.spec, "teams", None)
+        eval_env = cls(factory, role, use_masking=use_masking, training=training, teams=teams)
         try:
             with eval_env.seeded(0):
-                eval_env._check_suits(policy)
+                eval_env.check_suits(policy)
         except BaseException:
             eval_env.close()
             raise
         return eval_env
 
-    def _check_suits(self, policy: AnyPolicy) -> None:
+    def check_suits(self, policy: AnyPolicy) -> None:
         env = self.env
         if is_team(env) != isinstance(policy, TeamPolicy):
             trained = "alone" if is_team(env) else "as a team, in a PettingZoo environment"
@@ -102,7 +117,7 @@ class EvalEnv:
         """`watch` is called after the reset and after each step."""
         env, running, watch = self.checked, True, watch or (lambda: None)
         with self.seeded(seed):
-            env.reset(seed)
+            self._reset(seed)
             watch()
             while running and env.stats.length < max_steps:
                 if isinstance(env, CheckedTeam):
@@ -113,9 +128,12 @@ class EvalEnv:
                 watch()
         return env.stats.episode()
 
+    def _reset(self, seed: int) -> None:
+        self.checked.reset(seed, drawn(self._factory.parameters, seed))
+
     def demonstrate(self, choose: Choose, seed: int, max_steps: int) -> Demonstration:
         env, demo, ended = self.checked, Demonstration(seed), False
-        env.reset(seed)
+        self._reset(seed)
         while True:
             demo.observations.append(copy.deepcopy(env.observation))
             if (mask := env.mask(final=ended)) is not None or demo.masks:
@@ -135,10 +153,12 @@ class EvalEnv:
 def choosing_with(agent: Agent | TeamAgent, *, deterministic: bool) -> Choose:
     """Each agent's memory is cleared when its episode begins, or when it comes back to a team."""
     last_acted: dict[Any, tuple[int, int]] = {}
+    takes_turns = getattr(agent.policy.spec, "takes_turns", False)
 
     def choose(name: Any, slot: AgentSlot) -> Any:
         own = agent.member(name) if isinstance(agent, TeamAgent) else agent
-        if last_acted.get(name) != (slot.episodes, slot.stats.length - 1):
+        episode, step = last_acted.get(name, (0, 0))
+        if episode != slot.episodes or not (takes_turns or step == slot.stats.length - 1):
             own.reset()
         last_acted[name] = slot.episodes, slot.stats.length
         mask = slot.mask()

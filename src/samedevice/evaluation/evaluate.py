@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
@@ -17,9 +18,12 @@ from samedevice.envs.base import Episode, mean_info
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.interface import is_team
 from samedevice.envs.spaces import Arrays
+from samedevice.envs.unity.game import names_unity
 from samedevice.errors import EnvError, OptionError, warn
 from samedevice.evaluation.batch_play import BatchAgent, play_batch
 from samedevice.evaluation.eval_env import Choose, EvalEnv, choosing_at_random, choosing_with
+from samedevice.evaluation.matches import Manner, as_played_by, check_opponent, sides
+from samedevice.evaluation.unity_play import play_in_unity
 from samedevice.evaluation.video import Video, rendering
 from samedevice.nn.agent import Agent, TeamAgent, agent_for
 from samedevice.placement import is_small
@@ -54,11 +58,19 @@ class Evaluation:
         """The mean over episodes of the last value of each number in `info`."""
         return mean_info([episode.info for episode in self.episodes])
 
+    @property
+    def team_returns(self) -> dict[str, float]:
+        """The mean return of each team or player, if the environment has such."""
+        return mean_info([episode.returns for episode in self.episodes])
+
     def __repr__(self) -> str:
-        return (
+        text = (
             f"return {self.mean_return:.6g} +/- {self.std_return:.3g} over {len(self.episodes)} "
             f"episodes of {self.mean_length:.4g} steps"
         )
+        if len({*self.team_returns.values()}) < 2:
+            return text
+        return f"{text} ({', '.join(f'{k} {v:.4g}' for k, v in self.team_returns.items())})"
 
 
 def evaluate(
@@ -73,6 +85,8 @@ def evaluate(
     max_steps: int = 100_000,
     video: str | os.PathLike[str] | None = None,
     autoreset: str | None = None,
+    opponent: Any = None,
+    team: str | None = None,
 ) -> Evaluation:
     """Play episodes reset with `seed`, `seed + 1`, ..., cutting each at `max_steps`.
 
@@ -82,6 +96,10 @@ def evaluate(
     `env` is by default the environment that the agent was trained on. That one also gets the
     `env_kwargs` and `wrappers` of the training, unless others are given. `video` names an .mp4,
     .webm or .gif file for the episodes. `autoreset` is as in training, and by default the same.
+
+    An `opponent` plays the other teams of a game: "random", an agent, or a function of
+    (observation, info). The agent takes each team in turn, or always `team`. Returns are then its
+    own, and `info` has the shares of "win", "draw" and "loss".
     """
     if not isinstance(agent, Agent | TeamAgent):
         raise OptionError("evaluate takes an agent: trainer.agent, or what sd.load returns.")
@@ -89,16 +107,22 @@ def evaluate(
     autoreset = autoreset or getattr(agent.env_factory, "autoreset", None)
     options = Options.parse({"fused": False, "autoreset": autoreset})
     factory = agent.env_factory(env, env_kwargs, wrappers)
-    with ExitStack() as closer:
-        camera = video and closer.enter_context(Video(Path(video).expanduser()))
-        stage = EvalEnv.for_policy(
-            agent.policy, rendering(factory) if video else factory, "evaluation"
-        )
-        closer.callback(stage.close)
-        watch = partial(camera.film, stage.env, stage.name) if camera else None
-        result = play(
-            agent, stage, options, episodes, seed, max_steps, watch, deterministic=deterministic
-        )
+    how = Manner(episodes, seed, max_steps, deterministic, opponent, team)
+    if opponent is not None:
+        check_opponent(opponent)
+    elif team is not None:
+        raise OptionError("team says which one the agent plays against an opponent. Name one too.")
+    if names_unity(factory.source) and not video:
+        result = Evaluation(play_in_unity(agent.policy, factory, options, how))
+    else:
+        with ExitStack() as closer:
+            camera = video and closer.enter_context(Video(Path(video).expanduser()))
+            stage = EvalEnv.for_policy(
+                agent.policy, rendering(factory) if video else factory, "evaluation"
+            )
+            closer.callback(stage.close)
+            watch = partial(camera.film, stage.env, stage.name) if camera else None
+            result = play(agent, stage, options, how, watch)
     if cut := sum(episode.length == max_steps for episode in result.episodes):
         warn(f"{cut} of {episodes} episodes were cut at max_steps, {max_steps:,} steps.")
     return result
@@ -108,13 +132,12 @@ def play(
     agent: Agent | TeamAgent,
     stage: EvalEnv,
     options: Options,
-    episodes: int,
-    seed: int,
-    max_steps: int,
+    how: Manner,
     watch: Callable[[], object] | None = None,
-    *,
-    deterministic: bool = True,
 ) -> Evaluation:
+    episodes, seed, max_steps, deterministic, opponent, _ = how
+    if opponent is not None:
+        return Evaluation(_play_against(agent, stage, options, how, watch))
     if stage.is_vector:
         assert isinstance(agent, Agent)
         with stage.seeded(seed), torch_settings(small=is_small(agent.policy)):
@@ -125,6 +148,31 @@ def play(
     with torch_settings(small=is_small(agent.policy)):
         seeds = range(seed, seed + episodes)
         return Evaluation([stage.play(choose, each, max_steps, watch) for each in seeds])
+
+
+def _play_against(
+    agent: Agent | TeamAgent, stage: EvalEnv, options: Options, how: Manner, watch: Any
+) -> list[Episode]:
+    teams = stage.checked.teams if is_team(stage.env) else {}
+    order, opponent = sides(stage.name, [*teams.values()], how.team), how.opponent
+    ours = choosing_with(_twin(agent, how.seed, options), deterministic=how.deterministic)
+    if isinstance(opponent, Agent | TeamAgent):
+        stage.check_suits(opponent.policy)
+        theirs = choosing_with(_twin(opponent, how.seed + 1), deterministic=how.deterministic)
+    else:
+        theirs = (
+            _choosing_by_calling(opponent) if callable(opponent) else choosing_at_random(how.seed)
+        )
+
+    def choose(side: str, name: Any, slot: Any) -> Any:
+        return (ours if teams[str(name)] == side else theirs)(name, slot)
+
+    games = zip(range(how.seed, how.seed + how.episodes), cycle(order))
+    with torch_settings(small=is_small(agent.policy)):
+        return [
+            as_played_by(side, stage.play(partial(choose, side), seed, how.max_steps, watch))
+            for seed, side in games
+        ]
 
 
 def check_episodes(episodes: int, seed: int, max_steps: int) -> None:

@@ -1,5 +1,6 @@
 """Evaluating during training, always on the same episodes, in an environment of its own."""
 
+import copy
 from typing import Any
 
 from samedevice.config import Options
@@ -7,14 +8,18 @@ from samedevice.envs import pools
 from samedevice.envs.atari import LONGEST_GAME, WholeGame
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.stored import StoredEnv
-from samedevice.errors import OptionError, warn
+from samedevice.envs.unity.game import EDITOR, PREFIX, names_unity
+from samedevice.errors import OptionError, RunError, warn
 from samedevice.evaluation.eval_env import EnvInUse, EvalEnv
 from samedevice.evaluation.evaluate import PERIODIC_MAX_STEPS, Evaluation, play
 from samedevice.evaluation.lending import Lender
+from samedevice.evaluation.matches import RANDOM, Manner
 from samedevice.evaluation.source import eval_factory
-from samedevice.nn.agent import Agent, TeamAgent
+from samedevice.evaluation.unity_play import play_in_unity
+from samedevice.nn.agent import Agent, TeamAgent, agent_for
 from samedevice.nn.policy import AnyPolicy
-from samedevice.placement import seeded_torch
+from samedevice.placement import load_weights, move, seeded_torch
+from samedevice.runs.folder import RunFolder
 
 EVALUATIONS_IN_A_RUN = 10
 LEAST_DEFAULT_INTERVAL = 5_000
@@ -50,9 +55,12 @@ class PeriodicEvaluation:
             self.stored = StoredEnv.of(self._factory)
         elif training.is_instance:
             self._obstacle = f"{training.name} was given as an instance, not as what makes one"
+        elif training.source == PREFIX + EDITOR:
+            self._obstacle = "there is one Unity Editor"
         elif self.is_singleton:
             self._obstacle = f"{training.name_for(vector_env)} cannot be made twice in a process"
-        if self._is_named and not self._obstacle and options.eval_every != 0:
+        self._is_unity = names_unity(self._factory.source)  # whose player lasts for one evaluation
+        if self._is_named and not (self._obstacle or self._is_unity) and options.eval_every != 0:
             with seeded_torch(options.seed or 0, policy.device):  # now, to find a mistake early
                 self._stage = self._open(policy)
             vector_env = self._stage.env if self._stage.is_vector else None
@@ -78,7 +86,7 @@ class PeriodicEvaluation:
         options = self._options
         with seeded_torch(options.seed or 0, agent.device):
             try:
-                self._stage = self._stage or self._open(agent.policy)
+                self._stage = None if self._is_unity else self._stage or self._open(agent.policy)
             except Exception as error:
                 # A simulator may well be able to run only once, and the training itself is sound.
                 runs_once = self._is_vector or isinstance(error, EnvInUse)
@@ -91,12 +99,36 @@ class PeriodicEvaluation:
     def score(
         self, agent: Agent | TeamAgent, episodes: int, seed: int, *, fused: bool = False
     ) -> Evaluation:
-        """Play greedily. Unless `fused`, the result is exactly that of `evaluate`."""
+        """Play greedily, after self-play against random play. Unless `fused`, the result is exactly
+        that of `evaluate`."""
+        opponent = RANDOM if self._options.self_play else None
+        return self._play(agent, Manner(episodes, seed, PERIODIC_MAX_STEPS, True, opponent), fused)
+
+    def beats(self, agent: Agent | TeamAgent, best: RunFolder) -> bool:
+        """Whether `agent` wins as often as the one kept in `best`, if any, in a match with it.
+
+        Both draw their moves, or every game would be the same.
+        """
+        try:
+            weights = best.newest().weights()
+        except RunError:
+            return True
+        policy, options = copy.deepcopy(agent.policy), self._options
+        load_weights(move(policy, agent.device), weights, agent.device)
+        holder, seed = agent_for(policy, agent.env_factory), options.seed or 0
+        match = Manner(options.eval_episodes, seed, PERIODIC_MAX_STEPS, False, holder)
+        with seeded_torch(seed, agent.device):
+            shares = self._play(agent, match, options.fused).info
+        return shares["win"] >= shares["loss"]
+
+    def _play(self, agent: Agent | TeamAgent, how: Manner, fused: bool) -> Evaluation:
         options = self._options.model_copy(update={"fused": fused})
+        if self._is_unity:
+            return Evaluation(play_in_unity(agent.policy, self._factory, options, how))
         stage = self._stage = self._stage or self._open(agent.policy)
-        is_game = isinstance(stage.env, WholeGame) or pools.is_atari(stage.env)
-        limit = LONGEST_GAME if is_game else PERIODIC_MAX_STEPS
-        result = play(agent, stage, options, episodes, seed, limit)
+        if isinstance(stage.env, WholeGame) or pools.is_atari(stage.env):
+            how = how._replace(max_steps=LONGEST_GAME)
+        result = play(agent, stage, options, how)
         if pools.is_envpool(stage.env):  # which takes no seed: only a new one repeats its episodes
             self.close()
         return result

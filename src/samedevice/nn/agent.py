@@ -284,14 +284,16 @@ class TeamAgent(_Player):
     ) -> dict[Any, Any]:
         """Take dicts by agent, and return an action for each agent in `obs`.
 
-        An agent that is missing from `obs` has left, and starts afresh if it comes back.
+        An agent that is missing from `obs` has left, and starts afresh if it comes back. In a
+        turn-based game it is only waiting.
         """
         if not isinstance(obs, Mapping):
             refuse_whole_results(obs, None)
             raise EnvError(
                 "a team takes a dict of observations by agent. For one agent, use member(name).act."
             )
-        for name in self._members.keys() - obs.keys():
+        takes_turns = self.policy.spec.takes_turns
+        for name in () if takes_turns else self._members.keys() - obs.keys():
             self._members[name].reset()
         infos, masks = info or {}, mask or {}
         return {

@@ -91,7 +91,7 @@ def _masks(spec: PolicySpec, obs: Any, info: Any, given: Any, example: str) -> l
     if given is not None:
         return [given]
     masks = find_masks(obs, info) if spec.use_masking and spec.actions.branches else []
-    if not masks and spec.masked:
+    if not masks and spec.masked and not spec.behavior:  # in Unity, masks are optional
         raise EnvError(
             "this agent was trained with action masks, and finds none in obs or info. Pass "
             f"info too, or the mask itself, as in {example}."

@@ -1,10 +1,11 @@
-"""Parts of encoders: the network for an image, and separate encoders for actor and critic."""
+"""Parts of encoders: for an image, for a set of rows, and separate ones for actor and critic."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from samedevice.envs.observations import Field
 from samedevice.nn.distributions import Tensors
 
 # (channels, kernel, stride) of the network of Mnih et al. (2015), and the least side it can take.
@@ -12,6 +13,8 @@ NATURE_LAYERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 NATURE_MIN_SIDE = 36
 # Feature maps are halved until no side is longer, which bounds the size of the linear layer.
 MAX_FINAL_SIDE = 10
+# A row of a set whose squared norm is below this is padding, as in ML-Agents.
+LEAST_SQUARED_NORM = 0.01
 
 
 class ImageEncoder(nn.Module):
@@ -46,6 +49,29 @@ class ImageEncoder(nn.Module):
         # Flattened in the order in which it lies in memory, which needs no copy.
         maps = self.convolutions(image).permute(0, 2, 3, 1).flatten(1)
         return self.linear(maps).relu_()
+
+
+class SetEncoder(nn.Module):
+    """The mean of the features of a set's rows, whatever their number and order.
+
+    Each row is seen together with the agent's own vector, so that its features can be relative.
+    """
+
+    width = 64
+
+    def __init__(self, field: Field, own: int) -> None:
+        super().__init__()
+        self.columns, self.shape = field.columns, field.space.shape or ()
+        self.row = nn.Linear(self.shape[1], self.width)
+        self.own = nn.Linear(own, self.width, bias=False) if own else None
+        self.mix = nn.Linear(self.width, self.width)
+
+    def forward(self, vector: Tensor, own: Tensor | None = None) -> Tensor:
+        rows = vector[:, self.columns].reshape(-1, *self.shape)
+        present = (rows.square().sum(2, keepdim=True) >= LEAST_SQUARED_NORM).float()
+        hidden = self.row(rows) if self.own is None else self.row(rows) + self.own(own)[:, None]
+        features = self.mix(hidden.relu()).relu()
+        return (features * present).sum(1) / present.sum(1).clamp(min=1)
 
 
 class AsymmetricEncoder(nn.Module):

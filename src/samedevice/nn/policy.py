@@ -16,7 +16,7 @@ from samedevice.envs.masks import MASK
 from samedevice.envs.observations import DISCRETE, REAL, Field, ObservationCodec, image_layout
 from samedevice.nn.custom import CustomEncoder, training_mode
 from samedevice.nn.distributions import ActionHead, Tensors
-from samedevice.nn.encoders import AsymmetricEncoder, ImageEncoder
+from samedevice.nn.encoders import AsymmetricEncoder, ImageEncoder, SetEncoder
 from samedevice.nn.memory import STATE, Memory
 from samedevice.nn.spec import VECTOR, PolicySpec, TeamSpec, check_critic_only, image_shape
 
@@ -145,12 +145,16 @@ class DefaultEncoder(nn.Module):
         paths = {field.path for field in (codec.fields if fields is None else fields)}
         shapes = {i.array: image_shape(i.space, frames) for i in codec.images if i.path in paths}
         self.images = nn.ModuleDict({k: ImageEncoder(s, features) for k, s in shapes.items()})
+        sets = [f for f in codec.fields if f.path in paths and f.path[:1] in zip(spec.buffers)]
+        paths -= {field.path for field in sets}
         spans = [span for path, span in codec.vector_columns.items() if path in paths]
         self.reads_vector = bool(spans)
         is_part = 0 < len(spans) < len(codec.vector_columns)
         columns = torch.tensor(sorted(chain(*spans))) if is_part else None
         self.register_buffer("columns", columns, persistent=False)
-        self.widths = [sum(map(len, spans)) * frames + len(shapes) * features]
+        own = sum(map(len, spans)) * frames
+        self.sets: Any = nn.ModuleList(SetEncoder(field, own) for field in sets)
+        self.widths = [own + len(shapes) * features + len(sets) * SetEncoder.width]
 
     def forward(self, inputs: Tensors) -> list[Tensor]:
         """Return one stream of features [B, width], which the policy and the value share."""
@@ -159,6 +163,8 @@ class DefaultEncoder(nn.Module):
             vector = inputs[VECTOR]
             vector = vector if self.columns is None else vector.index_select(-1, self.columns)
             parts.append(vector if vector.dim() == 2 else vector.flatten(1))
+        own = parts[-1:] if self.reads_vector else []
+        parts += [encoder(inputs[VECTOR], *own) for encoder in self.sets]
         return parts if len(parts) == 1 else [torch.cat(parts, 1)]
 
 

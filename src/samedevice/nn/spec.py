@@ -52,6 +52,10 @@ class PolicySpec(BaseModel):
     """How to read the outputs: see `ActionHead`."""
     critic_only: list[str] = []
     """Keys that the actor never sees. In a team, some may be in other members' spaces alone."""
+    behavior: str | None = None
+    """The Unity behaviour that it plays."""
+    buffers: list[str] = []
+    """Keys of the observation that are sets of rows, padded with zeros."""
 
     @cached_property
     def observations(self) -> ObservationCodec:
@@ -144,6 +148,9 @@ class TeamSpec(BaseModel):
     """A policy for each group of agents."""
     agents: dict[str, NonNegativeInt]
     """The member that plays each agent."""
+    teams: dict[str, list[str]] = {}
+    """The agents of each team, if their names do not tell."""
+    takes_turns: bool = False
 
     @model_validator(mode="after")
     def _every_agent_has_a_policy(self) -> Self:

@@ -27,7 +27,7 @@ from samedevice.trust import inside
 # How many levels of subfolders are searched for runs.
 DEPTH = 3
 # These say how a run was watched or where it ran, not what it learned from.
-INCIDENTAL = {"seed", "progress", "checkpoint_every", "keep_checkpoints", "eval_every"}
+INCIDENTAL = {"seed", "progress", "checkpoint_every", "keep_checkpoints", "eval_every", "lesson"}
 
 
 @dataclass

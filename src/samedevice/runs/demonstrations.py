@@ -1,4 +1,4 @@
-"""Demonstrations as local Minari datasets."""
+"""Demonstrations as local Minari datasets, and any as one batch."""
 
 import re
 import shutil
@@ -21,6 +21,7 @@ from samedevice.errors import OptionError, RunError, SamedeviceError, require_ex
 from samedevice.nn.spec import PolicySpec
 from samedevice.runs.files import retrying
 from samedevice.runs.minari_files import METADATA, check_dataset
+from samedevice.runs.unity_demonstrations import demo_episodes, demo_files
 from samedevice.trust import DamagedError
 
 
@@ -100,30 +101,11 @@ def _stacked(values: list[Any], space: spaces.Space) -> Any:
 
 def read_demonstrations(source: str, spec: PolicySpec) -> Batch:
     """Return all episodes end to end, as a rollout, [T, 1, ...], checked against the spaces."""
-    require_extra("imitation", "learning from demonstrations", "minari", "h5py", "PIL")
-    from minari.dataset.minari_storage import MinariStorage
-
-    data = _locate(source)
-    try:
-        check_dataset(data, spec)
-        storage = MinariStorage.read(data.absolute())
-        recorded = storage.observation_space, storage.action_space
-        if difference := spec.difference(*recorded, "the environment", ordered=False):
-            raise OptionError(
-                f"the demonstrations in {source} are from another task: {difference}.", "demos"
-            )
-        _lossless(*recorded)
-        episodes = storage.get_episodes(range(storage.total_episodes))
+    if files := demo_files(source):
+        episodes = demo_episodes(files, spec)
         steps = [step for episode in episodes for step in _transitions(episode, source, spec)]
-    except DamagedError as error:
-        raise OptionError(
-            f"the demonstrations in {source} are damaged: {error}.", "demos"
-        ) from None
-    except SamedeviceError:
-        raise
-    except Exception as error:  # Minari and HDF5 raise all sorts
-        problem = f"{type(error).__name__}: {error}"
-        raise OptionError(f"the demonstrations in {source} are damaged ({problem:.200}).") from None
+    else:
+        steps = _minari_transitions(source, spec)
     if not steps:
         raise OptionError(f"the demonstrations in {source} are empty. Record at least one episode.")
 
@@ -138,6 +120,33 @@ def read_demonstrations(source: str, spec: PolicySpec) -> Batch:
     return Batch(observations, starts, actions, np.zeros(truncated.shape), truncated)
 
 
+def _minari_transitions(source: str, spec: PolicySpec) -> list[Arrays]:
+    require_extra("imitation", "learning from demonstrations", "minari", "h5py", "PIL")
+    from minari.dataset.minari_storage import MinariStorage
+
+    data = _locate(source)
+    try:
+        check_dataset(data, spec)
+        storage = MinariStorage.read(data.absolute())
+        recorded = storage.observation_space, storage.action_space
+        if difference := spec.difference(*recorded, "the environment", ordered=False):
+            raise OptionError(
+                f"the demonstrations in {source} are from another task: {difference}.", "demos"
+            )
+        _lossless(*recorded)
+        episodes = storage.get_episodes(range(storage.total_episodes))
+        return [step for episode in episodes for step in _transitions(episode, source, spec)]
+    except DamagedError as error:
+        raise OptionError(
+            f"the demonstrations in {source} are damaged: {error}.", "demos"
+        ) from None
+    except SamedeviceError:
+        raise
+    except Exception as error:  # Minari and HDF5 raise all sorts
+        problem = f"{type(error).__name__}: {error}"
+        raise OptionError(f"the demonstrations in {source} are damaged ({problem:.200}).") from None
+
+
 def _locate(source: str) -> Path:
     from minari.storage import get_dataset_path
 
@@ -148,7 +157,11 @@ def _locate(source: str) -> Path:
     for place in places:
         if (place / METADATA).is_file():
             return place
-    problem = f"holds no Minari dataset (data/{METADATA})" if path.exists() else "does not exist"
+    problem = (
+        f"holds no Minari dataset (data/{METADATA}) and no .demo file"
+        if path.exists()
+        else "does not exist"
+    )
     raise OptionError(f"{source} {problem}. `samedevice record` writes demonstrations.", "demos")
 
 

@@ -63,7 +63,7 @@ class RunLogger:
         self._log_rows: Mapping[str, int] = {}
         self._tables: dict[str, CsvLog] = {}
         self._board: TensorBoardLog | None = None
-        self._best = RunFolder(folder.path / "best")
+        self.best = RunFolder(folder.path / "best")
         self._next_save = monotonic() + SECONDS_BETWEEN_CHECKPOINTS
         self._all.add(self)
 
@@ -157,17 +157,17 @@ class RunLogger:
         """The return to beat is read from disk, where it may be newer than the last checkpoint."""
         assert manifest.eval_return is not None
         try:
-            best = self._best.newest().manifest
+            best = self.best.newest().manifest
             is_comparable = (best.eval_env or best.env) == (manifest.eval_env or manifest.env)
             to_beat = best.eval_return if is_comparable else None
         except RunError:
             to_beat = None
         if to_beat is None or manifest.eval_return >= to_beat:
-            self._best.add(manifest, weights, None, keep=1)
+            self.best.add(manifest, weights, None, keep=1)
 
 
 def _reusable_options(manifest: Manifest) -> str:
-    """The options that make the same run elsewhere: all but the devices."""
+    """The options that make the same run elsewhere: all but the devices and the lessons reached."""
     env = manifest.env
     options = manifest.options | with_tuples({"env_kwargs": env.kwargs, "wrappers": env.wrappers})
     options["encoder"] = manifest.encoder
@@ -178,4 +178,4 @@ def _reusable_options(manifest: Manifest) -> str:
         implied = (env.kwargs, env.wrappers) if other.name == env.name else ({}, [])
         if other.source and (other.kwargs, other.wrappers) == implied:
             options["eval_env"] = other.source
-    return write_yaml({k: v for k, v in options.items() if k not in DEVICES})
+    return write_yaml({k: v for k, v in options.items() if k not in (*DEVICES, "lesson")})

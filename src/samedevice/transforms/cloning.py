@@ -50,7 +50,13 @@ class Cloning(Transform):
 
     @property
     def adds_loss(self) -> bool:  # type: ignore[override]
-        return self._algorithm.options.bc_coef != 0 or self._algorithm.options.env_reward != 1
+        return self._algorithm.options.bc_coef != 0 or self._own_coef != 1
+
+    @property
+    def _own_coef(self) -> float:
+        """The weight of the algorithm's loss. Beside GAIL, `env_reward` weighs a reward instead."""
+        options = self._algorithm.options
+        return options.env_reward if options.imitation == "bc" else 1.0
 
     def begin_iteration(self, clock: Clock) -> None:
         if clock.steps:
@@ -63,17 +69,17 @@ class Cloning(Transform):
                 algorithm.minimize(self._loss(batch), [adam], hyper)
 
     def extra_hyperparameters(self, clock: Clock) -> Hyperparameters:
-        options = self._algorithm.options
-        return {"bc_coef": clock.read(options.bc_coef), "env_reward": options.env_reward or None}
+        bc_coef = clock.read(self._algorithm.options.bc_coef)
+        return {"bc_coef": bc_coef, "own_coef": self._own_coef or None}
 
     def extra_request(self, sample: Any) -> Request:
         return {"expert": self._sample()} if self.adds_loss else {}
 
     def revise_loss(self, loss: Tensor, batch: dict[str, Any], hyper: Hyperparameters) -> Tensor:
         cloning = self._loss(batch["expert"])
-        if hyper["env_reward"] is None:  # with no reward, the algorithm's own loss is only noise
+        if hyper["own_coef"] is None:  # with no reward, the algorithm's own loss is only noise
             return cloning
-        return hyper["env_reward"] * loss + hyper["bc_coef"] * cloning
+        return hyper["own_coef"] * loss + hyper["bc_coef"] * cloning
 
     def _loss(self, batch: Tensors) -> Tensor:
         self._algorithm.log(bc_loss=(loss := cloning_loss(self._policy, batch)))

@@ -9,21 +9,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from samedevice.algorithms.base import Algorithm, OffPolicyAlgorithm
-from samedevice.algorithms.trainable import Clock, Hyperparameters, Loss, Trainable, Transform
+from samedevice.algorithms.base import Algorithm
+from samedevice.algorithms.trainable import Clock, Hyperparameters, Loss
 from samedevice.config import ImitationOptions
 from samedevice.data.minibatches import Minibatch
 from samedevice.data.replay import TERMINAL, ReplaySample
-from samedevice.data.rollout import Batch, Rollout
-from samedevice.envs.masks import MASK
-from samedevice.envs.spaces import Arrays
+from samedevice.data.rollout import Batch
 from samedevice.nn.distributions import Tensors
 from samedevice.nn.policy import DefaultEncoder, Policy, mlp
 from samedevice.nn.spec import VECTOR
 from samedevice.placement import HOST, Request, Storage, download, fetch
+from samedevice.transforms.rewards import MINIBATCH, LearnedReward, transitions_of
 
 ACTION = "action"
-MINIBATCH = 128
 # VAIL (Peng et al., 2019): the code's size, the nats that it may carry, and its multiplier's step.
 CODE_SIZE, INFORMATION_LIMIT, DUAL_STEP = 128, 0.5, 5e-4
 # Terminal steps rarer than this count as this rare, which bounds the absorbing state's reward.
@@ -65,32 +63,23 @@ class Discriminator(nn.Module):
         return self.verdict(noisy)[:, 0], information
 
 
-class GAIL(Transform, Trainable[ImitationOptions]):
+class GAIL(LearnedReward[ImitationOptions]):
     """The reward is the logit, log D − log(1 − D), which has either sign.
 
     An episode that terminates is taken to go on for ever in an absorbing state (Kostrikov et al.,
     2019), which earns the logit of the best discriminator for it: the log of how much more often
     the expert gets there. So neither ending nor lasting pays, except as it imitates.
-
-    A rollout's rewards are revised once. Those in replay are revised each time they are sampled.
     """
 
     capturable = True
 
     def __init__(self, algorithm: Algorithm, demonstrations: Batch) -> None:
-        super().__init__(algorithm.options, algorithm.rng)
-        self._algorithm, self._policy = algorithm, algorithm.policy
-        self.discriminator = Discriminator(self._policy, self.options)
+        super().__init__(algorithm)
+        self.discriminator = Discriminator(self.policy, self.options)
         self.networks["discriminator"] = self.discriminator
         self._expert = Storage(HOST)
-        self._expert.load(_transitions(demonstrations))
+        self._expert.load(transitions_of(demonstrations))
         self._expert_ending_rate = self._ending_rate = float(demonstrations.terminated.mean())
-
-    def prepare(self) -> None:
-        super().prepare()
-        self._rollout = Storage(self.device)
-        is_off_policy = isinstance(self._algorithm, OffPolicyAlgorithm)
-        self._replay = self._algorithm.replay if is_off_policy else None  # type: ignore[attr-defined]
 
     def hyperparameters(self, clock: Clock) -> Hyperparameters:
         return {
@@ -102,7 +91,7 @@ class GAIL(Transform, Trainable[ImitationOptions]):
     def loss(self, batch: dict[str, Any], hyper: Hyperparameters) -> Loss:
         """`batch` is B expert transitions, with as many under "policy" and a "mix" [B] of them."""
         network = self.discriminator
-        real, fake = (network.inputs(self._policy, each) for each in (batch, batch["policy"]))
+        real, fake = (network.inputs(self.policy, each) for each in (batch, batch["policy"]))
         mixed = {
             name: real[name].lerp(x, batch["mix"].view(-1, *[1] * (x.dim() - 1))).requires_grad_()
             for name, x in fake.items()
@@ -139,40 +128,32 @@ class GAIL(Transform, Trainable[ImitationOptions]):
 
     @torch.no_grad()
     def reward(self, transitions: Tensors, hyper: Hyperparameters) -> Tensor:
-        logits, _ = self.discriminator(self.discriminator.inputs(self._policy, transitions))
+        logits, _ = self.discriminator(self.discriminator.inputs(self.policy, transitions))
         self.log(imitation_reward=logits)
-        return logits + transitions[TERMINAL] * hyper["absorbing_value"]
+        return hyper["gail_coef"] * (logits + transitions[TERMINAL] * hyper["absorbing_value"])
 
     def extra_hyperparameters(self, clock: Clock) -> Hyperparameters:
         rates = self._expert_ending_rate, self._ending_rate
         absorbing = math.log(max(rates[0], RAREST_ENDING) / max(rates[1], RAREST_ENDING))
-        gamma, env_reward = min(self.options.gamma, 0.999), self.options.env_reward
-        return {"absorbing_value": absorbing * gamma / (1 - gamma), "env_reward": env_reward}
+        options, gamma = self.options, min(self.options.gamma, 0.999)
+        weights = {"env_reward": options.env_reward, "gail_coef": options.gail_coef}
+        return weights | {"absorbing_value": absorbing * gamma / (1 - gamma)}
 
-    def revise_rollout(self, rollout: Rollout, clock: Clock) -> Rollout:
-        (batch,) = rollout.batches
-        if self._replay or not batch.steps:
-            return rollout
-        self._rollout.load(transitions := _transitions(batch))
+    def revise_batch(self, batch: Batch, clock: Clock) -> Batch:
+        if self.replay or not (count := len(batch.unpadded(batch.rewards))):
+            return batch
+        self.rollout.load(transitions := transitions_of(batch))
         self._ending_rate = float(transitions[TERMINAL].mean())
-        drawn = self.rng.integers(batch.steps, size=(self.options.discriminator_steps, MINIBATCH))
-        self._fit([self._rollout.take(rows) for rows in drawn], clock)
+        drawn = self.rng.integers(count, size=(self.options.discriminator_steps, MINIBATCH))
+        self._fit([self.rollout.take(rows) for rows in drawn], clock)
 
-        (every,) = fetch([self._rollout.take(np.arange(batch.steps))], self.device)
-        learned = self.reward(every, self.extra_hyperparameters(clock))
-        rewards = batch.rewards * self.options.env_reward
-        rows = batch.unpadded(np.arange(rewards.size).reshape(rewards.shape))
-        rewards.flat[rows] += download({"learned": learned})["learned"]
-        return replace(rollout, batches=[replace(batch, rewards=rewards)])
+        (every,) = fetch([self.rollout.take(np.arange(count))], self.device)
+        learned = download({"": self.reward(every, self.extra_hyperparameters(clock))})[""]
+        rewards = self.added(batch, batch.rewards * self.options.env_reward, learned)
+        return replace(batch, rewards=rewards)
 
     def extra_request(self, sample: ReplaySample) -> Request:
-        """The [B · n_steps] transitions whose rewards the sample sums, and their discounts."""
-        if not self._replay:
-            return {}
-        later, lengths = np.arange(self._algorithm.options.n_steps), sample.lengths[:, None]
-        rows = self._replay.ahead(sample.rows[:, None], np.minimum(later, lengths - 1))
-        discounts = (self.options.gamma**later * (later < lengths)).astype(np.float32)
-        return {"gail": self._replay.transitions(rows.ravel()) | {"discounts": discounts}}
+        return {"gail": self.summed_steps(sample)} if self.replay else {}
 
     def revise_rewards(self, batch: dict[str, Any], hyper: Hyperparameters) -> Tensor:
         discounts = batch["gail"]["discounts"]
@@ -180,8 +161,8 @@ class GAIL(Transform, Trainable[ImitationOptions]):
         return hyper["env_reward"] * batch["rewards"] + learned
 
     def end_iteration(self, clock: Clock) -> dict[str, float]:
-        if (replay := self._replay) and clock.steps >= self._algorithm.options.learning_starts:
-            used = slice(replay.rows_in_use)
+        if self.is_replaying(clock):
+            replay, used = self.replay, slice(self.replay.rows_in_use)
             self._ending_rate = float(replay.is_terminal[used][replay.is_step[used]].mean())
             drawn = replay.uniform_rows(self.options.discriminator_steps * MINIBATCH, self.rng)
             self._fit([replay.transitions(rows) for rows in drawn.reshape(-1, MINIBATCH)], clock)
@@ -193,9 +174,3 @@ class GAIL(Transform, Trainable[ImitationOptions]):
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
         self._ending_rate = state["ending_rate"]
-
-
-def _transitions(batch: Batch) -> Arrays:
-    observations = {name: array[:-1] for name, array in batch.observations.items() if name != MASK}
-    columns = observations | batch.actions | {TERMINAL: batch.terminated}
-    return {name: batch.unpadded(array) for name, array in columns.items()}

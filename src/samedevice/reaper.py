@@ -1,6 +1,7 @@
-"""Ending the processes of a local Ray if its driver is killed.
+"""Ending the processes that a run has started, even if its own is killed.
 
-Ray's two agents would otherwise spend a minute on telling the dead cluster of it.
+Ray's two agents would otherwise spend a minute on telling the dead cluster of it, and a Unity
+player that hangs would stay for good.
 """
 
 import subprocess
@@ -14,7 +15,7 @@ import psutil
 @contextmanager
 def reaping(processes: set[psutil.Process]) -> Iterator[None]:
     """They are killed when the block ends, or this process does."""
-    words = [sys.executable, __file__, *(str(each.pid) for each in processes)]
+    words = [sys.executable, "-m", __name__, *(str(each.pid) for each in processes)]
     reaper = subprocess.Popen(words, stdin=subprocess.PIPE, start_new_session=True)
     try:
         yield
@@ -28,6 +29,9 @@ def _reap(pids: list[str]) -> None:
         with suppress(psutil.Error):
             processes.append(psutil.Process(int(pid)))  # which notices if its id is used again
     sys.stdin.readline()
+    for process in list(processes):
+        with suppress(psutil.Error):
+            processes += process.children(recursive=True)
     for process in processes:
         with suppress(psutil.Error):
             process.kill()

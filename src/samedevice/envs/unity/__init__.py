@@ -1,0 +1,1 @@
+"""Unity builds and the Editor, through ML-Agents' protocol; and its recordings."""
