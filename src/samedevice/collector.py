@@ -9,7 +9,7 @@ import torch
 from samedevice.accelerate import Actor, ActorAccelerator
 from samedevice.config import Options
 from samedevice.data.rollout import Batch, Rollout, Sampling
-from samedevice.envs.base import Episode, EpisodeEnd, VecEnv, View
+from samedevice.envs.base import EnvCall, Episode, EpisodeEnd, VecEnv, View
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
 from samedevice.envs.workers import WorkerReplaced
@@ -110,6 +110,9 @@ class Collector:
         for group, builder in enumerate(self._builders):
             builder.restore([entry["agents"][group] for entry in state["copies"]], rebuilt)
         return int((~rebuilt).sum())
+
+    def call(self, function: EnvCall) -> list[Any]:
+        return self.envs.call(function)
 
     def close(self) -> None:
         self.envs.close()

@@ -28,8 +28,10 @@ from samedevice.config.values import RAMP
 from samedevice.data.rollout import Batch, Rollout
 from samedevice.data.statistics import History
 from samedevice.envs.base import Episode
+from samedevice.envs.calls import Call, call_envs
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.generators import SeededGenerators
+from samedevice.envs.spaces import Arrays
 from samedevice.envs.stored import StoredEnv
 from samedevice.errors import (
     DivergedError,
@@ -43,16 +45,21 @@ from samedevice.errors import (
 from samedevice.evaluation.lending import Lender
 from samedevice.evaluation.periodic import PeriodicEvaluation
 from samedevice.evaluation.source import EnvSource
-from samedevice.nn.agent import agent_for
+from samedevice.nn.agent import EXPLORATION_RATE, agent_for
 from samedevice.nn.spec import AnySpec
+from samedevice.origin import origin_of, reward_scales
 from samedevice.remedies import with_remedies
 from samedevice.room import SIZES, require_room_for_data
 from samedevice.runs.callbacks import Metrics, ProgressDisplay, as_callbacks
 from samedevice.runs.checkpoint import Checkpoint, Manifest, class_name
 from samedevice.runs.folder import RunFolder
 from samedevice.runs.interrupts import asks_to_stop, deferred_interrupts
+from samedevice.runs.logbook import Logbook
 from samedevice.runs.logger import RunLogger
 from samedevice.runs.migration import upgrade_state
+from samedevice.runs.rerun import move_aside, replaces_a_run
+from samedevice.runs.stopping import early_stops
+from samedevice.warm_start import starting_options
 
 
 class Trainer:
@@ -70,12 +77,17 @@ class Trainer:
         name = env if isinstance(env, str) else EnvFactory(env).name
         config = configured(options, self.algorithm.name, name)
         with naming_lines(config.where):
-            parsed = self.algorithm.options_type.parse(config.options)
-            self._logger: RunLogger | None = None
-            if parsed.out is not None:
-                self._logger = RunLogger(RunFolder(parsed.out))
-                self._logger.folder.require_unused()
+            parsed, warm_start = starting_options(self.algorithm, config.options)
+            folder = None if parsed.out is None else RunFolder(parsed.out)
+            self._logger: RunLogger | None = folder and RunLogger(folder)
+            if folder and not replaces_a_run(folder, parsed.rerun):
+                folder.require_unused()
             self._assemble(EnvFactory(env, parsed.env_kwargs, parsed.wrappers), parsed, None)
+            with self._closed_on_failure():
+                if warm_start:
+                    warm_start.apply(self._learner)
+                if folder and replaces_a_run(folder, parsed.rerun):  # only once all else has worked
+                    move_aside(folder.path)
 
     def _assemble(
         self, factory: EnvFactory, options: Options, stored: tuple[AnySpec, Batch | None] | None
@@ -107,12 +119,17 @@ class Trainer:
                 factory, vector_env, self._lender, self._learner.policy, options
             )
         self._closing.callback(self._evaluation.close)
+        self._logbook = Logbook()
+        self._closing.callback(self._logbook.close)
         self.agent: Any = self._new_agent()
         """The `Agent` or `TeamAgent` being trained. It shares the trainer's weights."""
 
     def _new_agent(self) -> Any:
         source = EnvSource(self._amended_factory, self.options.autoreset)
-        return agent_for(self._learner.policy, source, self.options.seed)
+        self._origin = origin_of(self._learner, self._manifest)
+        agent = agent_for(self._learner.policy, source, self.options.seed, self._origin)
+        agent.exploration_rate = getattr(self.options, "exploration_final_eps", EXPLORATION_RATE)
+        return agent
 
     def _amended_factory(self, *given: Any) -> EnvFactory:
         factory = self._factory.amended(*given)
@@ -222,6 +239,15 @@ class Trainer:
         self._learner.set_options(changed)
         self._collector.set_options(changed)
 
+    def call_envs(self, name: str, /, *arguments: Any, **keywords: Any) -> list[Any]:
+        """Call a method of each training environment, or read an attribute. Return the results."""
+        elsewhere = bool(self.options.workers or self.options.runners)
+        return call_envs(self._collector, Call(name, arguments, keywords), elsewhere=elsewhere)
+
+    def log(self, name: str, value: float) -> None:
+        """Log a number of your own at the current step, beside the last iteration's metrics."""
+        self._logbook.log(name, value, self._logger)
+
     @with_remedies
     def learn(self, steps: int | str | None = None, callback: Any = None) -> Self:
         """Train until `self.steps`, the run's total, reaches `steps`, in whole iterations.
@@ -233,7 +259,8 @@ class Trainer:
             self.set(steps=steps)
         if self.options.steps is None:
             raise OptionError("say how long to train, as in learn(100_000).")
-        callbacks = as_callbacks(callback)
+        callbacks = early_stops(self.options, bool(self._evaluation.interval))
+        callbacks += as_callbacks(callback)
         if self.steps >= self.options.steps:
             warn(
                 f"learn({self.options.steps:,}) has nothing to do: that is the run's total, and it "
@@ -243,6 +270,7 @@ class Trainer:
             callbacks.insert(0, ProgressDisplay(self.options.steps))
         with deferred_interrupts() as interrupts, self._writing(), ExitStack() as endings:
             endings.enter_context(self._saved_when_stopped(interrupts))
+            endings.callback(self._logbook.flush)
             for each in callbacks:
                 each.on_start(self)
                 endings.callback(each.on_end, self)
@@ -274,6 +302,8 @@ class Trainer:
     def _iterate(self, interrupts: Sequence[int] = ()) -> tuple[Metrics, list[Episode]]:
         """There are no metrics if a learner was lost and an interrupt rules out another try."""
         logger, before, result = self._logger, self.steps, None
+        if self._logbook.tracking != self._learner.options.track:
+            self._logbook.track(self.options.track, self._manifest(), logger)
         with self._first_checkpoint(logger) if logger else nullcontext():
             began = time.perf_counter()
             with suppress(LearnerLost) if logger else nullcontext(), self._seeding():
@@ -294,6 +324,9 @@ class Trainer:
             is_due = True  # the training itself is sound
             raise
         finally:
+            self._logbook.latest = metrics
+            if self._logbook.waiting or self._logbook.tracking:
+                self._logbook.add(metrics)
             if logger:
                 logger.log(metrics, self._history.rows(episodes))
                 if is_due:
@@ -356,7 +389,7 @@ class Trainer:
             return {}
         score = result.mean_return
         if self._logger:
-            self._logger.keep_if_best(self._manifest(score), self._learner.weights())
+            self._logger.keep_if_best(self._manifest(score), self._weights())
         return {"eval_return": score}
 
     @contextmanager
@@ -383,6 +416,9 @@ class Trainer:
         if path is None:
             raise OptionError("this run has no folder. Give one, as in save('runs/first').")
         folder = RunFolder(path)
+        if replaces_a_run(folder, self.options.rerun) and folder.belongs_to_another(self._run_id):
+            move_aside(folder.path)
+            folder = RunFolder(path)
         if folder.belongs_to_another(self._run_id):
             # Refusing outright would cost the caller everything that was trained.
             spare = self.save(folder.free_neighbour())
@@ -417,8 +453,10 @@ class Trainer:
             "ahead": self._ahead and self._ahead.state(),
             "history": self._history.state(),
         }
-        weights = self._learner.weights()
-        logger.checkpoint(self._manifest(), weights, state, self.options.keep_checkpoints)
+        logger.checkpoint(self._manifest(), self._weights(), state, self.options.keep_checkpoints)
+
+    def _weights(self) -> Arrays:
+        return self._learner.weights() | self._origin.network_weights()
 
     def _names_code(self) -> bool:
         """Whether opening this run will take trust."""
@@ -437,6 +475,7 @@ class Trainer:
             policy=self._learner.policy.spec,
             encoder=references.name_of(self.options.encoder),
             eval_return=eval_return,
+            reward_scales=reward_scales(self._learner),
         )
 
 

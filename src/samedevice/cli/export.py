@@ -23,6 +23,8 @@ def main(argv: list[str]) -> int:
     parser.add_options({"encoder": Options.model_fields["encoder"]})
     flags = parser.read(argv)
     out = Path(flags.get("out", flags["run"])).expanduser()
+    if out.is_file() and "out" not in flags:  # an agent's own file
+        out = out.with_name(f"{out.stem}.onnx" if out.suffix != ".onnx" else f"{out.name}.onnx")
     if out.is_dir():
         out /= "agent.onnx"
         if out.is_symlink():

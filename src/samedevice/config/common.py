@@ -15,6 +15,7 @@ from samedevice.config.values import (
     Folder,
     Fraction,
     NonNegative,
+    Number,
     Positive,
     Scheduled,
     Whole,
@@ -45,6 +46,8 @@ NO_POLICY = (
 MAX_ENVS = 65_536
 MAX_WORKERS = 4096
 ATARI_FRAME_SKIP = 4
+IN_MEMORY = "<agent>"
+"""What a run stores as its `init_from`, if that was an agent itself."""
 
 # Stored apart from the other options, or not at all. A cluster runs code in whoever joins it.
 NOT_PLAIN = {"env_kwargs", "wrappers", "encoder", "eval_env", "out", "ray_address"}
@@ -156,6 +159,8 @@ class Options(Validated):
     """Environment steps in the whole run, over which schedules run their course."""
     seed: Annotated[Annotated[Whole, Field(lt=2**63)] | None, Fixed] = None
     """Seed of every random stream. By default one is drawn, and stored with the run."""
+    init_from: Annotated[Folder | None, Fixed] = None
+    """Start from the weights, and in the shape, of a run, its best folder or a saved agent."""
     device: DeviceName = "auto"
     """Where to learn: auto, cpu, cuda, cuda:N or mps."""
     actor_device: DeviceName | None = None
@@ -233,6 +238,14 @@ class Options(Validated):
     """Folder for checkpoints, logs and the best agent."""
     progress: bool = True
     """Show progress on standard error."""
+    rerun: bool | None = None
+    """If out holds a run, move that to OUT-old-N and start anew. By default only in a notebook."""
+    track: Annotated[Literal["wandb", "mlflow"] | None, AnyCase] = None
+    """Also log to Weights & Biases (wandb) or to MLflow (mlflow)."""
+    stop_at_return: Number | None = None
+    """Stop once an evaluation, or the mean of the last 100 episodes, reaches this return."""
+    stop_patience: Count | None = None
+    """Stop after this many evaluations in a row without a new best."""
     eval_every: Whole | None = None
     """Steps between evaluations; 0 for none. By default a tenth of a run that has a folder."""
     eval_env: Any = None

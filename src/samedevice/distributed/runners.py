@@ -11,7 +11,7 @@ from samedevice.config import Options, references
 from samedevice.data.rollout import Rollout, Sampling
 from samedevice.distributed.remote import Lost, Remote, broadcast, close_all
 from samedevice.distributed.session import Session, is_free, is_remote, require_free, require_room
-from samedevice.envs.base import EnvSpec, SubEnv, spans
+from samedevice.envs.base import EnvCall, EnvSpec, SubEnv, spans
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.pickling import CloudpickleWrapper
 from samedevice.envs.spaces import Arrays
@@ -112,6 +112,9 @@ class RemoteCollector(Collector):
             send(index)
         return sum(self._results(send))
 
+    def call(self, function: EnvCall) -> list[Any]:
+        return [result for part in self._call_all("call", function) for result in part]
+
     def close(self) -> None:
         close_all(self._runners)
         self._session.close()
@@ -187,6 +190,9 @@ class _Runner:
 
     def restore(self, state: dict[str, Any]) -> int:
         return self._collector.restore(state)
+
+    def call(self, function: EnvCall) -> list[Any]:
+        return self._collector.call(function)
 
     def close(self) -> None:
         self._collector.close()

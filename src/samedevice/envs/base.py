@@ -1,6 +1,6 @@
 """What a collector sees of its environments and their episodes, wherever they are stepped."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
@@ -151,6 +151,9 @@ class EpisodeEnd(NamedTuple):
     """None while the rest of its team goes on, or an Atari game does after a lost life."""
 
 
+EnvCall = Callable[[Sequence[Any]], list[Any]]
+
+
 class VecEnv(Protocol):
     """Sub-environments, stepped together. Lists have an entry for each policy group."""
 
@@ -164,6 +167,9 @@ class VecEnv(Protocol):
         """Abandon the episodes in progress, and begin new ones."""
 
     def set_options(self, options: Options) -> None: ...
+
+    def call(self, function: EnvCall) -> list[Any]:
+        """Give `function` the environments, in each process that has some, and join the results."""
 
     def state(self) -> list[dict[str, Any]]:
         """For each sub-environment, what `restore` needs."""

@@ -19,6 +19,7 @@ from samedevice.envs import atari, masks
 from samedevice.envs.actions import CHOICES, ActionCodec
 from samedevice.envs.base import (
     ContractError,
+    EnvCall,
     EnvSpec,
     Episode,
     EpisodeEnd,
@@ -235,6 +236,9 @@ class ReplayableVecEnv(ABC):
         for index in range(len(self._envs)):
             self._restart(index)
         self._check()
+
+    def call(self, function: EnvCall) -> list[Any]:
+        return function(self.instances)
 
     def close(self) -> None:
         for checked in self._envs:

@@ -16,7 +16,7 @@ from samedevice.config import Options
 from samedevice.envs import pools
 from samedevice.envs.actions import ActionCodec
 from samedevice.envs.autoreset import Autoreset, declared_mode, warn_of_missing_final
-from samedevice.envs.base import ContractError, EnvSpec, EpisodeEnd, PolicyGroup, SubEnv
+from samedevice.envs.base import ContractError, EnvCall, EnvSpec, EpisodeEnd, PolicyGroup, SubEnv
 from samedevice.envs.batch_buffer import BatchBuffer
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.interface import single_spaces, without_tensors
@@ -295,6 +295,9 @@ class VectorEnvAdapter:
         self.stats.episodes[:] = [saved["episodes"] for saved in state]
         self.restart()
         return [False] * len(state)
+
+    def call(self, function: EnvCall) -> list[Any]:
+        return function(self.instances)
 
     def close(self) -> None:
         self._factory.close(self.made)

@@ -20,7 +20,7 @@ import numpy as np
 
 from samedevice.config import Options
 from samedevice.envs.atari import WholeGame
-from samedevice.envs.base import EnvSpec, EpisodeEnd, SubEnv, VecEnv, View, spans
+from samedevice.envs.base import EnvCall, EnvSpec, EpisodeEnd, SubEnv, VecEnv, View, spans
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.generators import SeededGenerators
 from samedevice.envs.pickling import CloudpickleWrapper, Replier
@@ -131,6 +131,10 @@ class AsyncVectorEnv:
     def restore(self, state: list[dict[str, Any]]) -> list[bool]:
         parts = self._call_retrying("restore", [state[span] for span in self._spans])
         return [is_rebuilt for part in parts for is_rebuilt in part]
+
+    def call(self, function: EnvCall) -> list[Any]:
+        parts = self._call_retrying("call", [function] * len(self._workers))
+        return [result for part in parts for result in part]
 
     def _call_retrying(self, method: str, arguments: Sequence[Any]) -> list[Any]:
         while True:

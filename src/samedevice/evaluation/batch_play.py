@@ -67,6 +67,8 @@ def _padding(view: View, rows: int) -> np.ndarray:
 class BatchAgent:
     """What `Agent` is to one environment: it keeps each row's memory."""
 
+    epsilon = 0.0
+
     def __init__(
         self, policy: Policy, envs: VectorEnvAdapter, seed: int, *, deterministic: bool
     ) -> None:
@@ -82,7 +84,7 @@ class BatchAgent:
         if self._memory is not None:
             inputs[STATE] = self._memory * ~starts[:, None, None, None]
         if self._rng is not None:
-            inputs |= self._policy.head.draw_noise(self._rng, len(starts))
+            inputs |= self._policy.head.draw_noise(self._rng, len(starts), epsilon=self.epsilon)
         results = act(self._policy, inputs)
         self._memory = results.pop(STATE, None)
         if _layout(self._actions) == _layout(spec.actions):

@@ -20,8 +20,9 @@ from samedevice.envs.spaces import Arrays
 from samedevice.errors import EnvError, OptionError, warn
 from samedevice.evaluation.batch_play import BatchAgent, play_batch
 from samedevice.evaluation.eval_env import Choose, EvalEnv, choosing_at_random, choosing_with
+from samedevice.evaluation.screen import showing, watching
 from samedevice.evaluation.video import Video, rendering
-from samedevice.nn.agent import Agent, TeamAgent, agent_for
+from samedevice.nn.agent import Agent, TeamAgent
 from samedevice.placement import is_small
 from samedevice.runs.demonstrations import Demonstration, write_demonstrations
 
@@ -73,6 +74,7 @@ def evaluate(
     max_steps: int = 100_000,
     video: str | os.PathLike[str] | None = None,
     autoreset: str | None = None,
+    render: bool = False,
 ) -> Evaluation:
     """Play episodes reset with `seed`, `seed + 1`, ..., cutting each at `max_steps`.
 
@@ -82,6 +84,7 @@ def evaluate(
     `env` is by default the environment that the agent was trained on. That one also gets the
     `env_kwargs` and `wrappers` of the training, unless others are given. `video` names an .mp4,
     .webm or .gif file for the episodes. `autoreset` is as in training, and by default the same.
+    `render` shows the episodes as they are played.
     """
     if not isinstance(agent, Agent | TeamAgent):
         raise OptionError("evaluate takes an agent: trainer.agent, or what sd.load returns.")
@@ -89,13 +92,17 @@ def evaluate(
     autoreset = autoreset or getattr(agent.env_factory, "autoreset", None)
     options = Options.parse({"fused": False, "autoreset": autoreset})
     factory = agent.env_factory(env, env_kwargs, wrappers)
+    if render and video:
+        raise OptionError("an environment draws on the screen or for a video. Ask for one.")
+    factory = showing(factory) if render else factory
     with ExitStack() as closer:
         camera = video and closer.enter_context(Video(Path(video).expanduser()))
         stage = EvalEnv.for_policy(
             agent.policy, rendering(factory) if video else factory, "evaluation"
         )
         closer.callback(stage.close)
-        watch = partial(camera.film, stage.env, stage.name) if camera else None
+        watch: Any = partial(camera.film, stage.env, stage.name) if camera else None
+        watch = closer.enter_context(watching(stage.env, stage.name)) if render else watch
         result = play(
             agent, stage, options, episodes, seed, max_steps, watch, deterministic=deterministic
         )
@@ -120,6 +127,7 @@ def play(
         with stage.seeded(seed), torch_settings(small=is_small(agent.policy)):
             envs = stage.batch(seed, agent.policy.spec.frame_stack, options.autoreset)
             player = BatchAgent(agent.policy, envs, seed, deterministic=deterministic)
+            player.epsilon = agent.exploration_rate
             return Evaluation(play_batch(envs, player, episodes, max_steps, watch))
     choose = choosing_with(_twin(agent, seed, options), deterministic=deterministic)
     with torch_settings(small=is_small(agent.policy)):
@@ -142,7 +150,7 @@ def _twin(agent: Agent | TeamAgent, seed: int, options: Options | None = None) -
 
     It uses kernels only with the `options` of a trainer, which has paid for loading them.
     """
-    twin = agent_for(agent.policy, agent.env_factory, seed)
+    twin = agent._sibling(agent.policy, seed)
     if isinstance(twin, Agent) and twin.device.type == "cpu":
         accelerator = ActorAccelerator(twin.policy)
         accelerator.refresh(options or Options(fused=False))

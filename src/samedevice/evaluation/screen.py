@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -34,8 +35,9 @@ def showing(factory: EnvFactory) -> EnvFactory:
     return asked
 
 
-def watcher(env: Any, name: str) -> Callable[[], None]:
-    """Return what to call after each reset and step.
+@contextmanager
+def watching(env: Any, name: str) -> Iterator[Callable[[], None]]:
+    """Yield what to call after each reset and step.
 
     In "human" mode, Gymnasium has an environment draw itself, but many leave that to their caller.
     """
@@ -64,4 +66,7 @@ def watcher(env: Any, name: str) -> Callable[[], None]:
     if getattr(env, "render_mode", None) == "human" and not has_screen:
         warn("there is no screen for a window. --video (video= in Python) films the episodes.")
     core.render = render
-    return watch
+    try:
+        yield watch
+    finally:
+        core.render = draw

@@ -186,7 +186,7 @@ class Agent(_Player):
         return self._estimates(obs, info, mask).probabilities()
 
     def log_prob(self, obs: Any, action: Any, info: Any = None, *, mask: Any = None) -> float:
-        """Return the log-probability of drawing `action`; for a Box, its density before clipping."""
+        """Return the log-probability of `action`: for a Box, a density before clipping."""
         return self._estimates(obs, info, mask).log_prob(action)
 
     def value(self, obs: Any, info: Any = None, *, mask: Any = None) -> float:

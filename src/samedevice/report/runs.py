@@ -28,6 +28,7 @@ from samedevice.trust import inside
 DEPTH = 3
 # These say how a run was watched or where it ran, not what it learned from.
 INCIDENTAL = {"seed", "progress", "checkpoint_every", "keep_checkpoints", "eval_every"}
+INCIDENTAL |= {"rerun", "track"}
 
 
 @dataclass

@@ -128,6 +128,7 @@ def resume_tuning(
         history.options["demos"] = os.fspath(given_demos)
     else:
         trusted("demos", history.options.get("demos"), trust_code)
+    trusted("init_from", history.options.get("init_from"), trust_code)
     parsed = _parsed(trainer_type, history.options | options)
     _check_stored_space(history, type(parsed), trust_code)
     code = (getattr(parsed, k) if k in options else None for k in ("env_kwargs", "wrappers"))
@@ -206,6 +207,8 @@ def _parsed(trainer_type: type[Trainer], options: Mapping[str, Any]) -> Options:
             "a trial is one Ray actor, whose files Tune keeps: it takes no runners, learners or "
             "out of its own. It can be threaded, and have workers."
         )
+    if parsed.track or parsed.stop_patience or parsed.stop_at_return is not None:
+        raise OptionError("the search ends and logs its trials: they take no track or stop option.")
     return parsed
 
 
