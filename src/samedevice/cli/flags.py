@@ -73,7 +73,7 @@ class Parser(argparse.ArgumentParser):
         for name, field in fields.items():
             shown = show_defaults and field.default not in (None, [], {})
             text = f"{field.description} [{field.default}]" if shown else field.description
-            if field.annotation is bool:
+            if field.annotation in (bool, bool | None):
                 self.add_argument(_flag(name), nargs="?", const="true", metavar="BOOL", help=text)
                 self.add_argument(
                     _flag(f"no_{name}"),
