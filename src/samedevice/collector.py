@@ -8,6 +8,7 @@ import torch
 
 from samedevice.accelerate import Actor, ActorAccelerator
 from samedevice.config import Options
+from samedevice.data.noise import CorrelatedNoise
 from samedevice.data.rollout import Batch, Rollout, Sampling
 from samedevice.envs.base import Episode, EpisodeEnd, VecEnv, View
 from samedevice.envs.masks import MASK
@@ -130,6 +131,9 @@ class RolloutBuilder:
         self._inputs = view.observations | policy.head.draw_noise(np.random.default_rng(0), rows)
         if self._memory is not None:
             self._inputs[STATE] = self._memory.copy()
+        self._noise = CorrelatedNoise.of(policy, rows)
+        if self._noise:
+            self._inputs[self._noise.name] = self._noise.values.copy()
         self.start_from(np.ones(rows, bool))
 
     @property
@@ -162,7 +166,8 @@ class RolloutBuilder:
         actions = {k: np.empty((steps, *a.shape), a.dtype) for k, a in self._actions.items()}
         starts = np.concatenate([self.starts[None], np.zeros(shape, bool)])
         page = Batch(observations, starts, actions, np.empty(shape), np.zeros(shape, bool))
-        fed = observations | policy.head.draw_noise(rng, *shape, epsilon=sampling.epsilon)
+        sizes = {"epsilon": sampling.epsilon, "noise_std": sampling.noise_std}
+        fed = observations | policy.head.draw_noise(rng, *shape, **sizes)
         self._kept: Arrays = {}  # what acting returns beside actions
         if sampling.estimates:
             widths = {OUTPUTS: policy.head.width, FEATURES: policy.trunk.widths[-1]}
@@ -171,6 +176,7 @@ class RolloutBuilder:
             fed[STATE], self._kept[STATE] = np.empty((2, steps, *self._memory.shape), np.float32)
             page.memory = fed[STATE]
         inputs, self._run = self.actor(sampling)
+        self._noise_input: Any = self._noise and inputs[self._noise.name]
         # Pairs of a [T, N, ...] column and the [N, ...] array that its steps pass through.
         self._fed = [(a, inputs[k]) for k, a in fed.items() if inputs[k] is not seen.get(k)]
         self._observed = [(observations[name], latest) for name, latest in seen.items()]
@@ -190,6 +196,8 @@ class RolloutBuilder:
         if not self._sampling.random or page.memory is not None:  # memory follows a warm-up too
             for column, buffer in self._fed:
                 buffer[...] = column[t]
+            if self._noise:
+                self._noise.advance(self._noise_input, self.starts, self._sampling, self._rng)
             results = self._run()
             if self._kept:
                 for name, column in self._kept.items():
@@ -269,9 +277,14 @@ class RolloutBuilder:
         if self._memory is not None:
             for entry, own in zip(entries, np.split(self._memory, num_envs), strict=True):
                 entry[STATE] = own
+        if self._noise:
+            for entry, noise in zip(entries, self._noise.state(num_envs), strict=True):
+                entry["noise"] = noise
         return entries
 
     def restore(self, entries: list[dict[str, Any]], rebuilt: np.ndarray) -> None:
         self.start_from((np.array([e["starts"] for e in entries]) | ~rebuilt[:, None]).ravel())
         if self._memory is not None:
             self._memory = np.concatenate([entry[STATE] for entry in entries])
+        if self._noise:
+            self._noise.restore([entry["noise"] for entry in entries])

@@ -23,7 +23,7 @@ from samedevice.envs.tensor.steps import TensorSteps
 from samedevice.errors import warn
 from samedevice.nn.distributions import OVERWHELMING
 from samedevice.nn.memory import STATE
-from samedevice.nn.policy import FEATURES, OUTPUTS, AnyPolicy, Policy
+from samedevice.nn.policy import FEATURES, OUTPUTS, SDE_NOISE, AnyPolicy, Policy
 from samedevice.placement import device_generator, resolve
 
 Results = dict[str, Tensors]
@@ -51,6 +51,8 @@ def _obstacle(device: torch.device, algorithm: type, options: Options) -> str | 
         "threaded is set. Leave that out": options.threaded,
         "there are several learners": options.learners > 1,
         "imitation works on the host": getattr(options, "imitation", None),
+        "HER relabels goals on the host": getattr(options, "her", False),
+        "train_freq counts episodes": getattr(options, "train_freq_unit", None) == "episode",
         "this algorithm takes NumPy arrays": not vars(algorithm).get("takes_tensors"),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
@@ -145,7 +147,10 @@ class TensorRolloutBuilder:
         zeros = partial(torch.zeros, dtype=torch.float32, device=policy.device)
         count, head = steps.env.num_envs, policy.head
         widths = {GUMBEL: head.scores, NORMAL: head.reals}
+        widths[SDE_NOISE] = policy.actor.log_std.numel() if head.has_sde else 0
         self._noise = {name: zeros(count, width) for name, width in widths.items() if width}
+        # As in `CorrelatedNoise`: the noise that later steps go on from, and for how many it has.
+        self._kept_noise, self._age = zeros(count, widths[SDE_NOISE] or head.reals), 0
         self._states = {"starts": steps.starts}
         if steps.is_padded:
             self._states["present"] = steps.present
@@ -163,8 +168,8 @@ class TensorRolloutBuilder:
             self._states[STATE].zero_()
 
     def build(self, sampling: Sampling, generator: torch.Generator) -> Batch:
-        # Only the noise depends on epsilon, which is drawn outside the graphs.
-        if (shape := replace(sampling, epsilon=0.0)) != self._columns.sampling:
+        # Only the noise depends on these, and it is drawn outside the graphs.
+        if (shape := replace(sampling, epsilon=0.0, noise_std=0.0)) != self._columns.sampling:
             self._columns = Columns(shape)
             for name, noise in self._noise.items():
                 self._columns.row("noise", name, 0, noise)
@@ -187,6 +192,19 @@ class TensorRolloutBuilder:
             noise[NORMAL].uniform_(-1.0, 1.0, generator=generator)
         elif NORMAL in noise:
             noise[NORMAL].normal_(generator=generator)
+            if self._policy.head.kind == "deterministic":
+                noise[NORMAL].mul_(sampling.noise_std)
+        if SDE_NOISE in noise and not sampling.random:
+            self._draw_matrices(noise[SDE_NOISE][:-1], sampling.sde_steps or 1, generator)
+
+    def _draw_matrices(self, column: Tensor, steps: int, generator: torch.Generator) -> None:
+        """Fill gSDE's [T, N, ...] column with matrices that each last so many `steps`."""
+        while len(column):
+            if not 0 < self._age < steps:
+                self._kept_noise.normal_(generator=generator)
+                self._age = 0
+            rows, column = column[: steps - self._age], column[steps - self._age :]
+            self._age += len(rows.copy_(self._kept_noise))
 
     def _roll_out(self, columns: Columns) -> None:
         for t in range(columns.sampling.steps):
@@ -234,7 +252,11 @@ class TensorRolloutBuilder:
     def _act(self, columns: Columns) -> tuple[Results, dict[Path, Tensor]]:
         sampling, codec = columns.sampling, self._steps.codec
         memory = {STATE: self._states[STATE]} if self._later else {}
-        results = self._policy(self._steps.observations | self._noise | memory, sampling.estimates)
+        noise = self._noise
+        if sampling.noise_kept and not sampling.random:
+            kept = ~self._steps.starts[:, None] * sampling.noise_kept
+            noise = {NORMAL: self._kept_noise.mul_(kept).add_(noise[NORMAL])}
+        results = self._policy(self._steps.observations | noise | memory, sampling.estimates)
         if self._later:
             self._later[STATE].copy_(results.pop(STATE))
         actions = {name: results.pop(name) for name in (CHOICES, CONTROLS) if name in results}

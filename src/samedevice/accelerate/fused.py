@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from samedevice.accelerate.kernels import adam, dqn, network, ppo, sac
+from samedevice.accelerate.kernels import adam, dqn, network, ppo, sac, td3, tqc
 from samedevice.accelerate.kernels.arrays import Columns, LossSettings, Model, Net, Normalisation
 from samedevice.accelerate.kernels.compiling import compiled
 from samedevice.accelerate.kernels.products import MOST_TILED
@@ -170,21 +170,26 @@ class FusedUpdate:
         raise NotImplementedError
 
     def replay_columns(self, rows: int) -> Columns:
-        """Replay holds no whole stacks, so `replayed` copies a minibatch's into `_gathered`."""
+        """Replay holds no whole stacks and no new goals, so `replayed` makes them in a copy."""
         replay = self.algorithm.replay
-        self._gathered = replay.gather(np.zeros(2 * rows, np.int64)) if replay.frames else {}
+        copies = replay.frames or self.algorithm.goal_reward
+        self._gathered = replay.gather(np.zeros(2 * rows, np.int64)) if copies else {}
         return _columns(self._gathered or replay.storage.columns)
 
     def replayed(self, sample: ReplaySample, hyper: Hyperparameters) -> tuple[np.ndarray, ...]:
-        rewards, weights = sample.rewards, sample.importance
+        replay, rewards, weights = self.algorithm.replay, sample.rewards, sample.importance
         for transform in self.algorithm.transforms:
             (batch,) = fetch([transform.extra_request(sample) | {"rewards": rewards}], HOST)
+            replay.relabel(*batch.values())
             rewards = transform.revise_rewards(batch, hyper).numpy()
         weights = self._ones if weights is None else weights[sample.shard]
         now, after = sample.rows, sample.next_rows
         if self._gathered:
-            for name, array in self.algorithm.replay.gather(np.concatenate([now, after])).items():
+            for name, array in replay.gather(np.concatenate([now, after])).items():
                 self._gathered[name][: len(array)] = array
+            for start in (0, len(now)) if sample.goals is not None else ():
+                half = {name: a[start : start + len(now)] for name, a in self._gathered.items()}
+                replay.relabel(half | replay.new_goals(sample))
             now, after = np.arange(2 * len(now)).reshape(2, -1)
         return now, after, rewards, sample.discounts, weights
 
@@ -224,29 +229,71 @@ class FusedDQN(FusedUpdate):
         return (self._kernel(self.replayed(sample, hyper), hyper["double"]),)
 
 
+def _critics(update: FusedUpdate, rows: int) -> tuple[tuple[Net, ...], ...]:
+    """The trained critics, and their targets."""
+    algorithm = update.algorithm
+    pairs = (algorithm.critics, update.gradients["critics"]), (algorithm.target_critics, NOTHING)
+    return tuple(tuple(_net(q, _buffer(c), g, rows) for q in c.twins) for c, g in pairs)
+
+
 class FusedSAC(FusedUpdate):
     metrics = "value_loss", "policy_loss", "entropy", "ent_coef"
 
     def allocate(self, rows: int) -> None:
-        algorithm = self.algorithm
-        pairs = (algorithm.critics, self.gradients["critics"]), (algorithm.target_critics, NOTHING)
-        twins = tuple(tuple(_net(q, _buffer(c), g, rows) for q in c.twins) for c, g in pairs)
-        model = _model(algorithm.policy, rows, self.gradients["policy"])
-        bound = model, twins, self.replay_columns(rows)
-        example = NO_SAMPLE, NOTHING.reshape(0, 0, 0), 0.0, self.per_row
-        self._kernel = partial(self._compile(sac.backpropagate, *bound, *example), *bound)
+        self._bind_kernel(sac.backpropagate, rows)
 
-    def backpropagate(self, sample: ReplaySample, hyper: Hyperparameters) -> Sequence[float]:
+    def _bind_kernel(self, kernel: Any, rows: int, *settings: Any) -> None:
+        model = _model(self.algorithm.policy, rows, self.gradients["policy"])
+        bound = model, _critics(self, rows), self.replay_columns(rows)
+        example = NO_SAMPLE, NOTHING.reshape(0, 0, 0), 0.0, self.per_row, *settings
+        self._kernel = partial(self._compile(kernel, *bound, *example), *bound)
+
+    def backpropagate(
+        self, sample: ReplaySample, hyper: Hyperparameters, *settings: Any
+    ) -> Sequence[float]:
         algorithm, temperature = self.algorithm, hyper["ent_coef"]
         self.idle = () if temperature is None else ("temperature",)
         if temperature is None:
             temperature = math.exp(algorithm.log_temperature.item())
         noise = np.ascontiguousarray(algorithm.draw_noise(sample))
         replayed = self.replayed(sample, hyper)
-        losses = self._kernel(replayed, noise, temperature, self.per_row)
+        losses = self._kernel(replayed, noise, temperature, self.per_row, *settings)
         target = algorithm.target_entropy(None, hyper) * replayed[-1][: len(sample.rows)].mean()
         self.gradients["temperature"][0] = losses[-1] - target
         return *losses, temperature
 
 
+class FusedTQC(FusedSAC):
+    def allocate(self, rows: int) -> None:
+        options = self.algorithm.options
+        self._targets = np.empty((rows, options.n_critics * options.n_quantiles), np.float32)
+        self._bind_kernel(tqc.backpropagate, rows, self._targets, 0)
+
+    def backpropagate(
+        self, sample: ReplaySample, hyper: Hyperparameters, *settings: Any
+    ) -> Sequence[float]:
+        return super().backpropagate(sample, hyper, self._targets, hyper["kept_quantiles"])
+
+
+class FusedTD3(FusedUpdate):
+    metrics = ("value_loss",)
+
+    def allocate(self, rows: int) -> None:
+        online = _model(self.algorithm.policy, rows, self.gradients["policy"])
+        target = _model(self.algorithm.target, rows)._replace(normalisation=online.normalisation)
+        bound = online, target, _critics(self, rows), self.replay_columns(rows), self.per_row
+        example = NO_SAMPLE, NOTHING.reshape(0, 0), True
+        self._kernel = partial(self._compile(td3.backpropagate, *bound, *example), *bound)
+
+    def backpropagate(self, sample: ReplaySample, hyper: Hyperparameters) -> Sequence[float]:
+        clip, trains_actor = hyper["target_noise_clip"], hyper["trains_actor"]
+        noise = self.algorithm.draw_noise(sample)[0] * np.float32(hyper["target_policy_noise"])
+        losses = self._kernel(self.replayed(sample, hyper), noise.clip(-clip, clip), trains_actor)
+        self.idle = () if trains_actor else ("policy",)
+        if trains_actor:
+            self.algorithm.log_samples(("policy_loss",), losses[1:])
+        return losses[:1]
+
+
 UPDATES: dict[str, type[FusedUpdate]] = {"ppo": FusedPPO, "dqn": FusedDQN, "sac": FusedSAC}
+UPDATES |= {"td3": FusedTD3, "tqc": FusedTQC}

@@ -27,15 +27,19 @@ from samedevice.algorithms.dqn import DQNAlgorithm
 from samedevice.algorithms.poca import POCAAlgorithm
 from samedevice.algorithms.ppo import PPOAlgorithm
 from samedevice.algorithms.sac import SACAlgorithm
+from samedevice.algorithms.td3 import TD3Algorithm
+from samedevice.algorithms.tqc import TQCAlgorithm
 from samedevice.algorithms.trainable import Trainable
 from samedevice.config import Options
 from samedevice.envs.spaces import Arrays
 from samedevice.nn.agent import act
 from samedevice.nn.custom import CustomEncoder
-from samedevice.nn.policy import MLP, Policy
+from samedevice.nn.policy import MLP, Policy, SDEActor
 from samedevice.placement import deterministic_cuda
 
 KERNELS = {PPOAlgorithm: "ppo", POCAAlgorithm: "ppo", DQNAlgorithm: "dqn", SACAlgorithm: "sac"}
+KERNELS |= {TD3Algorithm: "td3", TQCAlgorithm: "tqc"}
+BUILT_IN_MLPS = (MLP, SDEActor)
 KERNEL_ACTIVATIONS = ("relu", "tanh")
 IN_PLACE = {nn.ReLU: torch.relu_, nn.Tanh: torch.tanh_}
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -73,11 +77,11 @@ def fingerprint(network: nn.Module) -> Fingerprint:
         for buffer in own["_buffers"].values():
             if buffer is not None and buffer.layout is torch.strided:
                 addresses.append(buffer.data_ptr())
-        if type(module) is MLP:
+        if type(module) in BUILT_IN_MLPS:
             is_modified = is_modified or module.as_built != [(x, type(x)) for x in module]
         elif type(module) is Policy:
             heads = (own["_modules"].get(name, module.actor) for name in ("actor", "critic"))
-            is_modified = is_modified or any(type(head) is not MLP for head in heads)
+            is_modified = is_modified or any(type(head) not in BUILT_IN_MLPS for head in heads)
         elif type(module) is CustomEncoder:
             attributes += [_describe(vars(each)) for each in module.module.modules()]
     return Fingerprint(has_hooks, is_modified, addresses, trainable, attributes)
@@ -110,6 +114,7 @@ def kernel_obstacle(policy: Policy, seen: Fingerprint) -> str | None:
         "for images": spec.observations.images,
         f"for {spec.activation}": spec.activation not in KERNEL_ACTIVATIONS,
         "for SAC's discrete actions": spec.head == "squashed" and spec.actions.branches,
+        "for gSDE": policy.head.has_sde,
         "for hooks": seen.has_hooks,
         "for a modified network": seen.is_modified,
     }
@@ -172,6 +177,8 @@ class UpdateAccelerator:
             return "for this algorithm"
         if any(transform.adds_loss for transform in trainable.transforms):
             return "for cloning"
+        if type(trainable) is SACAlgorithm and len(trainable.critics.twins) != 2:
+            return "for SAC's n_critics"
         weights = [p for each in trainable.optimizers.values() for p in each.parameters.values()]
         current = nn.ModuleList(chain(*trainable.optimized().values())).parameters()
         seen = seen._replace(is_modified=seen.is_modified or set(weights) != set(current))

@@ -11,11 +11,14 @@ from torch import Tensor, nn
 
 from samedevice.algorithms.trainable import Clock, Hyperparameters, OptionsT, Trainable, Transform
 from samedevice.config import OffPolicyOptions, Options
+from samedevice.data.goals import GoalReward
+from samedevice.data.hindsight import HindsightReplayBuffer
 from samedevice.data.replay import ReplayBuffer, ReplaySample
 from samedevice.data.rollout import Batch, Sampling
 from samedevice.data.statistics import RunningMeanStd
 from samedevice.data.tensor.replay import TensorReplayBuffer
 from samedevice.envs.actions import ActionCodec
+from samedevice.errors import OptionError
 from samedevice.nn.policy import Policy
 from samedevice.nn.spec import HeadKind
 from samedevice.placement import Request, download
@@ -42,6 +45,8 @@ class Algorithm(Trainable[OptionsT], ABC):
     """Whether it can learn from batches of tensors. A subclass has to declare it anew."""
     on_tensors = False
     """Whether this run's batches are such, because its environment is on the same GPU."""
+    goal_reward: GoalReward | None = None
+    """With HER, the environment's reward for any goal."""
 
     def __init__(
         self, policy: Policy, options: OptionsT, n_envs: int, rng: np.random.Generator
@@ -106,40 +111,62 @@ class OffPolicyAlgorithm(Algorithm[OffPolicyOptionsT]):
     def prepare(self) -> None:
         super().prepare()
         arguments = self.policy, self.options, self.n_envs
+        self._since_update = 0, 0
         # Not PPO's deviation of the return: a random warm-up inflates that for good, and the
         # differences between actions then sink below the noise of the gradient steps.
-        self.reward_sizes: Any
+        self.reward_sizes: Any = RunningMeanStd()
         if self.on_tensors:
             self.replay: Any = TensorReplayBuffer(*arguments, self.call_graphed)
             self.reward_sizes = self.replay.reward_sizes
             self.iteration_steps = max(self.iteration_steps, STEPS_BETWEEN_WAITS * self.n_envs)
+        elif self.goal_reward:
+            self.replay = HindsightReplayBuffer(*arguments, self.goal_reward)
         else:
-            self.replay, self.reward_sizes = ReplayBuffer(*arguments), RunningMeanStd()
+            self.replay = ReplayBuffer(*arguments)
 
     def set_options(self, options: OffPolicyOptionsT) -> None:
+        if self.on_tensors and options.train_freq_unit != "step":
+            raise OptionError(
+                "train_freq cannot count episodes while rollouts stay on the GPU, since finding "
+                "their ends would wait for it at each step.",
+                "train_freq_unit",
+            )
         self.replay.check(options)
         self.replay.flush()
         super().set_options(options)
 
     def sampling(self, clock: Clock) -> Sampling:
-        return Sampling(self.options.train_freq, random=clock.steps < self.options.learning_starts)
+        options = self.options
+        return Sampling(options.rollout_steps, random=clock.steps < options.learning_starts)
 
     def update(self, batch: Batch, clock: Clock) -> None:
         options, replay, sizes = self.options, self.replay, self.reward_sizes
         replay.add(batch)
-        if clock.steps + batch.steps <= options.learning_starts:
+        steps = batch.steps if options.train_freq_unit == "step" else self._after_episodes(batch)
+        if steps is None or clock.steps + batch.steps <= options.learning_starts:
             return
         on_host: tuple[Any, ...] = ()
         if not self.on_tensors:
             if batch.present is not None and not replay.is_step.any():
                 return
             on_host = float(sizes.mean) if options.norm_reward and sizes.count else 1.0, self.group
-        for _ in range(batch.steps if options.gradient_steps < 0 else options.gradient_steps):
+        for _ in range(steps if options.gradient_steps < 0 else options.gradient_steps):
             sample = replay.sample(options, self.rng, clock.progress, *on_host)
             (errors,) = self.gradient_steps([sample], self.hyperparameters(clock))
             self.after_gradient_step()
             if options.prioritized_replay:
                 self._update_priorities(sample, errors)
+
+    def _after_episodes(self, batch: Batch) -> int | None:
+        """The steps since the last update, once `train_freq` episodes have ended in them."""
+        steps, episodes = self._since_update
+        steps, episodes = steps + batch.steps, episodes + int(batch.unpadded(batch.ended).sum())
+        is_due = episodes >= self.options.train_freq
+        self._since_update = (0, 0) if is_due else (steps, episodes)
+        if not is_due:
+            return None
+        self.replay.flush()
+        return steps
 
     def request(self, sample: ReplaySample) -> Request:
         return self.replay.request(sample, self.options)
@@ -150,6 +177,8 @@ class OffPolicyAlgorithm(Algorithm[OffPolicyOptionsT]):
 
     @torch.no_grad()
     def add_targets(self, batch: dict[str, Any], hyper: Hyperparameters) -> None:
+        if self.goal_reward:
+            self.replay.relabel(*batch.values())
         for transform in self.transforms:
             batch["rewards"] = transform.revise_rewards(batch, hyper)
         batch["targets"] = self.td_targets(batch, hyper)
@@ -175,9 +204,11 @@ class OffPolicyAlgorithm(Algorithm[OffPolicyOptionsT]):
 
     def state(self) -> dict[str, Any]:
         own = {"replay": self.replay.state(), "reward_sizes": self.reward_sizes.state()}
-        return super().state() | own
+        return super().state() | own | {"since_update": self._since_update}
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
         self.replay.restore(state["replay"])
         self.reward_sizes.restore(state["reward_sizes"])
+        steps, episodes = map(int, state.get("since_update", (0, 0)))
+        self._since_update = steps, episodes

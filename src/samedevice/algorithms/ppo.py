@@ -73,7 +73,8 @@ class PPOAlgorithm(Algorithm[ClippedOptions]):
             self.reward_scale = TensorRewardScale(self.n_envs, self.device)
 
     def sampling(self, clock: Clock) -> Sampling:
-        return Sampling(self.options.n_steps, estimates=True)
+        steps = self.options.n_steps
+        return Sampling(steps, estimates=True, sde_steps=self.options.sde_steps(steps))
 
     def hyperparameters(self, clock: Clock) -> Hyperparameters:
         """None leaves a term out of the loss."""
@@ -107,7 +108,7 @@ class PPOAlgorithm(Algorithm[ClippedOptions]):
                 metrics["value_loss"] = weighted_mean((values - batch["returns"]).square(), weights)
             loss = add_scaled(loss, hyper["vf_coef"], metrics["value_loss"])
         with torch.set_grad_enabled(hyper["ent_coef"] is not None):
-            entropy = policy.head.mean_entropy(choices, weights)
+            entropy = policy.head.mean_entropy(choices, weights, outputs)
         if hyper["ent_coef"] is not None:
             loss = add_scaled(loss, -hyper["ent_coef"], entropy)
         if hyper["kl_coef"] is not None:

@@ -1,6 +1,7 @@
 """Each algorithm's options. Names and meanings are Stable-Baselines3's wherever it has them."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 from typing_extensions import Self
@@ -21,6 +22,7 @@ from samedevice.config.values import (
     parse_count,
     parse_number,
 )
+from samedevice.errors import OptionError
 
 FEW_ENVS, USUAL_ROLLOUT, FEWEST_STEPS, MOST_MINIBATCHES = 16, 32_768, 24, 16
 
@@ -66,8 +68,46 @@ class ImitationOptions(Options):
         return super().least_parameters() | {"discriminator_arch": own}
 
 
-class ClippedOptions(Options):
+def _parse_sde_sample_freq(value: Any) -> int:
+    if (count := parse_count(value)) < -1:
+        raise ValueError("expected a count of steps, or -1 for once in each rollout")
+    return count
+
+
+class SDEOptions(Options):
+    use_sde: Annotated[bool, Fixed] = False
+    """Explore smoothly, with noise that is a function of the state (gSDE). For Box actions."""
+    sde_sample_freq: Annotated[int, BeforeValidator(_parse_sde_sample_freq)] = -1
+    """Steps after which gSDE draws a new function; -1 for once between two updates."""
+
+    def sde_steps(self, between_updates: int | None) -> int | None:
+        """See `Sampling.sde_steps`."""
+        return self.sde_sample_freq if self.sde_sample_freq > 0 else between_updates
+
+    def suited_to(self, task: Task) -> Self:
+        if self.use_sde and not task.continuous:
+            raise OptionError(
+                "use_sde adds noise to continuous actions, and the environment has only discrete "
+                "ones. Leave it out.",
+                "use_sde",
+            )
+        return super().suited_to(task)
+
+
+class Explaining(Options):
+    """Says why another algorithm's option is not this one's."""
+
+    lacks: ClassVar[dict[str, str]] = {}
+
+    @classmethod
+    def suggest(cls, name: str) -> str:
+        return f" {cls.lacks[name]}" if name in cls.lacks else super().suggest(name)
+
+
+class ClippedOptions(SDEOptions, Explaining):
     """What PPO and POCA share."""
+
+    lacks = {"her": "HER relabels a replay buffer, and so needs DQN, SAC, TD3 or TQC."}
 
     gamma: Fraction = 0.98
     """Discount factor."""
@@ -98,7 +138,7 @@ class ClippedOptions(Options):
     kl_target: Positive = 0.01
     """The KL divergence that the penalty's weight adapts towards."""
     log_std_init: Annotated[Number, Fixed] = 0.0
-    """First log deviation of continuous actions, whose bounds are mapped to -1 and 1."""
+    """First log deviation of Box actions, with bounds mapped to ±1. With gSDE, -2 by default."""
     activation: Annotated[Activation, Fixed] = "tanh"
     """Activation of the hidden layers: tanh, relu, elu, gelu, silu or leakyrelu."""
     max_grad_norm: Positive | None = 0.5
@@ -115,6 +155,8 @@ class ClippedOptions(Options):
             # A narrow Gaussian leaves the clip range in one large step, and an entropy bonus
             # widens one without limit once its samples are clipped.
             defaults |= {"learning_rate": 1e-3, "n_steps": 256, "ent_coef": 0.0}
+        if self.use_sde:  # which sums the noise of every hidden unit
+            defaults |= {"log_std_init": -2.0}
         if task.branches > 1 or self.memory:
             # Branches share one advantage, and a sequence's steps are correlated. Both make the
             # gradient noisier, which a shorter trace offsets.
@@ -198,7 +240,9 @@ class OffPolicyOptions(Options):
     batch_size: Count = 128
     """Steps in a minibatch."""
     train_freq: Count = 1
-    """Steps of each environment between updates."""
+    """Steps of each environment between updates. [N, episode] counts episodes instead."""
+    train_freq_unit: Annotated[Literal["step", "episode"], AnyCase] = "step"
+    """What train_freq counts: step, or episode for the episodes of all environments together."""
     gradient_steps: Annotated[int, BeforeValidator(_parse_gradient_steps)] = 1
     """Gradient steps in an update; -1 for one for each step collected."""
     n_steps: Annotated[Count, Field(le=1000)] = 1
@@ -211,9 +255,29 @@ class OffPolicyOptions(Options):
     """How strongly errors count; 0 is uniform."""
     prioritized_replay_beta: Fraction = 0.4
     """First strength of the correction for that bias. It rises to 1 over the run."""
+    her: Annotated[bool, Fixed] = False
+    """Replay steps as if a goal that was reached had been the aim. For goal environments."""
+    n_sampled_goal: Whole = 4
+    """With her, how many steps get such a goal for each that keeps its own."""
+    goal_selection_strategy: Annotated[Literal["future", "final", "episode"], AnyCase] = "future"
+    """Where in its episode that goal was reached: future, final, or episode for anywhere."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _train_freq_may_hold_its_unit(cls, values: Any) -> Any:
+        given = values.get("train_freq") if isinstance(values, Mapping) else None
+        if isinstance(given, list | tuple) and len(given) == 2 and given[1] in ("step", "episode"):
+            return {**values, "train_freq": given[0], "train_freq_unit": given[1]}
+        return values
+
+    @property
+    def rollout_steps(self) -> int:
+        """An episode can end at any step."""
+        return self.train_freq if self.train_freq_unit == "step" else 1
 
 
-class DQNOptions(OffPolicyOptions):
+class DQNOptions(OffPolicyOptions, Explaining):
+    lacks = {"use_sde": "gSDE adds noise to continuous actions, which DQN does not take."}
     # RL Zoo's recipe, for Stable-Baselines3's DQN, which is neither double nor dueling.
     atari_defaults = Options.atari_defaults | {
         "steps": 10_000_000,
@@ -244,7 +308,7 @@ class DQNOptions(OffPolicyOptions):
     exploration_fraction: Fraction = 0.2
     """Part of the run over which that share falls."""
     train_freq: Count = 4
-    """Steps of each environment between updates."""
+    """Steps of each environment between updates. [N, episode] counts episodes instead."""
     n_steps: Annotated[Count, Field(le=1000)] = 1
     """Rewards summed before the target's estimate takes over."""
     max_grad_norm: Positive | None = 10.0
@@ -255,17 +319,76 @@ class DQNOptions(OffPolicyOptions):
         return super().least_parameters() | {"net_arch": layers}
 
 
-class SACOptions(OffPolicyOptions, ImitationOptions):
+class ActorCriticOptions(OffPolicyOptions, ImitationOptions):
+    """What SAC, TD3 and TQC share."""
+
     tau: Annotated[Positive, Field(le=1)] = 0.005
     """Share of the way that the target networks move when they are updated."""
+    batch_size: Count = 256
+    """Steps in a minibatch."""
+    n_critics: Annotated[Count, Field(le=100), Fixed] = 2
+    """How many critics are trained side by side."""
+
+    @property
+    def critic_outputs(self) -> int:
+        """For continuous actions."""
+        return 1
+
+    def least_parameters(self) -> dict[str, int]:
+        critic = weights_in(self.net_arch.vf) if self.net_arch else 0
+        return super().least_parameters() | {"n_critics": (self.n_critics - 1) * critic}
+
+    def defaults_for(self, task: Task) -> dict[str, Any]:
+        return {"net_arch": [256, 256]}
+
+
+class SACOptions(ActorCriticOptions, SDEOptions):
     target_update_interval: Count = 1
     """Gradient steps between updates of the target networks."""
     ent_coef: Annotated[float | str, BeforeValidator(_parse_temperature)] = "auto_0.1"
     """The temperature: a number, or auto_X to learn it, starting from X."""
     target_entropy: Annotated[float | str, BeforeValidator(_parse_target_entropy)] = "auto"
     """What a learned temperature aims at. auto: -1 a control, and 0.3 log(legal choices)."""
-    batch_size: Count = 256
-    """Steps in a minibatch."""
+    use_sde_at_warmup: bool = False
+    """With gSDE, explore by it before learning_starts too, in place of uniform actions."""
+    log_std_init: Annotated[Number, Fixed] = -3.0
+    """With gSDE, the first log deviation of the noise's weights."""
 
-    def defaults_for(self, task: Task) -> dict[str, Any]:
-        return {"net_arch": [256, 256]}
+
+class TQCOptions(SACOptions):
+    n_quantiles: Annotated[Count, Field(le=1000), Fixed] = 25
+    """Quantiles of the return that each critic learns."""
+    top_quantiles_to_drop_per_net: Whole = 2
+    """The targets leave out the highest quantiles, so many for each critic."""
+
+    @model_validator(mode="after")
+    def _a_quantile_is_left(self) -> Self:
+        if self.top_quantiles_to_drop_per_net >= self.n_quantiles:
+            raise ValueError(
+                f"top_quantiles_to_drop_per_net is {self.top_quantiles_to_drop_per_net}, which "
+                f"leaves none of the {self.n_quantiles} n_quantiles."
+            )
+        return self
+
+    @property
+    def critic_outputs(self) -> int:
+        return self.n_quantiles
+
+
+class TD3Options(ActorCriticOptions, Explaining):
+    lacks = {
+        "use_sde": "gSDE learns its noise through a policy's likelihood, and TD3's policy has "
+        "none. For smooth noise use noise_type='ornstein-uhlenbeck', or SAC or TQC.",
+        "action_noise": "Here that is noise_type and noise_std.",
+    }
+
+    policy_delay: Count = 2
+    """Gradient steps of the critics for each of the actor and of the target networks."""
+    target_policy_noise: NonNegative = 0.2
+    """Deviation of the noise on the target's actions, whose bounds are mapped to -1 and 1."""
+    target_noise_clip: NonNegative = 0.5
+    """The largest size of that noise."""
+    noise_type: Annotated[Literal["normal", "ornstein-uhlenbeck"], AnyCase] = "normal"
+    """Exploration noise: normal, or ornstein-uhlenbeck, which drifts through an episode."""
+    noise_std: Scheduled = 0.1
+    """Its deviation, in the same units. Takes lin_X."""

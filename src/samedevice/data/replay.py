@@ -59,6 +59,9 @@ class ReplaySample(NamedTuple):
     """The row that was drawn for each sequence, which without memory is one transition."""
     importance: np.ndarray | None = None
     """Each transition's weight in the loss, if they differ. Padding weighs nothing."""
+    goals: np.ndarray | None = None
+    """With HER, a goal for each of this learner's transitions, which counts where `relabelled`."""
+    relabelled: np.ndarray | None = None
 
 
 class ReplayBuffer:
@@ -179,7 +182,7 @@ class ReplayBuffer:
         """Draw a minibatch of n-step transitions. `flush` before changing any argument."""
         if self._sampled:
             return self._sampled.pop()
-        length = min(options.sequence_length, options.batch_size) if self._has_memory else 1
+        length = self._sequence_length(options)
         count, shard, weight = options.batch_size // length, slice(0, None), 1.0
         if group and group.size > 1:
             shard, weight = group.shard(np.arange(count) * length, count * length)
@@ -201,6 +204,9 @@ class ReplayBuffer:
         importance = self.is_step[rows] / self.is_step[rows].mean() * np.repeat(importance, length)
         own = self._n_step(rows[shard], options, reward_scale)
         return ReplaySample(*own, weight, shard, firsts, importance.astype(np.float32))
+
+    def _sequence_length(self, options: OffPolicyOptions) -> int:
+        return min(options.sequence_length, options.batch_size) if self._has_memory else 1
 
     def _n_step(
         self, rows: np.ndarray, options: OffPolicyOptions, reward_scale: float
@@ -243,6 +249,13 @@ class ReplayBuffer:
             after |= self._windows(firsts, steps + sample.lengths, longer, options.burn_in)
         return request | {WEIGHTS: sample.importance[sample.shard]}
 
+    def new_goals(self, sample: ReplaySample) -> Request:
+        """With HER, what to add to a request for observations, as many for each transition."""
+        return {}
+
+    def relabel(self, *parts: Any) -> None:
+        """With HER, write the new goals into those parts of a fetched minibatch that have any."""
+
     def transitions(self, rows: np.ndarray) -> Request:
         """Single transitions: observations, masks, actions, and which are terminal."""
         taken = self.storage.take(rows, self._transition) | self._stacks(rows)
@@ -263,6 +276,11 @@ class ReplayBuffer:
         newest = self._newest[agents]
         return newest - (newest - wrapped) % self._length, agents
 
+    def _offsets(self, firsts: np.ndarray, length: int, burn_in: int) -> np.ndarray:
+        """[sequences, burn_in + length] steps from each first row, kept within its ring."""
+        before, after = self.neighbours(firsts)
+        return np.arange(-burn_in, length).clip(-before[:, None], after[:, None])
+
     def _windows(
         self, firsts: np.ndarray, wanted: np.ndarray, length: int, burn_in: int
     ) -> Request:
@@ -270,8 +288,7 @@ class ReplayBuffer:
 
         A window starts from the state that the actor had, and starts afresh with each episode.
         """
-        before, after = self.neighbours(firsts)
-        offsets = np.arange(-burn_in, length).clip(-before[:, None], after[:, None])
+        before, offsets = self.neighbours(firsts)[0], self._offsets(firsts, length, burn_in)
         rows = self.ahead(firsts[:, None], offsets)
         # The newest row has no stored state yet, so it always continues from the row before.
         starts = self.is_first[rows] & self.is_step[rows] | (offsets == -before[:, None])
@@ -343,7 +360,7 @@ class ReplayBuffer:
 
 def check_size(size: int, options: OffPolicyOptions, n_envs: int) -> None:
     """A rollout must not wrap round onto itself, even if every step of it is truncated."""
-    if size < (least := (2 * options.train_freq + 1) * n_envs):
+    if size < (least := (2 * options.rollout_steps + 1) * n_envs):
         raise OptionError(
             f"buffer_size {size:,} is too small for train_freq {options.train_freq} with "
             f"{n_envs} environments. It must be at least {least:,}.",

@@ -26,6 +26,12 @@ class Sampling:
     """For a policy of action values, the share of actions that are random."""
     estimates: bool = False
     """Record the actor's log-probabilities, and its values if it has a critic."""
+    noise_std: float = 0.0
+    """For a deterministic policy, the deviation of each step's new noise."""
+    noise_kept: float = 0.0
+    """The share of the last step's noise that is added to it, within an episode."""
+    sde_steps: int | None = None
+    """With gSDE, the steps for which a noise matrix is kept. None for an episode."""
 
     def __post_init__(self) -> None:
         if self.random and self.estimates:

@@ -4,6 +4,7 @@
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +21,8 @@ LOG_SQRT_TAU = 0.5 * math.log(math.tau)
 LOG_STD_RANGE = (-10.0, 2.0)
 # The score of a masked action. Finite, because minus infinity makes the entropy's gradient NaN.
 FORBIDDEN = -1e30
+# What a deterministic policy's sampled actions deviate by, outside training.
+USUAL_NOISE = 0.1
 # Noise of this size drowns any action value.
 OVERWHELMING = np.float32(1e20)
 
@@ -34,7 +37,10 @@ class ActionHead(nn.Module):
 
     - "gaussian": scores are logits, and the rest are means, with one learned deviation each.
     - "squashed": scores are logits, and the rest are means and log deviations before a tanh.
+    - "deterministic": there are no scores, and the rest are actions before a tanh.
     - "values": scores are action values, and there is no continuous part.
+
+    With gSDE, log deviations follow the means of a "gaussian" head too.
 
     Sampling takes its noise as an argument, so a seed means the same on every device.
     """
@@ -44,17 +50,18 @@ class ActionHead(nn.Module):
     padding: Tensor
     indices: Tensor
 
-    def __init__(self, actions: ActionCodec, kind: HeadKind) -> None:
+    def __init__(self, actions: ActionCodec, kind: HeadKind, use_sde: bool = False) -> None:
         super().__init__()
         self.kind = kind
         self.scores = actions.mask_width
         self.reals = actions.real_width
-        self.width = self.scores + self.reals * (2 if kind == "squashed" else 1)
+        self.has_sde = use_sde and bool(self.reals)
+        self.width = self.scores + self.reals * (2 if kind == "squashed" or use_sde else 1)
         self.action_width = self.scores + self.reals
         self.is_bounded = bool(actions.bounded.all())
         self.grid = (len(actions.branches), max(actions.branches, default=0))
         self.is_ragged = math.prod(self.grid) != self.scores
-        if kind == "gaussian" and self.reals:
+        if kind == "gaussian" and self.reals and not use_sde:
             self.log_std = nn.Parameter(torch.zeros(self.reals))
         self.register_buffer("offsets", torch.tensor(actions.offsets), persistent=False)
         self.register_buffer("indices", torch.arange(self.scores), persistent=False)
@@ -101,10 +108,17 @@ class ActionHead(nn.Module):
             parts.append(actions[CONTROLS].clamp(-1, 1) if self.is_bounded else actions[CONTROLS])
         return torch.cat(parts, 1)
 
-    def draw_noise(self, rng: np.random.Generator, *shape: int, epsilon: float = 0.0) -> Arrays:
+    def draw_noise(
+        self,
+        rng: np.random.Generator,
+        *shape: int,
+        epsilon: float = 0.0,
+        noise_std: float = USUAL_NOISE,
+    ) -> Arrays:
         """Noise [*shape, ...] for `choose`: Gumbel for scores, and normal for controls.
 
         For action values, it makes a share `epsilon` of the rows take a random legal action.
+        For a deterministic policy, its deviation is `noise_std`.
         """
         noise: Arrays = {}
         if self.kind == "values":
@@ -117,6 +131,8 @@ class ActionHead(nn.Module):
             noise[GUMBEL] = -np.log(np.maximum(waits, np.float32(1e-30)))  # kept finite
         if self.reals:
             noise[NORMAL] = rng.standard_normal((*shape, self.reals), np.float32)
+            if self.kind == "deterministic":
+                noise[NORMAL] *= noise_std
         return noise
 
     def choose(self, outputs: Tensor, mask: Tensor | None, noise: Tensors) -> Tensors:
@@ -131,7 +147,10 @@ class ActionHead(nn.Module):
                 actions[CHOICES] = self.legal(scores, mask, -math.inf).argmax(1, keepdim=True)
             else:
                 actions[CHOICES] = self.by_branch(scores, mask, -math.inf).argmax(2)
-        if self.reals:
+        if self.kind == "deterministic":
+            real = outputs.tanh()
+            actions[CONTROLS] = (real + noise[NORMAL]).clamp(-1, 1) if NORMAL in noise else real
+        elif self.reals:
             real, log_std = self._gaussian(outputs)
             if NORMAL in noise:
                 real = real.addcmul(log_std.exp(), noise[NORMAL])
@@ -154,15 +173,21 @@ class ActionHead(nn.Module):
             parts.append(_normal_log_prob((actions[CONTROLS] - mean) * (-log_std).exp(), log_std))
         return sum(parts[1:], parts[0]), choices
 
-    def mean_entropy(self, choices: Tensor | None, weights: Tensor | None = None) -> Tensor:
-        """The entropy of a "gaussian" head, from what `log_prob` returned."""
+    def mean_entropy(
+        self, choices: Tensor | None, weights: Tensor | None = None, outputs: Any = None
+    ) -> Tensor:
+        """The entropy of a "gaussian" head, from what `log_prob` returned. gSDE needs `outputs`."""
         parts = []
         if choices is not None:
             terms = choices.exp() * choices
             terms = terms if weights is None else terms.flatten(1).sum(1) * weights
             parts.append(terms.sum() / -len(choices))
         if self.reals:
-            parts.append(self.log_std.sum() + self.reals * (0.5 + LOG_SQRT_TAU))
+            if self.has_sde:
+                log_stds = weighted_mean(self._gaussian(outputs)[1].sum(1), weights)
+            else:
+                log_stds = self.log_std.sum()
+            parts.append(log_stds + self.reals * (0.5 + LOG_SQRT_TAU))
         return sum(parts[1:], parts[0])
 
     def squashed_sample(self, outputs: Tensor, normal: Tensor) -> tuple[Tensor, Tensor]:
@@ -175,10 +200,10 @@ class ActionHead(nn.Module):
 
     def _gaussian(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         real = outputs[:, self.scores :] if self.scores else outputs
-        if self.kind == "gaussian":
+        if self.kind == "gaussian" and not self.has_sde:
             return real, self.log_std
         mean, log_std = real.chunk(2, 1)
-        return mean, log_std.clamp(*LOG_STD_RANGE)
+        return mean, log_std if self.has_sde else log_std.clamp(*LOG_STD_RANGE)
 
 
 def _normal_log_prob(standardised: Tensor, log_scale: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from samedevice.envs.actions import NORMAL
 from samedevice.envs.masks import MASK
 from samedevice.envs.observations import DISCRETE, REAL, Field, ObservationCodec, image_layout
 from samedevice.nn.custom import CustomEncoder, training_mode
@@ -33,6 +34,10 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
 # What acting can return beside actions, from which log-probabilities and values follow.
 OUTPUTS = "outputs"
 FEATURES = "features"
+# gSDE's noise while acting: [B, hidden units × controls], standard normal.
+SDE_NOISE = "sde_noise"
+# As in Stable-Baselines3: a floor under gSDE's variance, and the largest mean before a tanh.
+SDE_LEAST_VARIANCE, SDE_LARGEST_MEAN = 1e-6, 2.0
 
 
 class MLP(nn.Sequential):
@@ -50,14 +55,45 @@ class MLP(nn.Sequential):
         super()._load_from_state_dict(state, prefix, *rest)
 
 
-def mlp(widths: Sequence[int], activation: str) -> MLP:
+class SDEActor(MLP):
+    """An actor with generalised state-dependent exploration (Raffin et al., 2021).
+
+    Its noise is φ(s) · (σ ⊙ ε), for the last hidden layer φ and a matrix ε that is kept for many
+    steps. Any one action is Gaussian with variance φ² · σ², which is all that a loss needs to know.
+    """
+
+    def add_noise(self, head: ActionHead) -> None:
+        self.scores, self.is_squashed = head.scores, head.kind == "squashed"
+        self.log_std = nn.Parameter(torch.zeros(self.as_built[-1][0].in_features, head.reals))  # type: ignore[arg-type]
+
+    def forward(self, features: Tensor, noise: Tensor | None = None) -> Tensor:  # type: ignore[override]
+        """Return scores, means and log deviations, then for ε the standardised noise it gives."""
+        *layers, last = self
+        for layer in layers:
+            features = layer(features)
+        outputs, std = last(features), self.log_std.exp()
+        parts = [outputs[:, : self.scores]] if self.scores else []
+        means = outputs[:, self.scores :]
+        if self.is_squashed:
+            means = means.clamp(-SDE_LARGEST_MEAN, SDE_LARGEST_MEAN)
+        else:  # a policy gradient through the deviation would disturb the means
+            features = features.detach()
+        variance = features.square().mm(std.square()) + SDE_LEAST_VARIANCE
+        parts += means, variance.log() * 0.5
+        if noise is not None:
+            matrices = noise.view(-1, *std.shape) * std
+            parts.append(features[:, None].bmm(matrices)[:, 0] * variance.rsqrt())
+        return torch.cat(parts, 1)
+
+
+def mlp(widths: Sequence[int], activation: str, kind: type[MLP] = MLP) -> Any:
     """`widths` are those of the input, the hidden layers and the output."""
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(widths):
         layers += (linear := nn.Linear(inputs, outputs)), ACTIVATIONS[activation]()
         # Drawn as [inputs, outputs], so that a seed gives the same network in every release.
         linear.weight.data = linear.weight.data.view(inputs, outputs).T.contiguous()
-    network = MLP(*layers[:-1])
+    network = kind(*layers[:-1])
     network.as_built = [(layer, type(layer)) for layer in network]
     return network
 
@@ -230,9 +266,12 @@ class Policy(nn.Module):
         self.spec = spec
         self.normaliser = Normaliser(spec.observations, spec.frame_stack, spec.norm_obs)
         self.trunk = Trunk(build_encoder(spec, encoder, self.normaliser), spec)
-        self.head = ActionHead(spec.actions, spec.head)
+        self.head = head = ActionHead(spec.actions, spec.head, spec.use_sde)
         widths = self.trunk.widths
-        self.actor = mlp([widths[0], *spec.actor_widths, self.head.width], spec.activation)
+        layers = [widths[0], *spec.actor_widths, head.action_width if head.has_sde else head.width]
+        self.actor = mlp(layers, spec.activation, SDEActor if head.has_sde else MLP)
+        if head.has_sde:
+            self.actor.add_noise(head)
         if spec.critic_widths is not None:
             self.critic = mlp([widths[-1], *spec.critic_widths, 1], spec.activation)
         self.eval()
@@ -256,7 +295,11 @@ class Policy(nn.Module):
         # The critic's memory has to follow the episode too, if the caller keeps a state for it.
         keeps_both = STATE in inputs and inputs[STATE].shape[1] > 1
         features = self.features(inputs, actor_only=not (estimates or keeps_both))
-        outputs = self.actor(features.policy)
+        if SDE_NOISE in inputs:
+            both, width = self.actor(features.policy, inputs[SDE_NOISE]), self.head.width
+            outputs, inputs = both[:, :width], inputs | {NORMAL: both[:, width:]}
+        else:
+            outputs = self.actor(features.policy)
         results = self.head.choose(outputs, inputs.get(MASK), inputs)
         if features.state is not None:
             results[STATE] = features.state
@@ -276,8 +319,13 @@ class Policy(nn.Module):
         initialise_orthogonally(self.actor, last_gain=0.01)
         if self.spec.critic_widths is not None:
             initialise_orthogonally(self.critic, last_gain=1.0)
-        if self.head.reals:
-            nn.init.constant_(self.head.log_std, log_std)
+        self.set_log_std(log_std)
+
+    def set_log_std(self, log_std: float) -> None:
+        """Of the deviations that are weights, if there are any."""
+        for part in self.actor, self.head:
+            if hasattr(part, "log_std"):
+                nn.init.constant_(part.log_std, log_std)
 
 
 class TeamPolicy(nn.Module):

@@ -15,7 +15,7 @@ from samedevice.envs.spaces import Leaf, Path, describe, rebuild
 from samedevice.errors import EnvError
 from samedevice.nn.critic_only import check_keys, named_paths, refusal, without
 
-HeadKind = Literal["gaussian", "squashed", "values"]
+HeadKind = Literal["gaussian", "squashed", "deterministic", "values"]
 
 VECTOR = "vector"
 """The normalised observation's entry for all that is no image."""
@@ -52,6 +52,8 @@ class PolicySpec(BaseModel):
     """How to read the outputs: see `ActionHead`."""
     critic_only: list[str] = []
     """Keys that the actor never sees. In a team, some may be in other members' spaces alone."""
+    use_sde: bool = False
+    """Whether continuous actions get their deviation from gSDE: see `SDEActor`."""
 
     @cached_property
     def observations(self) -> ObservationCodec:

@@ -160,6 +160,8 @@ def act(model: Model, steps: Columns, gumbel: ndarray, normal: ndarray, rows: nd
             if model.log_std >= 0:
                 deviation = np.exp(model.actor.weights[model.log_std + j])
                 steps.controls[row, j] = own[scores + j] + deviation * normal[row, j]
+            elif len(own) == reals:  # a deterministic policy
+                steps.controls[row, j] = clamp(np.tanh(own[j]) + normal[row, j], ONE)
             else:
                 log_std = min(max(own[scores + reals + j], LOG_STD_RANGE[0]), LOG_STD_RANGE[1])
                 steps.controls[row, j] = np.tanh(own[scores + j] + np.exp(log_std) * normal[row, j])

@@ -1,11 +1,10 @@
 """SAC's losses and their gradients, for continuous actions. `algorithms.sac` is the definition."""
 
-import math
-
 from numpy import ndarray
 
 from samedevice.accelerate.kernels.arrays import Columns, Model, Net, Sample
 from samedevice.accelerate.kernels.compiling import inner, kernel, vectorised
+from samedevice.accelerate.kernels.critics import share_inputs, squashed_gradient, squashed_sample
 from samedevice.accelerate.kernels.network import (
     backward,
     backward_layer,
@@ -13,7 +12,6 @@ from samedevice.accelerate.kernels.network import (
     read_actor,
     stage,
 )
-from samedevice.nn.distributions import LOG_SQRT_TAU, LOG_STD_RANGE
 
 Twins = tuple[Net, Net]
 
@@ -58,12 +56,10 @@ def backpropagate(
             policy_loss += share * (temperature * log_probs[i] - (second if twin else first)[i, 0])
             entropy -= share * log_probs[i]
             for j in range(reals):
-                action, log_std = x[i, width + j], outputs[i, reals + j]
-                through_q = input_grads[k, width + j] * (1 - action**2)
-                grad = share * (2 * temperature * action - through_q)
-                is_free = LOG_STD_RANGE[0] <= log_std <= LOG_STD_RANGE[1]
-                spread = grad * math.exp(log_std) * normal[1, i, j] - share * temperature
-                grads[i, j], grads[i, reals + j] = grad, spread if is_free else 0.0
+                slope, action = input_grads[k, width + j], x[i, width + j]
+                grads[i, j], grads[i, reals + j] = squashed_gradient(
+                    share, temperature, slope, action, outputs[i, reals + j], normal[1, i, j]
+                )
             k += 1
     backward(model.actor, count)
 
@@ -87,20 +83,8 @@ def _evaluate(
     model: Model, twins: Twins, normal: ndarray, log_probs: ndarray
 ) -> tuple[ndarray, ndarray]:
     """Return both values of a = tanh(μ + σ·normal) for the inputs read, and write log π(a)."""
-    count, reals = normal.shape
-    x, outputs = stage(model.critic, 0, count)[0], forward(model.actor, count)[0]
-    first, second, width = stage(twins[0], 0, count)[0], stage(twins[1], 0, count)[0], x.shape[1]
-    for i in range(count):
-        for j in range(width):
-            first[i, j] = second[i, j] = x[i, j]
-        log_prob = 0.0
-        for j in range(reals):
-            log_std = min(max(outputs[i, reals + j], LOG_STD_RANGE[0]), LOG_STD_RANGE[1])
-            raw = outputs[i, j] + math.exp(log_std) * normal[i, j]
-            log_jacobian = 2 * (math.log(2) - abs(raw) - math.log1p(math.exp(-2 * abs(raw))))
-            log_prob -= 0.5 * normal[i, j] ** 2 + log_std + LOG_SQRT_TAU + log_jacobian
-            first[i, width + j] = second[i, width + j] = math.tanh(raw)
-        log_probs[i] = log_prob
+    squashed_sample(model, twins[0], normal, log_probs)
+    share_inputs(twins, count := len(normal))
     return forward(twins[0], count)[0], forward(twins[1], count)[0]
 
 

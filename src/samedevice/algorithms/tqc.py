@@ -1,0 +1,69 @@
+"""Truncated quantile critics (Kuznetsov et al., 2020): SAC whose critics learn a distribution."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samedevice.algorithms.dqn import NO_REDUCTION, huber_loss
+from samedevice.algorithms.sac import SACAlgorithm
+from samedevice.algorithms.trainable import Clock, Hyperparameters
+from samedevice.config import TQCOptions
+from samedevice.placement import require_room
+
+# The loss holds this much for each pair of a quantile and a target.
+BYTES_PER_PAIR = 16
+
+
+def quantile_huber_loss(quantiles: Tensor, targets: Tensor) -> Tensor:
+    """The mean [B] of |τ − 1(target < quantile)| · Huber(target − quantile), over all pairs.
+
+    `quantiles` are [B, critics, Q], of which the k-th has τ = (k + ½) / Q. `targets` are [B, M].
+    """
+    count = quantiles.shape[2]
+    levels = (torch.arange(count, device=quantiles.device, dtype=quantiles.dtype) + 0.5) / count
+    quantiles, targets = torch.broadcast_tensors(quantiles[..., None], targets[:, None, None])
+    weights = torch.where(targets < quantiles, 1 - levels[:, None], levels[:, None])
+    return (huber_loss(quantiles, targets, NO_REDUCTION) * weights).mean((1, 2, 3))
+
+
+class TQCAlgorithm(SACAlgorithm):
+    name = "tqc"
+    options_type = TQCOptions
+    options: TQCOptions
+    capturable = takes_tensors = True
+    takes_choices = False
+
+    def prepare(self) -> None:
+        self._require_room(self.options)
+        super().prepare()
+
+    def set_options(self, options: Any) -> None:
+        self._require_room(options)
+        super().set_options(options)
+
+    def _require_room(self, options: TQCOptions) -> None:
+        count = options.n_critics * options.n_quantiles
+        what = f"the loss of {count:,} quantiles for {options.batch_size:,} steps"
+        size = options.batch_size * count**2 * BYTES_PER_PAIR
+        require_room(what, size, self.device, "n_quantiles or batch_size")
+
+    def hyperparameters(self, clock: Clock) -> Hyperparameters:
+        options = self.options
+        kept = options.n_critics * (options.n_quantiles - options.top_quantiles_to_drop_per_net)
+        return super().hyperparameters(clock) | {"kept_quantiles": kept}
+
+    def td_targets(self, batch: dict[str, Any], hyper: Hyperparameters) -> Tensor:
+        """[B, kept]: the lowest of all the critics' quantiles."""
+        quantiles, bonus = self.evaluate_next(batch, hyper)
+        lowest = torch.cat(quantiles, 1).sort(1).values[:, : hyper["kept_quantiles"]]
+        soft_values = lowest + bonus[:, None]
+        return batch["rewards"][:, None].addcmul(batch["discounts"][:, None], soft_values)
+
+    def critic_loss(self, outputs: list[Tensor], batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        quantiles, targets = torch.stack(outputs, 1), batch["targets"]
+        errors = quantiles.detach().mean((1, 2)) - targets.mean(1)
+        return quantile_huber_loss(quantiles, targets), errors.abs()
+
+    def combined(self, values: list[Tensor]) -> Tensor:
+        return torch.cat(values, 1).mean(1)
