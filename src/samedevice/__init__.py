@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from samedevice.nn.agent import Agent, TeamAgent
     from samedevice.placement import to_device
     from samedevice.runs.callbacks import Callback
-    from samedevice.trainer import DQN, POCA, PPO, SAC, Trainer
+    from samedevice.trainer import DQN, POCA, PPO, SAC, TD3, TQC, Trainer
     from samedevice.tuning import resume_tuning, trainable, tune
 
 __version__ = "0.1.0"
@@ -27,6 +27,8 @@ __all__ = [
     "POCA",
     "PPO",
     "SAC",
+    "TD3",
+    "TQC",
     "Agent",
     "Callback",
     "SamedeviceError",
@@ -54,7 +56,7 @@ _MODULES = {
     "nn.agent": ["Agent", "TeamAgent"],
     "placement": ["to_device"],
     "runs.callbacks": ["Callback"],
-    "trainer": ["DQN", "POCA", "PPO", "SAC", "Trainer"],
+    "trainer": ["DQN", "POCA", "PPO", "SAC", "TD3", "TQC", "Trainer"],
     "tuning": ["resume_tuning", "trainable", "tune"],
 }
 

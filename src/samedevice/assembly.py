@@ -9,6 +9,7 @@ from samedevice.algorithms.base import Algorithm
 from samedevice.collector import Collector
 from samedevice.config import OffPolicyOptions, Options
 from samedevice.config.common import MAX_ENVS, Task
+from samedevice.data.goals import GoalReward
 from samedevice.data.replay import default_size
 from samedevice.data.rollout import Batch
 from samedevice.envs.actions import ActionCodec
@@ -59,6 +60,11 @@ def assemble(
         slots = [group.slots for group in env_spec.groups]
         env_device = tensor_env.device if tensor_env and tensor_env.device.type == "cuda" else None
         learner_spec = LearnerSpec(algorithm, spec, slots, demonstrations, env_device, on_tensors)
+        if getattr(options, "her", False):
+            instances = getattr(getattr(collector, "envs", None), "instances", ())
+            codecs = [member.observations for member in spec.members]
+            reward = GoalReward(factory, instances, tensor_env and tensor_env.device, codecs)
+            learner_spec = learner_spec._replace(goal_reward=reward)
         if options.learners > 1:
             from samedevice.distributed.learners import DataParallelLearner
 
@@ -151,6 +157,7 @@ def _specify(algorithm: type[Algorithm], options: Options, env_spec: EnvSpec) ->
             critic_widths=options.net_arch.vf if algorithm.has_critic(options) else None,
             head=algorithm.head,
             critic_only=options.critic_only,
+            use_sde=getattr(options, "use_sde", False),
         )
 
     if not env_spec.is_team:

@@ -11,6 +11,7 @@ from samedevice.accelerate import UpdateAccelerator, torch_settings
 from samedevice.algorithms.base import Algorithm
 from samedevice.algorithms.trainable import Clock, Trainable
 from samedevice.config import Options, references
+from samedevice.data.goals import GoalReward
 from samedevice.data.parallel import DataParallelGroup
 from samedevice.data.rollout import Batch, Rollout
 from samedevice.data.statistics import REWARD_OUTLIER_CLIP, ObservationStatistics, Outliers
@@ -61,6 +62,7 @@ class LearnerSpec(NamedTuple):
     """The GPU of a tensor environment."""
     on_tensors: bool = False
     """Whether rollouts stay there."""
+    goal_reward: GoalReward | None = None
 
 
 class Learner:
@@ -91,6 +93,7 @@ class Learner:
         self.group = DataParallelGroup()
         for algorithm in self.algorithms:
             algorithm.transforms, algorithm.on_tensors = self.transforms, spec.on_tensors
+            algorithm.goal_reward = spec.goal_reward
         for trainable in self.trainables:
             trainable.device, trainable.group = self.placement.device, self.group
             trainable.prepare()

@@ -19,6 +19,8 @@ from samedevice.algorithms.dqn import DQNAlgorithm
 from samedevice.algorithms.poca import POCAAlgorithm
 from samedevice.algorithms.ppo import PPOAlgorithm
 from samedevice.algorithms.sac import SACAlgorithm
+from samedevice.algorithms.td3 import TD3Algorithm
+from samedevice.algorithms.tqc import TQCAlgorithm
 from samedevice.algorithms.trainable import Clock
 from samedevice.assembly import assemble, describe_run, warn_if_inexact
 from samedevice.config import Options, references
@@ -457,10 +459,22 @@ class SAC(Trainer):
     algorithm = SACAlgorithm
 
 
+class TD3(Trainer):
+    """Twin delayed DDPG, for bounded continuous actions."""
+
+    algorithm = TD3Algorithm
+
+
+class TQC(Trainer):
+    """Truncated quantile critics, for bounded continuous actions: SAC with quantiles for values."""
+
+    algorithm = TQCAlgorithm
+
+
 class POCA(Trainer):
     """MA-POCA, for a cooperative PettingZoo environment whose agents may leave and join."""
 
     algorithm = POCAAlgorithm
 
 
-BUILT_IN = {trainer.algorithm.name: trainer for trainer in (PPO, DQN, SAC, POCA)}
+BUILT_IN = {trainer.algorithm.name: trainer for trainer in (PPO, DQN, SAC, TD3, TQC, POCA)}

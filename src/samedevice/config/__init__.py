@@ -8,6 +8,8 @@ from samedevice.config.algorithms import (
     POCAOptions,
     PPOOptions,
     SACOptions,
+    TD3Options,
+    TQCOptions,
 )
 from samedevice.config.common import Options
 from samedevice.config.values import Fixed
@@ -16,5 +18,7 @@ BY_ALGORITHM: dict[str, type[Options]] = {
     "ppo": PPOOptions,
     "dqn": DQNOptions,
     "sac": SACOptions,
+    "td3": TD3Options,
+    "tqc": TQCOptions,
     "poca": POCAOptions,
 }

@@ -172,7 +172,8 @@ class GAIL(Transform, Trainable[ImitationOptions]):
         later, lengths = np.arange(self._algorithm.options.n_steps), sample.lengths[:, None]
         rows = self._replay.ahead(sample.rows[:, None], np.minimum(later, lengths - 1))
         discounts = (self.options.gamma**later * (later < lengths)).astype(np.float32)
-        return {"gail": self._replay.transitions(rows.ravel()) | {"discounts": discounts}}
+        transitions = self._replay.transitions(rows.ravel()) | self._replay.new_goals(sample)
+        return {"gail": transitions | {"discounts": discounts}}
 
     def revise_rewards(self, batch: dict[str, Any], hyper: Hyperparameters) -> Tensor:
         discounts = batch["gail"]["discounts"]
