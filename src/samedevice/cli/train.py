@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from samedevice.check.memory.options import add_card_flags
-from samedevice.cli.flags import DEFAULT_STEPS, TrainingParser, naming_lines, with_config
+from samedevice.cli.flags import DEFAULT_STEPS, TrainingParser, with_config
 from samedevice.cli.running import command_line, new_folder, pop_card, run
 from samedevice.config import BY_ALGORITHM
 from samedevice.config.common import NOT_PLAIN
+from samedevice.config.formats import naming_lines
 from samedevice.errors import OptionError
 
 DESCRIPTION = f"""\
@@ -35,7 +36,7 @@ def main(argv: list[str]) -> int:
         parser.error("give --seed or --seeds, not both")
     seeds = _seeds(flags.pop("seeds")) if "seeds" in flags else []
 
-    options, where = with_config(flags)
+    options, where, _ = with_config(flags, algorithm, env)
     with naming_lines(where):
         parsed = BY_ALGORITHM[algorithm].parse(options)
     options["steps"] = parsed.steps or DEFAULT_STEPS
@@ -45,9 +46,11 @@ def main(argv: list[str]) -> int:
     def job() -> None:
         from samedevice.cli.training import Opener, train_to_the_end
         from samedevice.runs.folder import RunFolder
+        from samedevice.runs.rerun import replaces_a_run
 
         for folder in (out, *(own["out"] for own in runs)):
-            RunFolder(folder).require_unused()
+            if not replaces_a_run(RunFolder(folder), parsed.rerun):
+                RunFolder(folder).require_unused()
         for given in (options | own for own in runs or [{}]):
             start = Opener(algorithm.upper(), env, **given)
             # Code that is named again needs no trust, and `ray_address` is not stored.
