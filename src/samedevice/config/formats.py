@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from samedevice.config.files import Config, Document, own_options, read_document
+from samedevice.config.zoo import read_zoo
 from samedevice.errors import OptionError
 
 Reader = Callable[[Document, str | None, str | None, Mapping[str, Any]], Config | None]
@@ -14,7 +15,7 @@ Reader = Callable[[Document, str | None, str | None, Mapping[str, Any]], Config 
 file. Returns None for a file that is not in its format.
 """
 
-READERS: list[Reader] = []
+READERS: list[Reader] = [read_zoo]
 
 
 def configured(given: Mapping[str, Any], algorithm: str | None, env: str | None) -> Config:

@@ -13,7 +13,7 @@ from samedevice.envs.actions import CHOICES, CONTROLS, ActionCodec
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
 from samedevice.errors import EnvError, SamedeviceError
-from samedevice.nn.distributions import LOG_SQRT_TAU
+from samedevice.nn.distributions import LOG_SQRT_TAU, USUAL_NOISE
 from samedevice.nn.policy import ACTIVATIONS, Policy
 from samedevice.placement import download, upload
 
@@ -68,7 +68,10 @@ class Estimates:
     def _log_density(self, controls: np.ndarray) -> float:
         """In the environment's units, and before any clipping."""
         head, radius = self._policy.head, self._actions.radius
-        mean, log_std = map(_numbers, head._gaussian(self._outputs))
+        if head.kind == "deterministic":
+            mean, log_std = self._greedy[CONTROLS][0], np.log(np.full(head.reals, USUAL_NOISE))
+        else:
+            mean, log_std = map(_numbers, head._gaussian(self._outputs))
         log_scale = log_std + np.log(np.where(radius > 0, radius, 1))
         if head.kind == "squashed":
             controls = controls.astype(np.float64).clip(-NEAREST_TO_BOUND, NEAREST_TO_BOUND)
@@ -97,7 +100,9 @@ class Estimates:
     def q_value(self, action: Arrays, networks: Mapping[str, Tensor]) -> float:
         terms = self._terms(action, networks)
         if not self._actions.branches:
-            return float(terms.mean(1).min())
+            return float(
+                terms.min() if terms.shape[1] == 1 else terms.mean()
+            )  # as the actor has it
         return float(terms[:, self._columns(action)].sum(1).min())
 
     @torch.no_grad()

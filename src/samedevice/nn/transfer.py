@@ -36,21 +36,16 @@ def transfer(
     before, after, taken = _labelled(old, stored), _labelled(new, arrays), set()
     for name in stored.keys() & arrays.keys():
         is_alike = old.head == new.head or not name.startswith(OF_ONE_KIND)
-        if is_alike and _copy(
-            stored[name], before.get(name, {}), arrays[name], after.get(name, {})
-        ):
+        labels = before.get(name, {}), after.get(name, {})
+        if is_alike and _copy(stored[name], labels[0], arrays[name], labels[1], "weight" in name):
             taken.add(name)
     kept = {name for name in stored | arrays if not name.startswith("normaliser.")}
     fresh = _layers(name for name in arrays if name in kept - taken)
     unused = _layers(name for name in stored if name in kept and name not in arrays)
-    ends = [[*_vector(spec, spec.observations.fields), *_actions(spec)] for spec in (old, new)]
-    ends = [
-        e + [(f.name,) for f in s.observations.images]
-        for e, s in zip(ends, (old, new), strict=True)
-    ]
+    had, has = _inputs_and_outputs(old), _inputs_and_outputs(new)
     notes = {
-        "New are": _entries(ends[1], ends[0]),
-        "Gone are": _entries(ends[0], ends[1]),
+        "New are": _entries(has, had),
+        "Gone are": _entries(had, has),
         "Untrained, since nothing of the same shape was stored, are": fresh,
         "Unused are": unused,
         "The same weights act differently, since these differ:": [
@@ -64,7 +59,11 @@ def transfer(
 
 
 def _copy(
-    source: np.ndarray, old: dict[int, Labels], target: np.ndarray, new: dict[int, Labels]
+    source: np.ndarray,
+    old: dict[int, Labels],
+    target: np.ndarray,
+    new: dict[int, Labels],
+    is_weight: bool,
 ) -> bool:
     if source.ndim != target.ndim or old.keys() != new.keys():
         return False
@@ -83,7 +82,7 @@ def _copy(
     if not new:
         target[...] = source
         return True
-    if 1 in new:  # a new input has no effect at first
+    if 1 in new and is_weight:  # a new input has no effect at first
         target[writes[0]] = 0
     target[np.ix_(*writes)] = source[np.ix_(*reads)]
     return True
@@ -106,7 +105,8 @@ def _labelled(spec: PolicySpec, arrays: Arrays) -> dict[str, dict[int, Labels]]:
     for name in "shift", "scale":
         add(f"normaliser.{name}", 0, reals)
     add("normaliser.image_scale", 0, [(field.name,) for field in codec.images])
-    add("head.log_std", np.ndim(arrays.get("head.log_std")) - 1, controls)
+    add("head.log_std", 0, controls)
+    add("actor.log_std", 1, controls)
 
     streams = [_features(spec, each.fields) for each in (spec.actor_observations, codec)]
     for index, stream in enumerate(streams):
@@ -125,6 +125,11 @@ def _labelled(spec: PolicySpec, arrays: Arrays) -> dict[str, dict[int, Labels]]:
         add(f"{layer}.weight", 0, labels)
         add(f"{layer}.bias", 0, labels)
     return axes
+
+
+def _inputs_and_outputs(spec: PolicySpec) -> Labels:
+    images: Labels = [(field.name,) for field in spec.observations.images]
+    return _vector(spec, spec.observations.fields) + images + _actions(spec)
 
 
 def _features(spec: PolicySpec, fields: Sequence[Field]) -> Labels | None:
