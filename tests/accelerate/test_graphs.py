@@ -26,13 +26,16 @@ CLIPPED = {
     "n_steps": 8,
     "batch_size": 8,
 }
-REPLAY = {"learning_starts": 20, "train_freq": 20, "target_update_interval": 3}
+OFF_POLICY = {"learning_starts": 20, "train_freq": 20}
+REPLAY = OFF_POLICY | {"target_update_interval": 3}
 OPTIONS = {"PPO": CLIPPED, "POCA": CLIPPED, "DQN": REPLAY, "SAC": REPLAY}
 CHANGES = {
     "PPO": {"vf_coef": 2.0, "clip_range_vf": 0.01, "max_grad_norm": None, "gamma": 0.5},
     "POCA": {"vf_coef": 2.0, "clip_range_vf": None, "batch_size": 6},
     "DQN": {"double": False, "max_grad_norm": 0.01, "n_steps": 2, "tau": 0.5},
     "SAC": {"ent_coef": 0.3, "tau": 0.5, "batch_size": 12},
+    "TD3": {"target_policy_noise": 0.4, "target_noise_clip": 0.1, "policy_delay": 3},
+    "TQC": {"top_quantiles_to_drop_per_net": 9, "batch_size": 12},
 }
 
 
@@ -63,7 +66,8 @@ def counts(gpu, monkeypatch):
 
 def assert_graphs_equal_eager(algorithm, env, folder, device, changes=None, **options):
     """Across a schedule, a `set` and a resume. The eager run never stops."""
-    options = {"device": device, "steps": 2000} | SCHEDULES | OPTIONS[algorithm] | options
+    own = OPTIONS.get(algorithm, OFF_POLICY)
+    options = {"device": device, "steps": 2000} | SCHEDULES | own | options
     graphed, eager = (small(algorithm, env, fused=fused, **options) for fused in (True, False))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*CUDA graph")

@@ -18,6 +18,7 @@ COMMON |= {"n_envs": 2, "batch_size": 16, "memory_size": 4, "sequence_length": 4
 OFF_POLICY = {"learning_starts": 40, "train_freq": 25, "buffer_size": 300, "burn_in": 2}
 ON_POLICY = {"n_steps": 16, "n_epochs": 2}
 SMALL = {"PPO": ON_POLICY, "DQN": OFF_POLICY, "SAC": OFF_POLICY}
+SMALL |= {"TD3": OFF_POLICY, "TQC": OFF_POLICY}
 SMALL["POCA"] = ON_POLICY | {"attention_size": 8}
 
 
