@@ -10,7 +10,7 @@ from samedevice.accelerate import Actor, ActorAccelerator
 from samedevice.config import Options
 from samedevice.data.noise import CorrelatedNoise
 from samedevice.data.rollout import Batch, Rollout, Sampling
-from samedevice.envs.base import Episode, EpisodeEnd, VecEnv, View
+from samedevice.envs.base import EnvCall, Episode, EpisodeEnd, VecEnv, View
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
 from samedevice.envs.workers import WorkerReplaced
@@ -111,6 +111,9 @@ class Collector:
         for group, builder in enumerate(self._builders):
             builder.restore([entry["agents"][group] for entry in state["copies"]], rebuilt)
         return int((~rebuilt).sum())
+
+    def call(self, function: EnvCall) -> list[Any]:
+        return self.envs.call(function)
 
     def close(self) -> None:
         self.envs.close()
