@@ -28,7 +28,7 @@ from samedevice.trust import again
 
 # Options that a policy's spec holds under the same name.
 SHAPE = ("activation", "features_dim", "memory", "memory_size", "frame_stack", "norm_obs")
-SHAPE += ("critic_only", "use_sde", "image_encoder")
+SHAPE += ("critic_only", "use_sde", "features_extractor")
 # Stored statistics count as the steps that they came from, within these bounds. They count least
 # beside those of a new input, which have to be found, and for rewards, which may have changed.
 LEAST_STEPS, MOST_STEPS = 2_000, 10**9
@@ -88,6 +88,7 @@ class WarmStart:
         }
         if algorithm.head == spec.head:  # values mean what they did only in the same units
             own["norm_reward"] = manifest.options.get("norm_reward") is not False
+            own |= {"gamma": manifest.options["gamma"]} if "gamma" in manifest.options else {}
             own["dueling"] = spec.critic_widths is not None
         if algorithm.name == manifest.algorithm and critics:
             own |= {"n_critics": len(critics), "n_quantiles": outputs}

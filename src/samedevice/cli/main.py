@@ -18,6 +18,7 @@ COMMANDS = {
     "record": ("record", "write an agent's episodes as demonstrations"),
     "report": ("report", "write a web page of learning curves"),
     "export": ("export", "write an agent as ONNX"),
+    "import-sb3": ("import_sb3", "turn a model of Stable-Baselines3 into an agent"),
     "check": ("check", "run any PyTorch program on a simulated GPU"),
     "fit": ("fit", "find the largest batch size, or other argument, that fits a GPU"),
 }
@@ -65,5 +66,5 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {name:8}{summary}" for name, (_, summary) in COMMANDS.items())
+    commands = "\n".join(f"  {name:12}{summary}" for name, (_, summary) in COMMANDS.items())
     return f"usage: samedevice COMMAND ...\n\ncommands:\n{commands}\n\n{EXAMPLES}"
