@@ -129,10 +129,7 @@ def test_a_rerun_keeps_the_old_run_and_its_trainer(tmp_path, monkeypatch):
 
 
 def test_the_command_reruns_only_when_asked(tmp_path):
-    words = [
-        *["train", "ppo", "CartPole-v1", "--steps", "8", "--n-steps", "1", "--out"],
-        str(tmp_path / "a"),
-    ]
+    words = ["train", "ppo", "CartPole-v1", "--steps=8", "--n-steps=1", f"--out={tmp_path / 'a'}"]
     assert [main(words), main(words), main([*words, "--rerun"])] == [0, 2, 0]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "a-old-1"]
 

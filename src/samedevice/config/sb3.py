@@ -145,9 +145,7 @@ def read_expression(text: str) -> Any:
             case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as value)):
                 return -value
         assert node is not None
-        raise ValueError(
-            f"{ast.unparse(node):.80} is code, which is not evaluated. Write its value"
-        )
+        raise ValueError(f"{ast.unparse(node):.80} is code, and is not run. Write its value")
 
     if len(text) > MAX_EXPRESSION:
         raise ValueError(f"it is longer than the limit of {MAX_EXPRESSION:,} characters")

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from samedevice.config import BY_ALGORITHM, sb3
+from samedevice.config import BY_ALGORITHM, Options, sb3
 from samedevice.config.files import Config, Document
 from samedevice.errors import OptionError, did_you_mean, warn
 
@@ -22,13 +22,13 @@ NOT_HERE = {
     "callback": "Stable-Baselines3's callbacks do not run here. Pass an sd.Callback to learn()",
     "vec_env_wrapper": "there is no VecEnv to wrap. Use env_wrapper, frame_stack or normalize",
 }
-ATARI_WRAPPER = {"noop_max": 30, "frame_skip": 4, "screen_size": 84}
+ATARI_WRAPPER = {"noop_max": 30, "frame_skip": 4, "screen_size": 84, "clip_reward": True}
 ATARI_WRAPPER |= {
     "terminal_on_life_loss": True,
-    "clip_reward": True,
     "action_repeat_probability": 0,
 }
 VEC_NORMALIZE = {"clip_obs": 10, "clip_reward": 10, "epsilon": 1e-8, "training": True}
+OWN_MAPPINGS = Options.model_fields.keys() - {"atari"}
 ZOO_FILES = {"a2c", "ars", "crossq", "ddpg", "qrdqn", "trpo", *sb3.DEFAULTS}
 
 
@@ -39,7 +39,7 @@ def read_zoo(
     values, path = document.values, document.path
     is_block = values.keys() >= MARKS
     if not is_block and not any(
-        isinstance(block, dict) and block.keys() & MARKS and name != "env_kwargs"
+        isinstance(block, dict) and block.keys() & MARKS and name not in OWN_MAPPINGS
         for name, block in values.items()
     ):
         return None
@@ -169,10 +169,8 @@ class _Block:
             elif name not in sb3.POLICY_CONSTANTS:
                 hint = did_you_mean(name, sb3.POLICY_OPTIONS)
                 self._refuse(f"policy_kwargs has {name}, for which there is no option here.{hint}")
-            elif value != sb3.POLICY_CONSTANTS[name]:
-                self._refuse(
-                    f"{name} is {value!r:.80}, and always {sb3.POLICY_CONSTANTS[name]} here"
-                )
+            elif value != (constant := sb3.POLICY_CONSTANTS[name]):
+                self._refuse(f"{name} is {value!r:.80}, and always {constant} here")
 
     def _normalize(self, value: Any) -> None:
         own = {} if isinstance(value, bool) else dict(_arguments(value))
@@ -195,9 +193,7 @@ class _Block:
             elif name == "YAMLCompatResizeObservation" and isinstance(arguments.get("shape"), list):
                 wrappers.append({"ResizeObservation": {"shape": tuple(arguments["shape"])}})
             elif "." in path and ":" not in path and not _is_installed(package):
-                self._refuse(
-                    f"the wrapper {name} needs {package}, which is not installed", "wrappers"
-                )
+                self._refuse(f"{name} needs {package}, which is not installed", "wrappers")
             else:
                 wrappers.append(wrapper)
         self._set("wrappers", wrappers)
@@ -206,9 +202,7 @@ class _Block:
         self._set("atari", True)
         self._defaults["frame_stack"] = 1
         for name in (name for name in arguments if arguments[name] != ATARI_WRAPPER.get(name)):
-            reason = (
-                f"atari=True, which stands for AtariWrapper, cannot have {name}={arguments[name]}"
-            )
+            reason = f"Atari's preprocessing here cannot have {name}={arguments[name]!r:.80}"
             self._refuse(reason, "atari")
 
     def _validate(self) -> None:
@@ -247,7 +241,7 @@ def _arguments(value: Any) -> Mapping[str, Any]:
 
 def _is_installed(package: str) -> bool:
     """Or in the working directory, from which wrappers are imported too. Nothing is imported."""
+    if not package.isidentifier():
+        return False
     is_here = Path(package).is_dir() or Path(f"{package}.py").is_file()
-    return package.isidentifier() and (
-        is_here or package in sys.modules or bool(find_spec(package))
-    )
+    return is_here or package in sys.modules or bool(find_spec(package))

@@ -237,7 +237,12 @@ class Agent(_Player):
                 "keep. So with memory or frame_stack, it gives no values."
             )
         codec = spec.observations if of_critic else spec.actor_observations
-        if of_critic and mask is None and self.policy.head.kind == "gaussian":
+        if (
+            of_critic
+            and mask is None
+            and self.policy.head.kind == "gaussian"
+            and not spec.reads_mask
+        ):
             mask = np.ones(spec.actions.mask_width, bool) if spec.masked else None  # V needs none
         inputs = self._inputs(copy.deepcopy(self._one), codec, obs, info, mask)
         return Estimates(self.policy, inputs, self.exploration_rate, actor_only=not of_critic)

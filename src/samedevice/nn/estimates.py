@@ -100,9 +100,8 @@ class Estimates:
     def q_value(self, action: Arrays, networks: Mapping[str, Tensor]) -> float:
         terms = self._terms(action, networks)
         if not self._actions.branches:
-            return float(
-                terms.min() if terms.shape[1] == 1 else terms.mean()
-            )  # as the actor has it
+            # The least of the critics, or for TQC the mean of their quantiles.
+            return float(terms.min() if terms.shape[1] == 1 else terms.mean())
         return float(terms[:, self._columns(action)].sum(1).min())
 
     @torch.no_grad()

@@ -137,9 +137,10 @@ def _features(spec: PolicySpec, fields: Sequence[Field]) -> Labels | None:
     if spec.custom_encoder:
         return None
     images = [field for field in fields if field.array not in (REAL, DISCRETE)]
-    drawn = [(f.name, spec.features_dim, at) for f in images for at in range(spec.features_dim)]
+    drawn = [(f.name, n, at) for f in images for n in [spec.features_of(f)] for at in range(n)]
     vector = _vector(spec, fields)
-    return drawn + [(*each, age) for age in reversed(range(spec.frame_stack)) for each in vector]
+    stack = [(*each, age) for age in reversed(range(spec.frame_stack)) for each in vector]
+    return drawn + stack + _actions(spec)[: spec.actions.mask_width * spec.reads_mask]
 
 
 def _vector(spec: PolicySpec, fields: Sequence[Field]) -> Labels:
