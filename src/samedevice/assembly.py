@@ -9,9 +9,10 @@ from samedevice.algorithms.base import Algorithm
 from samedevice.collector import Collector
 from samedevice.config import ClippedOptions, OffPolicyOptions, Options
 from samedevice.config.common import MAX_ENVS, Task
+from samedevice.data.goals import GoalReward
 from samedevice.data.replay import default_size
 from samedevice.data.rollout import Batch
-from samedevice.decisions.collector import DecisionCollector
+from samedevice.decisions.collector import DecisionCollector, require_suited_to_decisions
 from samedevice.decisions.self_play import require_teams
 from samedevice.envs.actions import ActionCodec
 from samedevice.envs.base import EnvSpec, PolicyGroup, SubEnv, draw_sub_envs
@@ -70,6 +71,11 @@ def assemble(
         learner_spec = LearnerSpec(
             algorithm, spec, slots, demonstrations, env_device, on_tensors, is_packed
         )
+        if getattr(options, "her", False):
+            instances = getattr(getattr(collector, "envs", None), "instances", ())
+            codecs = [member.observations for member in spec.members]
+            reward = GoalReward(factory, instances, tensor_env and tensor_env.device, codecs)
+            learner_spec = learner_spec._replace(goal_reward=reward)
         if options.learners > 1:
             from samedevice.distributed.learners import DataParallelLearner
 
@@ -147,7 +153,7 @@ def _open_unity(
             raise OptionError(f"{option} is not for Unity: {reason}.", option)
     from samedevice.envs.unity.env import UnityEnv
 
-    trained = stored and [member.behavior or "" for member in stored.members]
+    trained = [member.behavior or "" for member in stored.members] if stored else None
     return UnityEnv(game, sub_envs, options, trained)
 
 
@@ -167,8 +173,8 @@ def _suited(
     if options.self_play:
         require_teams(env_spec)
         found |= {"eval_episodes": SELF_PLAY_GAMES}
-    if options.runners and (options.self_play or env_spec.takes_turns):
-        raise OptionError("turns and self-play do not work with runners. Use workers.", "runners")
+    if options.self_play or env_spec.takes_turns:
+        require_suited_to_decisions(options)
     if env_spec.is_unity:
         found |= {"worker_timeout": DEFAULT_TIMEOUT}
         if isinstance(options, ClippedOptions):  # a player has many agents
@@ -205,6 +211,7 @@ def _specify(algorithm: type[Algorithm], options: Options, env_spec: EnvSpec) ->
             critic_only=options.critic_only,
             behavior=group.behavior,
             buffers=[*group.buffers],
+            use_sde=getattr(options, "use_sde", False),
         )
 
     members = [specify(group, options.for_behavior(group.behavior)) for group in env_spec.groups]

@@ -13,6 +13,7 @@ from samedevice.algorithms.base import Algorithm
 from samedevice.algorithms.trainable import Clock, Trainable
 from samedevice.config import ClippedOptions, Options, references
 from samedevice.config.values import scaled
+from samedevice.data.goals import GoalReward
 from samedevice.data.parallel import DataParallelGroup
 from samedevice.data.rollout import Batch, Rollout
 from samedevice.data.statistics import REWARD_OUTLIER_CLIP, ObservationStatistics, Outliers
@@ -36,7 +37,7 @@ from samedevice.transforms.cloning import Cloning
 from samedevice.transforms.curiosity import Curiosity
 from samedevice.transforms.gail import GAIL
 
-IMITATION = {"gail": GAIL, "bc": Cloning}
+IMITATION: dict[str, Any] = {"gail": GAIL, "bc": Cloning}
 # By which a central critic scales the size of a team that has no stated one.
 USUAL_TEAM_SIZE = 8
 REWARD, OBSERVATION = "a reward", "an observation"
@@ -68,6 +69,7 @@ class LearnerSpec(NamedTuple):
     """Whether rollouts stay there."""
     is_packed: bool = False
     """See `Rollout`."""
+    goal_reward: GoalReward | None = None
 
 
 def options_of(policy: PolicySpec, options: Options) -> Options:
@@ -104,7 +106,7 @@ class Learner:
 
         self.group = DataParallelGroup()
         for algorithm in self.algorithms:
-            algorithm.on_tensors = spec.on_tensors
+            algorithm.on_tensors, algorithm.goal_reward = spec.on_tensors, spec.goal_reward
         for trainable in self.trainables:
             trainable.device, trainable.group = self.placement.device, self.group
             trainable.prepare()

@@ -62,7 +62,13 @@ def load_agent(flags: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
 
 
 def new_folder(prefix: str, env: str) -> str:
-    name = re.sub(r"[^\w.-]", "-", env.rpartition(":")[2])
+    name = re.sub(
+        r"[^\w.-]",
+        "-",
+        Path(env.removeprefix("unity:")).stem
+        if env.startswith("unity:")
+        else env.rpartition(":")[2],
+    )
     folders = (Path("runs", f"{prefix}-{name}-{number}") for number in count(1))
     return str(next(folder for folder in folders if not folder.exists()))
 

@@ -46,7 +46,7 @@ class Sampler(BaseModel):
 
     def draw(self, rng: "np.random.Generator") -> float:
         if self.kind == "gaussian":
-            return float(rng.normal(*self.numbers))
+            return float(rng.normal(self.numbers[0], self.numbers[1]))
         intervals = [*zip(self.numbers[::2], self.numbers[1::2], strict=True)]
         along = rng.uniform(0, sum(high - low for low, high in intervals))
         for low, high in intervals:
@@ -78,7 +78,7 @@ def _parse_value(value: Any) -> Any:
         if unknown := given.keys() - {"seed", *SAMPLERS[kind]}:
             raise ValueError(f"{kind} takes {' and '.join(SAMPLERS[kind])}, not {unknown.pop()}")
         given = [given.get(name, default) for name, default in SAMPLERS[kind].items()]
-    return Sampler(kind=kind, numbers=_flattened(given))
+    return Sampler.model_validate({"kind": kind, "numbers": _flattened(given)})
 
 
 def _flattened(value: Any) -> list[Any]:

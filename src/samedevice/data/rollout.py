@@ -33,6 +33,12 @@ class Sampling:
     """For a policy of action values, the share of actions that are random."""
     estimates: bool = False
     """Record the actor's log-probabilities, and its values if it has a critic."""
+    noise_std: float = 0.0
+    """For a deterministic policy, the deviation of each step's new noise."""
+    noise_kept: float = 0.0
+    """The share of the last step's noise that is added to it, within an episode."""
+    sde_steps: int | None = None
+    """With gSDE, the steps for which a noise matrix is kept. None for an episode."""
 
     def __post_init__(self) -> None:
         if self.random and self.estimates:
@@ -168,7 +174,7 @@ class Rollout:
     def from_state(cls, state: dict[str, Any]) -> Self:
         batches = [Batch(**batch) for batch in state["batches"]]
         episodes = [Episode(**each) for each in state["episodes"]]
-        return cls(**state | {"batches": batches, "episodes": episodes})
+        return cls(batches, state["ended"], episodes, bool(state.get("is_packed")))
 
 
 def _concatenated(parts: Sequence[Any], axis: int) -> Any:

@@ -56,7 +56,8 @@ class RowActor:
         if sampling.estimates:
             rest[OUTPUTS] = np.empty((count, policy.head.width), np.float32)
         if not sampling.random or rest:  # memory follows a warm-up too
-            noise = policy.head.draw_noise(rng, count, epsilon=sampling.epsilon) if rng else {}
+            sizes = {"epsilon": sampling.epsilon, "noise_std": sampling.noise_std}
+            noise = policy.head.draw_noise(rng, count, **sizes) if rng else {}
             self._run(given | noise, actions | rest, sampling)
         if sampling.random and rng:
             actions = policy.spec.actions.sample(count, given.get(MASK), rng)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from samedevice.collector import Collector
-from samedevice.config import Options
+from samedevice.config import OffPolicyOptions, Options
 from samedevice.data.rollout import Batch, Rollout, Sampling
 from samedevice.data.statistics import escaped
 from samedevice.decisions.acting import RowActor, log_probs_of, values_of
@@ -18,11 +18,26 @@ from samedevice.envs.base import Episode
 from samedevice.envs.masks import MASK
 from samedevice.envs.reports import Exchange, Report, ReportingEnv, Result, Role
 from samedevice.envs.spaces import Arrays
+from samedevice.errors import OptionError
 from samedevice.nn.memory import STATE
 from samedevice.nn.policy import OUTPUTS, AnyPolicy
 
 # For replay, a trajectory is cut after this many steps, if its episode has not ended before.
 REPLAY_HORIZON = 64
+
+
+def require_suited_to_decisions(options: Options) -> None:
+    reasons = {
+        "runners": "Use workers",
+        "her": "It relabels the episodes of one agent",
+        "use_sde": "Its noise is kept for each environment, and not for each agent",
+    }
+    if getattr(options, "noise_type", None) not in (None, "normal"):
+        reasons["noise_type"] = "Use normal"
+    for option in (option for option in reasons if getattr(options, option, None)):
+        raise OptionError(
+            f"{option} is not for Unity, turns or self-play. {reasons[option]}.", option
+        )
 
 
 @dataclass
@@ -63,7 +78,7 @@ class DecisionCollector(Collector):
         rows = self.envs.most_deciding
         self._actors = [[*map(RowActor, each.members, rows)] for each in policies]
         # A replay buffer rebuilds stacked frames from whole episodes.
-        is_cut = hasattr(options, "train_freq") and options.frame_stack == 1
+        is_cut = isinstance(options, OffPolicyOptions) and options.frame_stack == 1
         horizon = REPLAY_HORIZON if is_cut else math.inf
         self._groups = [Trajectories(in_teams=self._in_teams, horizon=horizon) for _ in rows]
         self._unscored: list[list[tuple[Decision, np.ndarray]]] = [[] for _ in rows]
@@ -90,7 +105,7 @@ class DecisionCollector(Collector):
                 actor.actor(sampling)
 
     def _collect(self, sampling: Sampling) -> Rollout:
-        option, groups = "n_steps" if sampling.estimates else "train_freq", self._groups
+        option, groups = "n_steps" if sampling.estimates else "rollout_steps", self._groups
         sizes = [
             self.spec.num_envs * (sampling.steps if own is self._options else getattr(own, option))
             for own in self._own_options

@@ -25,7 +25,7 @@ class Call:
     def _results(self, env: Any) -> list[Any]:
         """A vector environment answers itself, or else its sub-environments do."""
         name, core = self.name, getattr(env, "unwrapped", env)
-        for layer in _layers(env):
+        for layer in layers_of(env):
             if hasattr(layer, name):
                 if callable(found := getattr(layer, name)):
                     return [found(*self.arguments, **self.keywords)]
@@ -38,7 +38,7 @@ class Call:
         is_vector = hasattr(core, "num_envs") and hasattr(core, "call")
         if is_vector and all(core.call("has_wrapper_attr", name)):
             return list(core.call(name, *self.arguments, **self.keywords))
-        known = [each for layer in _layers(env) for each in dir(layer)]
+        known = [each for layer in layers_of(env) for each in dir(layer)]
         raise EnvError(f"{type(core).__name__} has no {name!r}.{did_you_mean(name, known)}")
 
 
@@ -68,7 +68,7 @@ def call_envs(collector: Any, call: Call, *, elsewhere: bool) -> list[Any]:
     return [*map(pickle.loads, collector.call(sent))]
 
 
-def _layers(env: Any) -> Iterator[Any]:
+def layers_of(env: Any) -> Iterator[Any]:
     """Outermost first. PettingZoo's conversions keep what they wrap under another name."""
     while env is not None:
         yield env

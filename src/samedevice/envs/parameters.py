@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from samedevice.config.curriculum import Parameters, Sampler
+from samedevice.envs.calls import layers_of
 from samedevice.errors import OptionError, did_you_mean, warn
 
 Values = dict[str, Any]
+NUMBER = int | float | np.number | np.bool_
 
 
 def drawn(parameters: Parameters, *seeds: int) -> Values:
@@ -21,25 +23,14 @@ def set_parameters(env: Any, values: Mapping[str, Any]) -> list[str]:
     """Call `set_NAME`, or else assign `NAME`. Return the names that `env` has neither for."""
     missing = []
     for name, value in values.items():
-        holders = [] if name.startswith("_") else [*_layers(env)]
+        holders = [] if name.startswith("_") else [*layers_of(env)]
         if setters := [each for each in holders if callable(_own(each, f"set_{name}"))]:
             getattr(setters[0], f"set_{name}")(value)
-        elif owners := [each for each in holders if isinstance(_own(each, name), _NUMBERS)]:
+        elif owners := [each for each in holders if isinstance(_own(each, name), NUMBER)]:
             setattr(owners[0], name, value)
         else:
             missing.append(name)
     return missing
-
-
-_NUMBERS = int | float | np.number | np.bool_
-
-
-def _layers(env: Any) -> Iterator[Any]:
-    """Outermost first. PettingZoo's conversions keep what they wrap under another name."""
-    while env is not None:
-        yield env
-        own = getattr(env, "__dict__", {})
-        env = own.get("env", own.get("aec_env"))
 
 
 def _own(layer: Any, name: str) -> Any:

@@ -18,14 +18,15 @@ from samedevice.envs.base import Episode, mean_info
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.interface import is_team
 from samedevice.envs.spaces import Arrays
-from samedevice.envs.unity.game import names_unity
+from samedevice.envs.unity.game import TO_WATCH, names_unity
 from samedevice.errors import EnvError, OptionError, warn
 from samedevice.evaluation.batch_play import BatchAgent, play_batch
 from samedevice.evaluation.eval_env import Choose, EvalEnv, choosing_at_random, choosing_with
 from samedevice.evaluation.matches import Manner, as_played_by, check_opponent, sides
+from samedevice.evaluation.screen import showing, watching
 from samedevice.evaluation.unity_play import play_in_unity
 from samedevice.evaluation.video import Video, rendering
-from samedevice.nn.agent import Agent, TeamAgent, agent_for
+from samedevice.nn.agent import Agent, TeamAgent
 from samedevice.placement import is_small
 from samedevice.runs.demonstrations import Demonstration, write_demonstrations
 
@@ -85,6 +86,7 @@ def evaluate(
     max_steps: int = 100_000,
     video: str | os.PathLike[str] | None = None,
     autoreset: str | None = None,
+    render: bool = False,
     opponent: Any = None,
     team: str | None = None,
 ) -> Evaluation:
@@ -96,6 +98,7 @@ def evaluate(
     `env` is by default the environment that the agent was trained on. That one also gets the
     `env_kwargs` and `wrappers` of the training, unless others are given. `video` names an .mp4,
     .webm or .gif file for the episodes. `autoreset` is as in training, and by default the same.
+    `render` shows the episodes as they are played.
 
     An `opponent` plays the other teams of a game: "random", an agent, or a function of
     (observation, info). The agent takes each team in turn, or always `team`. Returns are then its
@@ -108,20 +111,21 @@ def evaluate(
     options = Options.parse({"fused": False, "autoreset": autoreset})
     factory = agent.env_factory(env, env_kwargs, wrappers)
     how = Manner(episodes, seed, max_steps, deterministic, opponent, team)
-    if opponent is not None:
-        check_opponent(opponent)
-    elif team is not None:
-        raise OptionError("team says which one the agent plays against an opponent. Name one too.")
+    check_opponent(how)
+    if render and video:
+        raise OptionError("an environment draws on the screen or for a video. Ask for one.")
     if names_unity(factory.source) and not video:
+        if render:
+            factory = factory.amended(None, TO_WATCH)
         result = Evaluation(play_in_unity(agent.policy, factory, options, how))
     else:
+        factory = showing(factory) if render else rendering(factory) if video else factory
         with ExitStack() as closer:
             camera = video and closer.enter_context(Video(Path(video).expanduser()))
-            stage = EvalEnv.for_policy(
-                agent.policy, rendering(factory) if video else factory, "evaluation"
-            )
+            stage = EvalEnv.for_policy(agent.policy, factory, "evaluation")
             closer.callback(stage.close)
-            watch = partial(camera.film, stage.env, stage.name) if camera else None
+            watch: Any = partial(camera.film, stage.env, stage.name) if camera else None
+            watch = closer.enter_context(watching(stage.env, stage.name)) if render else watch
             result = play(agent, stage, options, how, watch)
     if cut := sum(episode.length == max_steps for episode in result.episodes):
         warn(f"{cut} of {episodes} episodes were cut at max_steps, {max_steps:,} steps.")
@@ -143,6 +147,7 @@ def play(
         with stage.seeded(seed), torch_settings(small=is_small(agent.policy)):
             envs = stage.batch(seed, agent.policy.spec.frame_stack, options.autoreset)
             player = BatchAgent(agent.policy, envs, seed, deterministic=deterministic)
+            player.epsilon = agent.exploration_rate
             return Evaluation(play_batch(envs, player, episodes, max_steps, watch))
     choose = choosing_with(_twin(agent, seed, options), deterministic=deterministic)
     with torch_settings(small=is_small(agent.policy)):
@@ -190,7 +195,7 @@ def _twin(agent: Agent | TeamAgent, seed: int, options: Options | None = None) -
 
     It uses kernels only with the `options` of a trainer, which has paid for loading them.
     """
-    twin = agent_for(agent.policy, agent.env_factory, seed)
+    twin = agent._sibling(agent.policy, seed)
     if isinstance(twin, Agent) and twin.device.type == "cpu":
         accelerator = ActorAccelerator(twin.policy)
         accelerator.refresh(options or Options(fused=False))

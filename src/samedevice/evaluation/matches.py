@@ -24,8 +24,11 @@ class Manner(NamedTuple):
     team: str | None = None
 
 
-def check_opponent(opponent: Any) -> None:
-    if not (isinstance(opponent, Agent | TeamAgent) or callable(opponent) or opponent == RANDOM):
+def check_opponent(how: Manner) -> None:
+    if (opponent := how.opponent) is None:
+        if how.team is not None:
+            raise OptionError("team says which one the agent plays against an opponent. Name one.")
+    elif not (isinstance(opponent, Agent | TeamAgent) or callable(opponent) or opponent == RANDOM):
         is_path = isinstance(opponent, str | os.PathLike)
         raise OptionError(
             f"opponent cannot be {opponent!r:.80}: expected 'random', an agent, or a function of "

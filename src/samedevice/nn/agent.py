@@ -186,7 +186,7 @@ class Agent(_Player):
         return self._estimates(obs, info, mask).probabilities()
 
     def log_prob(self, obs: Any, action: Any, info: Any = None, *, mask: Any = None) -> float:
-        """Return the log-probability of drawing `action`; for a Box, its density before clipping."""
+        """Return the log-probability of `action`: for a Box, a density before clipping."""
         return self._estimates(obs, info, mask).log_prob(action)
 
     def value(self, obs: Any, info: Any = None, *, mask: Any = None) -> float:
@@ -237,7 +237,12 @@ class Agent(_Player):
                 "keep. So with memory or frame_stack, it gives no values."
             )
         codec = spec.observations if of_critic else spec.actor_observations
-        if of_critic and mask is None and self.policy.head.kind == "gaussian":
+        if (
+            of_critic
+            and mask is None
+            and self.policy.head.kind == "gaussian"
+            and not spec.reads_mask
+        ):
             mask = np.ones(spec.actions.mask_width, bool) if spec.masked else None  # V needs none
         inputs = self._inputs(copy.deepcopy(self._one), codec, obs, info, mask)
         return Estimates(self.policy, inputs, self.exploration_rate, actor_only=not of_critic)

@@ -15,7 +15,7 @@ from samedevice.envs.spaces import Leaf, Path, describe, rebuild
 from samedevice.errors import EnvError
 from samedevice.nn.critic_only import check_keys, named_paths, refusal, without
 
-HeadKind = Literal["gaussian", "squashed", "values"]
+HeadKind = Literal["gaussian", "squashed", "deterministic", "values"]
 
 VECTOR = "vector"
 """The normalised observation's entry for all that is no image."""
@@ -56,6 +56,8 @@ class PolicySpec(BaseModel):
     """The Unity behaviour that it plays."""
     buffers: list[str] = []
     """Keys of the observation that are sets of rows, padded with zeros."""
+    use_sde: bool = False
+    """Whether continuous actions get their deviation from gSDE: see `SDEActor`."""
 
     @cached_property
     def observations(self) -> ObservationCodec:

@@ -153,7 +153,9 @@ class GAIL(LearnedReward[ImitationOptions]):
         return replace(batch, rewards=rewards)
 
     def extra_request(self, sample: ReplaySample) -> Request:
-        return {"gail": self.summed_steps(sample)} if self.replay else {}
+        if not self.replay:
+            return {}
+        return {"gail": self.summed_steps(sample) | self.replay.new_goals(sample)}
 
     def revise_rewards(self, batch: dict[str, Any], hyper: Hyperparameters) -> Tensor:
         discounts = batch["gail"]["discounts"]

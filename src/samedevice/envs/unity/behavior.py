@@ -37,7 +37,7 @@ class Behavior:
             codec.check(arrays, row)
         if self.group.masked:
             masks = arrays[MASK] = self._actuators.masks(infos)
-            for row in (~branches_are_open(masks, self._actions).all(1)).nonzero()[0]:
+            for row in np.flatnonzero(~branches_are_open(masks, self._actions).all(1)).tolist():
                 if not infos[row].done:
                     check_open(masks[row], self._actions)
                 masks[row] = True

@@ -256,6 +256,9 @@ class UnityEnv:
             player.timeout = timeout_of(options)
             self._unsent[index] += parameter_messages(changed, sub_env.first_seed)
 
+    def call(self, function: Any) -> list[Any]:
+        raise EnvError("a Unity game has no methods to call. Set its parameters with curriculum.")
+
     def state(self) -> list[dict[str, Any]]:
         return [{} for _ in self._players]
 

@@ -15,6 +15,7 @@ from samedevice.errors import EnvError, OptionError, did_you_mean, require_extra
 PREFIX, EDITOR = "unity:", "editor"
 EDITOR_PORT = 5004
 DEFAULT_TIMEOUT = 60.0
+TO_WATCH = {"no_graphics": False, "time_scale": 1, "width": 1280, "height": 720}
 SUFFIXES = (".x86_64", ".x86", ".exe", ".app")
 
 Int32 = Annotated[int, BeforeValidator(parse_count), Field(ge=-1, lt=2**31)]

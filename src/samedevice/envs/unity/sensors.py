@@ -47,7 +47,8 @@ class Sensor(NamedTuple):
             return spaces.Box(0, 255, self.shape, np.uint8)
         # Its bounds make it an image.
         is_image = len(self.shape) == 3 and min(self.shape[1:]) >= MIN_IMAGE_SIDE
-        return spaces.Box(*((0, 1) if is_image else (-np.inf, np.inf)), self.shape, np.float32)
+        low, high = (0.0, 1.0) if is_image else (-np.inf, np.inf)
+        return spaces.Box(low, high, self.shape, np.float32)
 
     def read(self, infos: Sequence[Any]) -> np.ndarray:
         """Return this sensor's observations of K agents, [K, *shape]."""
