@@ -12,7 +12,7 @@ from samedevice.algorithms.trainable import Clock
 from samedevice.envs.actions import CHOICES
 from samedevice.nn.team_critic import PRESENT
 from tests.support.envs import ACTIONS, Strict
-from tests.support.teams import Crew, Relay, Turns
+from tests.support.teams import Crew, Relay
 from tests.support.training import (
     ROOT,
     assert_same_weights,
@@ -136,11 +136,6 @@ def test_a_loaded_team_acts_on_dicts(tmp_path):
     assert all(env.action_space(name).contains(actions[name]) for name in env.agents)
     with pytest.raises(sd.SamedeviceError, match="'zed' is unknown"):
         team.member("zed")
-
-
-def test_a_turn_based_environment_is_refused_with_the_reason():
-    with pytest.raises(sd.SamedeviceError, match="turn-based"):
-        small("POCA", Turns)
 
 
 def test_a_team_and_a_lone_agent_do_not_swap_environments():

@@ -82,5 +82,78 @@ class Relay(ParallelEnv):
 
 
 class Turns(AECEnv):
+    """Five moves, white first. The observation is the number of the move to come.
+
+    Move n pays its maker n, and the other -n. With `truncates`, the game is cut and not over.
+    """
+
     metadata = {"name": "turns"}
     possible_agents = ["white", "black"]
+
+    def __init__(self, truncates=False, black_actions=2):
+        self.truncates, self.black_actions = truncates, black_actions
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 6, (1,), np.float32)
+
+    def action_space(self, agent):
+        return spaces.Discrete(self.black_actions if agent == "black" else 2)
+
+    def observe(self, agent):
+        return np.float32([self.move])
+
+    def reset(self, seed=None, options=None):
+        self.move, self.agents, self.agent_selection = 1, ["white", "black"], "white"
+        self.rewards, self._cumulative_rewards, self.terminations, self.truncations = (
+            dict.fromkeys(self.agents, start) for start in (0, 0, False, False)
+        )
+        self.infos = {agent: {} for agent in self.agents}
+
+    def step(self, action):
+        mover = self.agent_selection
+        if self.terminations[mover] or self.truncations[mover]:
+            self._was_dead_step(action)
+            return
+        assert self.action_space(mover).contains(action)
+        (self.agent_selection,) = set(self.agents) - {mover}
+        self._cumulative_rewards[mover] = 0
+        self.rewards = {mover: self.move, self.agent_selection: -self.move}
+        self._accumulate_rewards()
+        self.move += 1
+        if self.move == 6:
+            (self.truncations if self.truncates else self.terminations).update(
+                white=True, black=True
+            )
+
+
+class Tug(ParallelEnv):
+    """Two against one, for three steps. The side whose mean action is higher is paid 1 at the end.
+
+    The lone one has other spaces, and so another policy.
+    """
+
+    metadata = {"name": "tug"}
+    possible_agents = ["red_0", "red_1", "blue_0"]
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 3, (1 + (agent == "blue_0"),), np.float32)
+
+    def action_space(self, agent):
+        return spaces.Discrete(3)
+
+    def _seen(self):
+        return {
+            a: np.full(self.observation_space(a).shape, self.t, np.float32) for a in self.agents
+        }
+
+    def reset(self, seed=None, options=None):
+        self.t, self.lead, self.agents = 0, 0, list(self.possible_agents)
+        return self._seen(), {}
+
+    def step(self, actions):
+        self.t += 1
+        self.lead += (actions["red_0"] + actions["red_1"]) / 2 - actions["blue_0"]
+        red, seen = float(np.sign(self.lead)) * (self.t == 3), self._seen()
+        over = dict.fromkeys(self.agents, self.t == 3)
+        self.agents = [] if self.t == 3 else self.agents
+        return seen, {"red_0": red, "red_1": red, "blue_0": -red}, over, {}, {}

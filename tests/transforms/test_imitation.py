@@ -169,7 +169,7 @@ def without_episodes(data):
         (shutil.rmtree, RICH, "holds no Minari dataset"),
         (str, partial(Strict, "nested", "box"), "the action space is Dict"),
         (str, partial(Strict, "vector", "mixed"), "observation is missing, but was a Box"),
-        (str, Crew, "cannot teach a team"),
+        (str, Crew, "are from another task"),
     ],
 )
 def test_bad_demonstrations_are_refused_before_training(rich, tmp_path, spoil, env, message):

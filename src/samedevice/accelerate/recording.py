@@ -56,7 +56,7 @@ def _writing_into(result: Any, call: partial[Any]) -> Call:
     if name in ("contiguous", "to"):
         return partial(result.copy_, call.args[0])
     args = call.args
-    if name == "linear":
+    if name == "linear" and args[0].dim() == 2 and args[2] is not None:
         return partial(torch.addmm, args[2], args[0], args[1].t(), out=result)
     if name == "relu":
         return partial(torch.clamp_min, args[0], 0, out=result)

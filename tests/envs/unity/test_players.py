@@ -1,0 +1,98 @@
+"""Players that fail, and none that outlives its trainer."""
+
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+import samedevice as sd
+from tests.support.training import small
+from tests.support.unity import build, players_of
+
+ONE = {"n_envs": 1, "behaviors": {"Doors": {}}}
+
+
+def test_a_build_that_cannot_run_is_named(tmp_path):
+    game = build(tmp_path)
+    with pytest.raises(sd.SamedeviceError, match=r"no Unity build at .*Gam\. That folder has Game"):
+        sd.PPO(f"unity:{tmp_path}/Gam")
+    with pytest.raises(sd.SamedeviceError, match="Did you mean time_scale"):
+        sd.PPO(game, env_kwargs={"timescale": 1})
+    with pytest.raises(sd.SamedeviceError, match="workers is not for Unity"):
+        sd.PPO(game, workers=1)
+    (tmp_path / "Game.x86_64").write_bytes(b"MZ")
+    with pytest.raises(sd.SamedeviceError, match="built for this system"):
+        sd.PPO(game.removesuffix(".x86_64"))
+    (tmp_path / "Game.x86_64").chmod(0o644)
+    with pytest.raises(sd.SamedeviceError, match=r"chmod \+x"):
+        sd.PPO(game)
+
+
+def test_a_port_in_use_is_named(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(sd.SamedeviceError, match=f"port {port} is in use"):
+            sd.PPO(build(tmp_path), env_kwargs={"base_port": port})
+
+
+def test_a_player_that_never_connects_is_ended(tmp_path):
+    build(tmp_path)
+    (tmp_path / "Game.x86_64").write_text(
+        f"#!/bin/sh\necho no display\nsleep 600 & echo $! >{tmp_path}/pid\nwait"
+    )
+    with pytest.raises(sd.SamedeviceError, match=r"(?s)not connected within 1 s.*no display"):
+        sd.PPO(f"unity:{tmp_path}/Game", worker_timeout=1)
+    pid = int((tmp_path / "pid").read_text())
+    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie"
+
+
+@pytest.mark.sweep(3)
+@pytest.mark.parametrize(
+    ("arguments", "behaviors", "message"),
+    [
+        ([], {"Door": {}}, "has the behaviour 'Doors', and the options have only Door"),
+        (["--version", "2.0.0"], {}, "speaks version '2.0.0'"),
+        (["--die-at", 0], {}, r"(?s)died \(exit status 11\).*Segmentation fault"),
+    ],
+)
+def test_a_game_that_does_not_fit_is_refused_at_the_start(arguments, behaviors, message, tmp_path):
+    with pytest.raises(sd.SamedeviceError, match=message):
+        sd.PPO(build(tmp_path, *arguments), behaviors=behaviors, out=tmp_path / "run")
+    assert not players_of(tmp_path) and not (tmp_path / "run").exists()
+
+
+def test_a_player_that_dies_is_replaced_and_only_loopback_is_listened_on(tmp_path):
+    game = build(tmp_path, "--die-at", 30, "--once", tmp_path / "died")
+    with small("POCA", game, **ONE) as trainer:
+        with pytest.warns(match=r"died \(exit status 11\), and is being replaced"):
+            trainer.learn(100)
+        listening = [c for c in psutil.Process().net_connections() if c.status == "LISTEN"]
+        assert listening and all(c.laddr.ip.endswith("127.0.0.1") for c in listening)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "message"), [("--hang-at", "has not answered for 1 s"), ("--die-at", "max_restarts")]
+)
+def test_a_run_that_loses_its_player_keeps_its_checkpoints(fault, message, tmp_path):
+    options = {"out": tmp_path / "run", "checkpoint_every": 16, "max_restarts": 0}
+    with small("PPO", build(tmp_path, fault, 30), **ONE | options) as trainer:
+        trainer.set(worker_timeout=1)
+        with pytest.raises(sd.SamedeviceError, match=message):
+            trainer.learn(1000)
+    assert sd.load(tmp_path / "run") and not players_of(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["", "import os; os.kill(os.getpid(), 9)"])
+def test_a_hung_player_does_not_outlive_a_trainer_that_was_never_closed(ending, tmp_path):
+    game = build(tmp_path, "--hang-at", 1)
+    script = f"import samedevice as sd; t = sd.PPO({game!r}, behaviors={{'Doors': {{}}}})\n{ending}"
+    subprocess.run([sys.executable, "-c", script], timeout=120, check=not ending)
+    deadline = time.monotonic() + 20
+    while players_of(tmp_path) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not players_of(tmp_path)
