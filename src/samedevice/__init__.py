@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from samedevice.nn.agent import Agent, TeamAgent
     from samedevice.placement import to_device
     from samedevice.runs.callbacks import Callback
+    from samedevice.sb3 import import_sb3
     from samedevice.trainer import DQN, POCA, PPO, SAC, TD3, TQC, Trainer
     from samedevice.tuning import resume_tuning, trainable, tune
 
@@ -37,6 +38,7 @@ __all__ = [
     "Trainer",
     "audit",
     "evaluate",
+    "import_sb3",
     "load",
     "record",
     "resume",
@@ -56,6 +58,7 @@ _MODULES = {
     "nn.agent": ["Agent", "TeamAgent"],
     "placement": ["to_device"],
     "runs.callbacks": ["Callback"],
+    "sb3": ["import_sb3"],
     "trainer": ["DQN", "POCA", "PPO", "SAC", "TD3", "TQC", "Trainer"],
     "tuning": ["resume_tuning", "trainable", "tune"],
 }

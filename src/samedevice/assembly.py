@@ -150,6 +150,7 @@ def _specify(algorithm: type[Algorithm], options: Options, env_spec: EnvSpec) ->
             norm_obs=options.norm_obs,
             custom_encoder=options.encoder is not None,
             features_dim=options.features_dim,
+            features_extractor=options.features_extractor,
             memory=options.memory,
             memory_size=options.memory_size,
             activation=options.activation,

@@ -248,7 +248,8 @@ class RolloutBuilder:
         one of each truncated episode. Their pass does not advance the memory.
         """
         policy, shape = self._policy, batch.rewards.shape
-        unseen = {name: array[-1] for name, array in batch.observations.items() if name != MASK}
+        unread = () if policy.spec.reads_mask else (MASK,)
+        unseen = {k: array[-1] for k, array in batch.observations.items() if k not in unread}
         for name in unseen.keys() & batch.last_observations.keys():
             unseen[name] = np.concatenate([unseen[name], batch.last_observations[name]])
         if batch.memory is not None:
@@ -264,7 +265,8 @@ class RolloutBuilder:
         if policy.spec.critic_widths is None:  # a central critic goes on from here
             batch.later_memory = unseen.get(STATE)
             return {"log_probs": download({"": log_probs})[""].reshape(shape)}
-        features = torch.cat([rows[FEATURES], policy.features(rows).value])
+        later = rows if unread else upload(unseen, policy.device)  # with masks of their own
+        features = torch.cat([rows[FEATURES], policy.features(later).value])
         values = torch.cat([*map(policy.critic, features.split(VALUED_AT_ONCE))])
         numbers = download({"": torch.cat([log_probs, values.squeeze(1)])})[""]
         parts = np.split(numbers, [len(log_probs), len(log_probs) + batch.starts.size])

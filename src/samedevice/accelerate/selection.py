@@ -110,6 +110,7 @@ def kernel_obstacle(policy: Policy, seen: Fingerprint) -> str | None:
     reasons = {
         f"on {policy.device.type}": policy.device.type != "cpu",
         "for a custom encoder": spec.custom_encoder,
+        "for a mask among the inputs": spec.reads_mask,
         "for memory": spec.memory,
         "for images": spec.observations.images,
         f"for {spec.activation}": spec.activation not in KERNEL_ACTIVATIONS,

@@ -136,8 +136,11 @@ class OffPolicyAlgorithm(Algorithm[OffPolicyOptionsT]):
         super().set_options(options)
 
     def sampling(self, clock: Clock) -> Sampling:
-        options = self.options
-        return Sampling(options.rollout_steps, random=clock.steps < options.learning_starts)
+        return Sampling(self.options.rollout_steps, random=self.warms_up(clock))
+
+    def warms_up(self, clock: Clock) -> bool:
+        """Whether actions are random. Weights that have been trained fill the buffer themselves."""
+        return clock.steps < self.options.learning_starts and not self.options.init_from
 
     def update(self, batch: Batch, clock: Clock) -> None:
         options, replay, sizes = self.options, self.replay, self.reward_sizes

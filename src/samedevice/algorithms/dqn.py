@@ -77,7 +77,7 @@ class DQNAlgorithm(OffPolicyAlgorithm[DQNOptions]):
         left = max(1 - clock.steps / span, 0.0) if span else 0.0
         first, last = options.exploration_initial_eps, options.exploration_final_eps
         epsilon = self._numbers["exploration_rate"] = left * first + (1 - left) * last
-        return _sampling(options.rollout_steps, clock.steps < options.learning_starts, epsilon)
+        return _sampling(options.rollout_steps, self.warms_up(clock), epsilon)
 
     def update(self, batch: Batch, clock: Clock) -> None:
         interval = self.options.target_update_interval

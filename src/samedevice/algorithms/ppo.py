@@ -60,7 +60,10 @@ class PPOAlgorithm(Algorithm[ClippedOptions]):
         self, policy: Policy, options: ClippedOptions, n_envs: int, rng: np.random.Generator
     ) -> None:
         super().__init__(policy, options, n_envs, rng)
-        policy.initialise_for_policy_gradients(options.log_std_init)
+        if options.ortho_init:
+            policy.initialise_for_policy_gradients(options.log_std_init)
+        else:
+            policy.set_log_std(options.log_std_init)
         self.reward_scale: RewardScale | TensorRewardScale = RewardScale(n_envs)
         # A multiple of `kl_coef`, so that a change to that option takes effect.
         self.kl_multiple = 1.0

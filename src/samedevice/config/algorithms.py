@@ -137,6 +137,8 @@ class ClippedOptions(SDEOptions, Explaining):
     """First weight of the adaptive KL penalty; 0 for no penalty."""
     kl_target: Positive = 0.01
     """The KL divergence that the penalty's weight adapts towards."""
+    ortho_init: Annotated[bool, Fixed] = True
+    """Start from orthogonal weights and a nearly uniform policy, and not as PyTorch does."""
     log_std_init: Annotated[Number, Fixed] = 0.0
     """First log deviation of Box actions, with bounds mapped to ±1. With gSDE, -2 by default."""
     activation: Annotated[Activation, Fixed] = "tanh"

@@ -218,6 +218,8 @@ class Options(Validated):
     """Activation of the hidden layers: tanh, relu, elu, gelu, silu or leakyrelu."""
     features_dim: Annotated[Count, Fixed] = 256
     """Features that the default encoder draws from each image."""
+    features_extractor: Annotated[Literal["nature", "flatten"] | None, AnyCase, Fixed] = None
+    """Stable-Baselines3's in place of the default encoder: nature (its CNN) or flatten."""
     encoder: Annotated[Any, Fixed] = None
     """Your own encoder: an nn.Module class or factory, or its name as file.py:Name."""
     memory: Annotated[Literal["lstm", "gru"] | None, AnyCase, Fixed] = None

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from samedevice.nn.distributions import Tensors
+from samedevice.nn.spec import NATURE_MIN_SIDE
 
-# (channels, kernel, stride) of the network of Mnih et al. (2015), and the least side it can take.
+# (channels, kernel, stride) of the network of Mnih et al. (2015).
 NATURE_LAYERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
-NATURE_MIN_SIDE = 36
 # Feature maps are halved until no side is longer, which bounds the size of the linear layer.
 MAX_FINAL_SIDE = 10
 
@@ -17,7 +17,7 @@ MAX_FINAL_SIDE = 10
 class ImageEncoder(nn.Module):
     """Takes [B, C, H, W] of any size to [B, features]."""
 
-    def __init__(self, shape: tuple[int, int, int], features: int) -> None:
+    def __init__(self, shape: tuple[int, int, int], features: int, *, deepens: bool = True) -> None:
         super().__init__()
         channels, *sides = shape
         layers: list[nn.Module] = []
@@ -34,7 +34,7 @@ class ImageEncoder(nn.Module):
         if min(sides) >= NATURE_MIN_SIDE:
             for width, kernel, stride in NATURE_LAYERS:
                 add(width, kernel, [stride, stride], 0)
-        while len(layers) < 4 or max(sides) > MAX_FINAL_SIDE:
+        while len(layers) < 4 or (deepens and max(sides) > MAX_FINAL_SIDE):
             add(max(32, min(channels, 64)), 3, [1 + (n > MAX_FINAL_SIDE) for n in sides], 1)
         self.convolutions = nn.Sequential(*layers)
         self.linear = nn.Linear(channels * sides[0] * sides[1], features)

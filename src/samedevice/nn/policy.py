@@ -168,6 +168,13 @@ def _magnitude(space: spaces.Space) -> float:
     return max(abs(float(space.low.min())), abs(float(space.high.max()))) or 1.0
 
 
+def _image_encoder(spec: PolicySpec, image: Field) -> nn.Module:
+    if not spec.convolves(image):
+        return nn.Flatten()
+    shape = image_shape(image.space, spec.frame_stack)
+    return ImageEncoder(shape, spec.features_dim, deepens=not spec.features_extractor)
+
+
 class DefaultEncoder(nn.Module):
     """Each image's features, beside the other inputs."""
 
@@ -177,16 +184,16 @@ class DefaultEncoder(nn.Module):
     def __init__(self, spec: PolicySpec, fields: Sequence[Field] | None = None) -> None:
         """It reads `fields`, or by default the whole observation."""
         super().__init__()
-        codec, frames, features = spec.observations, spec.frame_stack, spec.features_dim
+        codec, frames = spec.observations, spec.frame_stack
         paths = {field.path for field in (codec.fields if fields is None else fields)}
-        shapes = {i.array: image_shape(i.space, frames) for i in codec.images if i.path in paths}
-        self.images = nn.ModuleDict({k: ImageEncoder(s, features) for k, s in shapes.items()})
+        images = [image for image in codec.images if image.path in paths]
+        self.images = nn.ModuleDict({image.array: _image_encoder(spec, image) for image in images})
         spans = [span for path, span in codec.vector_columns.items() if path in paths]
         self.reads_vector = bool(spans)
         is_part = 0 < len(spans) < len(codec.vector_columns)
         columns = torch.tensor(sorted(chain(*spans))) if is_part else None
         self.register_buffer("columns", columns, persistent=False)
-        self.widths = [sum(map(len, spans)) * frames + len(shapes) * features]
+        self.widths = [sum(map(len, spans)) * frames + sum(map(spec.features_of, images))]
 
     def forward(self, inputs: Tensors) -> list[Tensor]:
         """Return one stream of features [B, width], which the policy and the value share."""
@@ -198,6 +205,17 @@ class DefaultEncoder(nn.Module):
         return parts if len(parts) == 1 else [torch.cat(parts, 1)]
 
 
+class MaskReadingEncoder(DefaultEncoder):
+    """The action mask follows the other features."""
+
+    def __init__(self, spec: PolicySpec, fields: Sequence[Field]) -> None:
+        super().__init__(spec, fields)
+        self.widths = [self.widths[0] + spec.actions.mask_width]
+
+    def forward(self, inputs: Tensors) -> list[Tensor]:
+        return [torch.cat([*super().forward(inputs), inputs[MASK].float()], 1)]
+
+
 AnyEncoder = DefaultEncoder | CustomEncoder | AsymmetricEncoder
 
 
@@ -206,7 +224,7 @@ def build_encoder(
 ) -> AnyEncoder:
     seen = spec.actor_observations.fields
     if factory is None:
-        default = DefaultEncoder(spec, seen)
+        default = (MaskReadingEncoder if spec.reads_mask else DefaultEncoder)(spec, seen)
         return AsymmetricEncoder(default, DefaultEncoder(spec)) if spec.is_asymmetric else default
     custom = CustomEncoder(factory, spec, normaliser)
     if not spec.is_asymmetric:

@@ -1,5 +1,6 @@
 """Everything that decides a policy's shape, as JSON values."""
 
+import math
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, Literal
@@ -10,7 +11,9 @@ from typing_extensions import Self
 
 from samedevice.config.common import Activation
 from samedevice.envs.actions import ActionCodec
+from samedevice.envs.masks import declares_mask
 from samedevice.envs.observations import REAL, ObservationCodec, image_layout
+from samedevice.envs.observations import Field as Entry
 from samedevice.envs.spaces import Leaf, Path, describe, rebuild
 from samedevice.errors import EnvError
 from samedevice.nn.critic_only import check_keys, named_paths, refusal, without
@@ -21,6 +24,7 @@ VECTOR = "vector"
 """The normalised observation's entry for all that is no image."""
 # The default image encoder's first weights for each channel, and its last feature maps.
 LEAST_KERNEL, LEAST_MAPS = 32 * 3 * 3, 32
+NATURE_MIN_SIDE = 36
 SAME_AS_TRAINING = "Use the same arguments and wrappers."
 
 
@@ -42,6 +46,8 @@ class PolicySpec(BaseModel):
     norm_obs: bool
     custom_encoder: bool
     features_dim: PositiveInt
+    features_extractor: Literal["nature", "flatten"] | None = None
+    """As in Stable-Baselines3, these flatten any other image, and read an observation's mask."""
     memory: Literal["lstm", "gru"] | None
     memory_size: PositiveInt
     activation: Activation
@@ -86,6 +92,22 @@ class PolicySpec(BaseModel):
     def actions(self) -> ActionCodec:
         return ActionCodec(rebuild(self.action_space))
 
+    def convolves(self, image: Entry) -> bool:
+        if self.features_extractor != "nature":
+            return self.features_extractor is None
+        return (
+            image.space.dtype == "uint8" and min(image_shape(image.space, 1)[1:]) >= NATURE_MIN_SIDE
+        )
+
+    def features_of(self, image: Entry) -> int:
+        flat = math.prod(image_shape(image.space, self.frame_stack))
+        return self.features_dim if self.convolves(image) else flat
+
+    @cached_property
+    def reads_mask(self) -> bool:
+        is_observed = self.masked and declares_mask(self.observations.space)
+        return bool(self.features_extractor) and is_observed
+
     @property
     def members(self) -> list["PolicySpec"]:
         return [self]
@@ -127,7 +149,7 @@ class PolicySpec(BaseModel):
         actor = [*trunk, *self.actor_widths, self.actions.mask_width + self.actions.real_width]
         trunk = self._least_trunk(self.observations) if self.is_asymmetric else trunk[-1:]
         critic = [*trunk, *(self.critic_widths or ())]
-        images = () if self.custom_encoder else self.observations.images
+        images = [] if self.custom_encoder else [*filter(self.convolves, self.observations.images)]
         channels = sum(image_shape(image.space, self.frame_stack)[0] for image in images)
         layers = sum(a * b for widths in (actor, critic) for a, b in pairwise(widths))
         return layers + channels * LEAST_KERNEL + len(images) * LEAST_MAPS * self.features_dim
@@ -135,7 +157,7 @@ class PolicySpec(BaseModel):
     def _least_trunk(self, codec: ObservationCodec) -> list[int]:
         columns = [codec.vector_columns.get(field.path, range(0)) for field in codec.fields]
         inputs = sum(each.stop - each.start for each in columns) * self.frame_stack
-        inputs += len(codec.images) * self.features_dim
+        inputs += sum(map(self.features_of, codec.images))
         return [1 if self.custom_encoder else inputs] + [self.memory_size] * 2 * bool(self.memory)
 
 

@@ -128,8 +128,8 @@ def _statistics(model: Model, networks: Networks, given: Any, trust_code: bool) 
         given = statistics_beside(model.path) if had_one is not False else None
         if given is None and had_one:
             raise RunError(
-                f"{model.path} was trained in a VecNormalize, without whose statistics it would act "
-                "wrongly. Name their file with --vecnormalize (vecnormalize= in Python), or pass "
+                f"{model.path} was trained in a VecNormalize, whose statistics the agent needs. "
+                "Name their file with --vecnormalize (vecnormalize= in Python), or pass "
                 "none (False) if it normalised only rewards."
             )
         if given and trust_code:

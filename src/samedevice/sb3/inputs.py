@@ -78,7 +78,7 @@ class Inputs:
         for path, leaf in leaves:
             if isinstance(leaf, spaces.Dict | spaces.Tuple) or np.any(getattr(leaf, "start", 0)):
                 raise EnvError(
-                    f"Stable-Baselines3 cannot have trained on {label('observation', path)}, {leaf}. "
+                    f"the model cannot have trained on {label('observation', path)}, {leaf}. "
                     "Give the wrapper that it had, with --wrappers."
                 )
             if path and path[0] in MASK_KEYS and self._spec.frame_stack > 1:
@@ -158,10 +158,8 @@ def normaliser(statistics: Any, spec: PolicySpec) -> Arrays:
         else:
             shift[field.columns] = np.ravel(moments.mean)
             scale[field.columns] = np.ravel(moments.var + statistics.epsilon) ** -0.5
-    if by_path:
-        raise EnvError(
-            f"VecNormalize standardised {label('observation', [*by_path][0])}, which is no input here."
-        )
+    for path in by_path:
+        raise EnvError(f"VecNormalize's {label('observation', path)} cannot be standardised here.")
     if statistics.clip_obs != CLIP:
         warn(f"VecNormalize clipped at ±{statistics.clip_obs:g}, and the agent does at ±{CLIP:g}.")
     return {"normaliser.shift": shift, "normaliser.scale": scale}
