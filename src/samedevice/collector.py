@@ -8,12 +8,12 @@ import torch
 
 from samedevice.accelerate import Actor, ActorAccelerator
 from samedevice.config import Options
-from samedevice.data.noise import CorrelatedNoise
 from samedevice.data.rollout import Batch, Rollout, Sampling
 from samedevice.envs.base import EnvCall, Episode, EpisodeEnd, VecEnv, View
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
 from samedevice.envs.workers import WorkerReplaced
+from samedevice.nn.distributions import CorrelatedNoise
 from samedevice.nn.memory import STATE
 from samedevice.nn.policy import FEATURES, OUTPUTS, AnyPolicy, Policy
 from samedevice.placement import choose, copy_weights, download, move, upload
@@ -134,7 +134,7 @@ class RolloutBuilder:
         self._inputs = view.observations | policy.head.draw_noise(np.random.default_rng(0), rows)
         if self._memory is not None:
             self._inputs[STATE] = self._memory.copy()
-        self._noise = CorrelatedNoise.of(policy, rows)
+        self._noise = policy.correlated_noise(rows)
         if self._noise:
             self._inputs[self._noise.name] = self._noise.values.copy()
         self.start_from(np.ones(rows, bool))
@@ -179,7 +179,9 @@ class RolloutBuilder:
             fed[STATE], self._kept[STATE] = np.empty((2, steps, *self._memory.shape), np.float32)
             page.memory = fed[STATE]
         inputs, self._run = self.actor(sampling)
-        self._noise_input: Any = self._noise and inputs[self._noise.name]
+        self._correlated: tuple[CorrelatedNoise, np.ndarray] | None = None
+        if self._noise and (sampling.noise_kept or policy.head.has_sde):
+            self._correlated = self._noise, inputs[self._noise.name]
         # Pairs of a [T, N, ...] column and the [N, ...] array that its steps pass through.
         self._fed = [(a, inputs[k]) for k, a in fed.items() if inputs[k] is not seen.get(k)]
         self._observed = [(observations[name], latest) for name, latest in seen.items()]
@@ -199,8 +201,9 @@ class RolloutBuilder:
         if not self._sampling.random or page.memory is not None:  # memory follows a warm-up too
             for column, buffer in self._fed:
                 buffer[...] = column[t]
-            if self._noise:
-                self._noise.advance(self._noise_input, self.starts, self._sampling, self._rng)
+            if self._correlated:
+                noise, buffer = self._correlated
+                noise.advance(buffer, self.starts, self._sampling, self._rng)
             results = self._run()
             if self._kept:
                 for name, column in self._kept.items():
@@ -289,5 +292,5 @@ class RolloutBuilder:
         self.start_from((np.array([e["starts"] for e in entries]) | ~rebuilt[:, None]).ravel())
         if self._memory is not None:
             self._memory = np.concatenate([entry[STATE] for entry in entries])
-        if self._noise:
+        if self._noise and "noise" in entries[0]:  # an earlier release's DQN had none
             self._noise.restore([entry["noise"] for entry in entries])

@@ -21,10 +21,13 @@ from samedevice.envs.tensor.conventions import TensorEnv
 from samedevice.envs.tensor.outputs import Outputs
 from samedevice.envs.tensor.steps import TensorSteps
 from samedevice.errors import warn
-from samedevice.nn.distributions import OVERWHELMING
+from samedevice.nn.distributions import OVERWHELMING, SDE_NOISE
 from samedevice.nn.memory import STATE
-from samedevice.nn.policy import FEATURES, OUTPUTS, SDE_NOISE, AnyPolicy, Policy
+from samedevice.nn.policy import FEATURES, OUTPUTS, AnyPolicy, Policy
 from samedevice.placement import device_generator, resolve
+
+# Beside DQN's noise: 1 where a step uses the last one's again.
+REPEATS = "repeats"
 
 Results = dict[str, Tensors]
 """[N, ...] tensors of one step, by the group of columns that they go to."""
@@ -148,9 +151,10 @@ class TensorRolloutBuilder:
         count, head = steps.env.num_envs, policy.head
         widths = {GUMBEL: head.scores, NORMAL: head.reals}
         widths[SDE_NOISE] = policy.actor.log_std.numel() if head.has_sde else 0
+        widths[REPEATS] = int(head.kind == "values")
         self._noise = {name: zeros(count, width) for name, width in widths.items() if width}
         # As in `CorrelatedNoise`: the noise that later steps go on from, and for how many it has.
-        self._kept_noise, self._age = zeros(count, widths[SDE_NOISE] or head.reals), 0
+        self._kept_noise, self._age = zeros(count, widths[SDE_NOISE] or head.action_width), 0
         self._states = {"starts": steps.starts}
         if steps.is_padded:
             self._states["present"] = steps.present
@@ -186,6 +190,8 @@ class TensorRolloutBuilder:
                 share = 1.0 if sampling.random else sampling.epsilon
                 explores = torch.empty_like(gumbel[..., :1]).bernoulli_(share, generator=generator)
                 gumbel.uniform_(0.0, float(OVERWHELMING), generator=generator).mul_(explores)
+                if sampling.noise_kept:
+                    noise[REPEATS].bernoulli_(sampling.noise_kept, generator=generator)
             else:
                 gumbel.exponential_(generator=generator).clamp_(min=1e-30).log_().neg_()
         if NORMAL in noise and sampling.random:
@@ -254,8 +260,12 @@ class TensorRolloutBuilder:
         memory = {STATE: self._states[STATE]} if self._later else {}
         noise = self._noise
         if sampling.noise_kept and not sampling.random:
-            kept = ~self._steps.starts[:, None] * sampling.noise_kept
-            noise = {NORMAL: self._kept_noise.mul_(kept).add_(noise[NORMAL])}
+            kept, goes_on = self._kept_noise, ~self._steps.starts[:, None]
+            if REPEATS in noise:
+                repeats = goes_on * noise[REPEATS] > 0
+                noise = {GUMBEL: kept.copy_(kept.where(repeats, noise[GUMBEL]))}
+            else:
+                noise = {NORMAL: kept.mul_(goes_on * sampling.noise_kept).add_(noise[NORMAL])}
         results = self._policy(self._steps.observations | noise | memory, sampling.estimates)
         if self._later:
             self._later[STATE].copy_(results.pop(STATE))

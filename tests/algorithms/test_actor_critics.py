@@ -67,7 +67,7 @@ def test_the_quantile_loss_is_sb3_contribs():
 
 @pytest.mark.parametrize("fused", [True, False])
 def test_td3s_actor_and_targets_wait_for_the_delay(fused):
-    trainer = small("TD3", BOX, policy_delay=3, train_freq=100, gradient_steps=1, fused=fused)
+    trainer = small("TD3", BOX, policy_delay=3, train_freq=100, buffer_size=500, fused=fused)
     td3, seen = algorithm_of(trainer), []
     for _ in range(4):
         trainer.step()
@@ -106,7 +106,7 @@ def test_a_run_acts_and_learns_the_same_on_both_paths(algorithm):
     [
         (BOX, {"prioritized_replay": True, "n_steps": 2, "critic_only": ["k"]}),
         (partial(Strict, "nested", "box"), {"memory": "lstm", "frame_stack": 2, "n_critics": 1}),
-        (partial(Crew, "vector", "box"), {"threaded": True}),
+        (partial(Crew, "vector", "box"), {"threaded": True, "buffer_size": 500}),
     ],
     ids=["priorities", "memory", "team"],
 )

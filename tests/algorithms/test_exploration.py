@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 
 import samedevice as sd
-from samedevice.nn.policy import SDE_NOISE
+from samedevice.nn.distributions import SDE_NOISE
 from samedevice.placement import download
 from tests.accelerate.test_graphs import assert_graphs_equal_eager
 from tests.support.envs import Aim, Counter, Strict
@@ -112,7 +112,7 @@ def test_a_resumed_run_goes_on_with_the_same_matrices(tmp_path):
     [
         ("PPO", partial(Strict, "image", "mixed", "info")),
         ("SAC", partial(Strict, "vector", "box")),
-        ("POCA", partial(Crew, "vector", "box", None, "discrete")),
+        ("POCA", partial(Crew, "vector", "box")),
     ],
 )
 def test_gsde_is_replayed_as_graphs(algorithm, env, simulated, tmp_path):

@@ -188,7 +188,7 @@ def test_kernels_see_the_new_goals(algorithm):
     [
         ("DQN", "box", {"prioritized_replay": True}),
         ("SAC", "image", {"frame_stack": 2, "buffer_device": "device"}),
-        ("TD3", "box", {"memory": "gru", "n_steps": 2}),
+        ("TD3", "box", {"memory": "gru", "n_steps": 2, "gradient_steps": 3}),
         ("TQC", "box", {"threaded": True}),
     ],
 )

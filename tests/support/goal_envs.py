@@ -68,11 +68,8 @@ class Trails(ParallelEnv):
         return self.members[agent].action_space
 
     def reset(self, seed=None, options=None):
-        self.agents, seeds = [*self.members], np.random.default_rng(seed).integers(999, size=2)
-        begun = {
-            k: self.members[k].reset(seed=int(s))[0]
-            for k, s in zip(self.agents, seeds, strict=True)
-        }
+        self.agents, rng = [*self.members], np.random.default_rng(seed)
+        begun = {k: env.reset(seed=int(rng.integers(999)))[0] for k, env in self.members.items()}
         return begun, {name: {} for name in begun}
 
     def step(self, actions):

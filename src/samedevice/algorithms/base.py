@@ -13,7 +13,7 @@ from samedevice.algorithms.trainable import Clock, Hyperparameters, OptionsT, Tr
 from samedevice.config import OffPolicyOptions, Options
 from samedevice.data.goals import GoalReward
 from samedevice.data.hindsight import HindsightReplayBuffer
-from samedevice.data.replay import ReplayBuffer, ReplaySample
+from samedevice.data.replay import ReplayBuffer, ReplaySample, rollout_steps
 from samedevice.data.rollout import Batch, Sampling
 from samedevice.data.statistics import RunningMeanStd
 from samedevice.data.tensor.replay import TensorReplayBuffer
@@ -137,7 +137,7 @@ class OffPolicyAlgorithm(Algorithm[OffPolicyOptionsT]):
 
     def sampling(self, clock: Clock) -> Sampling:
         options = self.options
-        return Sampling(options.rollout_steps, random=clock.steps < options.learning_starts)
+        return Sampling(rollout_steps(options), random=clock.steps < options.learning_starts)
 
     def update(self, batch: Batch, clock: Clock) -> None:
         options, replay, sizes = self.options, self.replay, self.reward_sizes

@@ -11,6 +11,7 @@ from samedevice.algorithms.base import OffPolicyAlgorithm, frozen_copy, polyak_u
 from samedevice.algorithms.trainable import Clock, Hyperparameters, Loss
 from samedevice.config import DQNOptions
 from samedevice.data.minibatches import WEIGHTS
+from samedevice.data.replay import rollout_steps
 from samedevice.data.rollout import Batch, Sampling
 from samedevice.envs.actions import CHOICES, ActionCodec
 from samedevice.envs.masks import MASK
@@ -77,7 +78,9 @@ class DQNAlgorithm(OffPolicyAlgorithm[DQNOptions]):
         left = max(1 - clock.steps / span, 0.0) if span else 0.0
         first, last = options.exploration_initial_eps, options.exploration_final_eps
         epsilon = self._numbers["exploration_rate"] = left * first + (1 - left) * last
-        return _sampling(options.rollout_steps, clock.steps < options.learning_starts, epsilon)
+        repeat = options.exploration_repeat if left and first > last else 0.0
+        is_random = clock.steps < options.learning_starts
+        return _sampling(rollout_steps(options), is_random, epsilon, noise_kept=repeat)
 
     def update(self, batch: Batch, clock: Clock) -> None:
         interval = self.options.target_update_interval

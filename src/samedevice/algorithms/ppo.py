@@ -73,8 +73,8 @@ class PPOAlgorithm(Algorithm[ClippedOptions]):
             self.reward_scale = TensorRewardScale(self.n_envs, self.device)
 
     def sampling(self, clock: Clock) -> Sampling:
-        steps = self.options.n_steps
-        return Sampling(steps, estimates=True, sde_steps=self.options.sde_steps(steps))
+        steps, kept = self.options.n_steps, self.options.sde_sample_freq
+        return Sampling(steps, estimates=True, sde_steps=kept if kept > 0 else steps)
 
     def hyperparameters(self, clock: Clock) -> Hyperparameters:
         """None leaves a term out of the loss."""

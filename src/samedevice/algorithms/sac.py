@@ -54,8 +54,9 @@ class SACAlgorithm(ActorCriticAlgorithm[SACOptions]):
         if not options.use_sde:
             return sampling
         steps = options.train_freq if options.train_freq_unit == "step" else None
+        steps = options.sde_sample_freq if options.sde_sample_freq > 0 else steps
         random = sampling.random and not options.use_sde_at_warmup
-        return replace(sampling, random=random, sde_steps=options.sde_steps(steps))
+        return replace(sampling, random=random, sde_steps=steps)
 
     def hyperparameters(self, clock: Clock) -> Hyperparameters:
         """None stands for "auto"."""

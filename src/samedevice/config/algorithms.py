@@ -80,10 +80,6 @@ class SDEOptions(Options):
     sde_sample_freq: Annotated[int, BeforeValidator(_parse_sde_sample_freq)] = -1
     """Steps after which gSDE draws a new function; -1 for once between two updates."""
 
-    def sde_steps(self, between_updates: int | None) -> int | None:
-        """See `Sampling.sde_steps`."""
-        return self.sde_sample_freq if self.sde_sample_freq > 0 else between_updates
-
     def suited_to(self, task: Task) -> Self:
         if self.use_sde and not task.continuous:
             raise OptionError(
@@ -270,11 +266,6 @@ class OffPolicyOptions(Options):
             return {**values, "train_freq": given[0], "train_freq_unit": given[1]}
         return values
 
-    @property
-    def rollout_steps(self) -> int:
-        """An episode can end at any step."""
-        return self.train_freq if self.train_freq_unit == "step" else 1
-
 
 class DQNOptions(OffPolicyOptions, Explaining):
     lacks = {"use_sde": "gSDE adds noise to continuous actions, which DQN does not take."}
@@ -287,6 +278,7 @@ class DQNOptions(OffPolicyOptions, Explaining):
         "learning_rate": 1e-4,
         "exploration_fraction": 0.1,
         "exploration_final_eps": 0.01,
+        "exploration_repeat": 0.0,
         "double": False,
         "dueling": False,
     }
@@ -307,6 +299,8 @@ class DQNOptions(OffPolicyOptions, Explaining):
     """Last share of random actions."""
     exploration_fraction: Fraction = 0.2
     """Part of the run over which that share falls."""
+    exploration_repeat: Annotated[NonNegative, Field(lt=1)] = 0.9
+    """While it falls, the chance that a step repeats the last one's choice: random or greedy."""
     train_freq: Count = 4
     """Steps of each environment between updates. [N, episode] counts episodes instead."""
     n_steps: Annotated[Count, Field(le=1000)] = 1

@@ -358,9 +358,14 @@ class ReplayBuffer:
         return np.maximum(self._newest + 1 - self._length, 0)
 
 
+def rollout_steps(options: OffPolicyOptions) -> int:
+    """Where `train_freq` counts episodes, any step can be the last before an update."""
+    return options.train_freq if options.train_freq_unit == "step" else 1
+
+
 def check_size(size: int, options: OffPolicyOptions, n_envs: int) -> None:
     """A rollout must not wrap round onto itself, even if every step of it is truncated."""
-    if size < (least := (2 * options.rollout_steps + 1) * n_envs):
+    if size < (least := (2 * rollout_steps(options) + 1) * n_envs):
         raise OptionError(
             f"buffer_size {size:,} is too small for train_freq {options.train_freq} with "
             f"{n_envs} environments. It must be at least {least:,}.",

@@ -29,7 +29,8 @@ class Sampling:
     noise_std: float = 0.0
     """For a deterministic policy, the deviation of each step's new noise."""
     noise_kept: float = 0.0
-    """The share of the last step's noise that is added to it, within an episode."""
+    """Within an episode, the share of the last step's noise that is added to it. For a policy of
+    action values, the chance that the last step's noise is used again."""
     sde_steps: int | None = None
     """With gSDE, the steps for which a noise matrix is kept. None for an episode."""
 

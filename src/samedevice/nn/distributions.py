@@ -17,6 +17,9 @@ from samedevice.nn.spec import HeadKind
 
 Tensors = dict[str, Tensor]
 
+# gSDE's noise while acting: [B, hidden units × controls], standard normal.
+SDE_NOISE = "sde_noise"
+
 LOG_SQRT_TAU = 0.5 * math.log(math.tau)
 LOG_STD_RANGE = (-10.0, 2.0)
 # The score of a masked action. Finite, because minus infinity makes the entropy's gradient NaN.
@@ -204,6 +207,48 @@ class ActionHead(nn.Module):
             return real, self.log_std
         mean, log_std = real.chunk(2, 1)
         return mean, log_std if self.has_sde else log_std.clamp(*LOG_STD_RANGE)
+
+
+class CorrelatedNoise:
+    """Noise that outlasts a step, for N agents. It is the policy's input `name`.
+
+    - SDE_NOISE: gSDE's matrices, which are kept for some steps.
+    - NORMAL: a deterministic policy's, which keeps a share of the last (Ornstein-Uhlenbeck).
+    - GUMBEL: that of action values, which is the last one again by some chance.
+    """
+
+    def __init__(self, name: str, rows: int, width: int) -> None:
+        self.name, self.values = name, np.zeros((rows, width), np.float32)
+        self._ages = np.zeros(rows, np.int64)
+        """For how many steps each matrix has been used."""
+
+    def advance(
+        self, noise: np.ndarray, starts: np.ndarray, sampling: Any, rng: np.random.Generator
+    ) -> None:
+        """Write this step's `noise`, which except for gSDE holds what was newly drawn."""
+        if self.name == SDE_NOISE:
+            is_over = starts if sampling.sde_steps is None else self._ages >= sampling.sde_steps
+            if count := np.count_nonzero(is_due := is_over | (self._ages == 0)):
+                self.values[is_due] = rng.standard_normal((count, noise.shape[1]), np.float32)
+                self._ages[is_due] = 0
+            self._ages += 1
+            noise[...] = self.values
+            return
+        if self.name == NORMAL:
+            noise += self.values * ~starts[:, None] * sampling.noise_kept
+        else:
+            repeats = (rng.random(len(starts)) < sampling.noise_kept) & ~starts
+            np.copyto(noise, self.values, where=repeats[:, None])
+        self.values[...] = noise
+
+    def state(self, num_envs: int) -> list[dict[str, Any]]:
+        """An entry for each sub-environment."""
+        parts = np.split(self.values, num_envs), self._ages.reshape(num_envs, -1).tolist()
+        return [{"values": values, "ages": ages} for values, ages in zip(*parts, strict=True)]
+
+    def restore(self, entries: list[dict[str, Any]]) -> None:
+        self.values[...] = np.concatenate([entry["values"] for entry in entries])
+        self._ages[...] = np.concatenate([entry["ages"] for entry in entries])
 
 
 def _normal_log_prob(standardised: Tensor, log_scale: Tensor) -> Tensor:

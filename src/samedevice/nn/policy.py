@@ -12,11 +12,11 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from samedevice.envs.actions import NORMAL
+from samedevice.envs.actions import GUMBEL, NORMAL
 from samedevice.envs.masks import MASK
 from samedevice.envs.observations import DISCRETE, REAL, Field, ObservationCodec, image_layout
 from samedevice.nn.custom import CustomEncoder, training_mode
-from samedevice.nn.distributions import ActionHead, Tensors
+from samedevice.nn.distributions import SDE_NOISE, ActionHead, CorrelatedNoise, Tensors
 from samedevice.nn.encoders import AsymmetricEncoder, ImageEncoder
 from samedevice.nn.memory import STATE, Memory
 from samedevice.nn.spec import VECTOR, PolicySpec, TeamSpec, check_critic_only, image_shape
@@ -34,8 +34,6 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
 # What acting can return beside actions, from which log-probabilities and values follow.
 OUTPUTS = "outputs"
 FEATURES = "features"
-# gSDE's noise while acting: [B, hidden units × controls], standard normal.
-SDE_NOISE = "sde_noise"
 # As in Stable-Baselines3: a floor under gSDE's variance, and the largest mean before a tanh.
 SDE_LEAST_VARIANCE, SDE_LARGEST_MEAN = 1e-6, 2.0
 
@@ -304,6 +302,14 @@ class Policy(nn.Module):
         if features.state is not None:
             results[STATE] = features.state
         return results | {OUTPUTS: outputs, FEATURES: features.value} if estimates else results
+
+    def correlated_noise(self, rows: int) -> CorrelatedNoise | None:
+        """For exploring with so many agents, if this kind of policy has any such noise."""
+        head = self.head
+        if head.has_sde:
+            return CorrelatedNoise(SDE_NOISE, rows, self.actor.log_std.numel())
+        name = {"deterministic": NORMAL, "values": GUMBEL}.get(head.kind)
+        return CorrelatedNoise(name, rows, head.action_width) if name else None
 
     def learning(self, *, repeatable: bool) -> AbstractContextManager[None]:
         """The mode for an update: see `training_mode`. Only a user's layers have two modes."""

@@ -84,7 +84,8 @@ def _evaluate(
 ) -> tuple[ndarray, ndarray]:
     """Return both values of a = tanh(μ + σ·normal) for the inputs read, and write log π(a)."""
     squashed_sample(model, twins[0], normal, log_probs)
-    share_inputs(twins, count := len(normal))
+    count = len(normal)
+    share_inputs(twins, count)
     return forward(twins[0], count)[0], forward(twins[1], count)[0]
 
 
