@@ -57,6 +57,7 @@ W2 = {
     "n_steps": 1,
 }
 W3 = {**PLAIN, "learning_rate": 3e-4, "learning_starts": 256, "buffer_size": 100_000}
+W6 = {**W3, "learning_rate": 1e-3, "net_arch": [400, 300]}
 LSTM = {**W1, "memory": "lstm", "memory_size": 64, "sequence_length": 128}
 W5 = {"n_steps": 24, "n_epochs": 5, "batch_size": 4096 * 24 // 4}
 W5 |= {"net_arch": [256, 128, 64], "activation": "elu"}
@@ -70,6 +71,8 @@ WORKLOADS = {
     "W4": Workload("PPO", MaskedImageEnv, W4, 512, {"fused": 1.15}, 9),
     # On a CPU the arithmetic binds, and the target is to be level, within the noise.
     "W5": Workload("PPO", swarm, W5, 1, {"fused": 0.95}, 5, None, "rsl_rl", 11),
+    "W6": Workload("TD3", "Pendulum-v1", W6, 200, {"fused": 1.5}),
+    "W7": Workload("TQC", "Pendulum-v1", W3, 200, {"fused": 1.5}),
 }
 
 

@@ -1,4 +1,4 @@
-"""gSDE and TD3's noise: their size, how long they last, and that a resume keeps them."""
+"""Exploration by gSDE, TD3 and DQN: the noise's size, how long it lasts, and that a resume keeps it."""
 
 from functools import partial
 
@@ -16,7 +16,7 @@ from tests.support.teams import Crew
 from tests.support.tensor_envs import Clocks
 from tests.support.training import assert_same_weights, next_batch, small
 
-BOX = spaces.Box(-1, 1, (2,))
+BOX, THREE = spaces.Box(-1, 1, (2,)), spaces.Discrete(3)
 
 
 def controls(algorithm, device, on_tensors, rollouts=1, **options):
@@ -112,11 +112,27 @@ def test_a_resumed_run_goes_on_with_the_same_matrices(tmp_path):
     [
         ("PPO", partial(Strict, "image", "mixed", "info")),
         ("SAC", partial(Strict, "vector", "box")),
-        ("POCA", partial(Crew, "vector", "box")),
     ],
 )
 def test_gsde_is_replayed_as_graphs(algorithm, env, simulated, tmp_path):
     assert_graphs_equal_eager(algorithm, env, tmp_path, "cuda:0", use_sde=True, sde_sample_freq=7)
+
+
+def test_of_a_team_those_with_continuous_actions_use_gsde():
+    trainer = small("POCA", partial(Crew, "vector", "box", None, "discrete"), use_sde=True)
+    trainer.step()
+    with_sde, without = (member.actor for member in trainer.agent.policy.members)
+    assert (with_sde.log_std != -2).any() and not hasattr(without, "log_std")
+
+
+@WAYS
+@pytest.mark.parametrize("repeat", [0, 0.8])
+def test_dqn_repeats_its_random_actions(device, on_tensors, repeat):
+    env = Clocks(200, device, actions="choice") if on_tensors else partial(Counter, 9, True, THREE)
+    options = REPLAY | {"exploration_repeat": repeat, "use_masking": False, "n_envs": 200}
+    actions = next_batch(small("DQN", env, device=device, **options)).actions
+    first, second = np.array(actions["choices"].tolist())
+    assert (first == second).mean() == pytest.approx(repeat + (1 - repeat) / 3, abs=0.1)
 
 
 @pytest.mark.sweep(2)
