@@ -13,7 +13,7 @@ from samedevice.algorithms.trainable import Clock, Hyperparameters, OptionsT, Tr
 from samedevice.config import OffPolicyOptions, Options
 from samedevice.data.goals import GoalReward
 from samedevice.data.hindsight import HindsightReplayBuffer
-from samedevice.data.replay import ReplayBuffer, ReplaySample
+from samedevice.data.replay import ReplayBuffer, ReplaySample, rollout_steps
 from samedevice.data.rollout import Batch, Sampling
 from samedevice.data.statistics import RunningMeanStd
 from samedevice.data.tensor.replay import TensorReplayBuffer
@@ -136,7 +136,7 @@ class OffPolicyAlgorithm(Algorithm[OffPolicyOptionsT]):
         super().set_options(options)
 
     def sampling(self, clock: Clock) -> Sampling:
-        return Sampling(self.options.rollout_steps, random=self.warms_up(clock))
+        return Sampling(rollout_steps(self.options), random=self.warms_up(clock))
 
     def warms_up(self, clock: Clock) -> bool:
         """Whether actions are random. Weights that have been trained fill the buffer themselves."""
