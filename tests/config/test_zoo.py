@@ -10,6 +10,7 @@ import yaml
 import samedevice as sd
 from samedevice.cli.main import main
 from samedevice.config import BY_ALGORITHM, sb3
+from samedevice.config.common import Task
 from samedevice.config.files import read_document
 from samedevice.config.formats import configured
 from samedevice.config.zoo import read_zoo
@@ -85,7 +86,8 @@ def test_the_command_takes_the_block_of_its_environment(zoo):
 
 
 def test_games_take_the_atari_block_and_others_the_default(zoo):
-    options = configured({"config": zoo}, "dqn", "ALE/Pong-v5").options
+    with pytest.warns(sd.SamedeviceWarning, match="as options of DQN"):
+        options = configured({"config": zoo}, "dqn", "ALE/Pong-v5").options
     assert (options["atari"], options["net_arch"], options["features_dim"]) == (True, [], 512)
     with pytest.warns(sd.SamedeviceWarning, match=r"Did you mean CartPole-v1\? Its default"):
         assert configured({"config": zoo}, "ppo", "CartPole-v0").options["steps"] == 1000
@@ -133,6 +135,15 @@ def test_a_recurrent_block(tmp_path):
 def test_only_plain_expressions_are_read(text):
     with pytest.raises(ValueError, match=r"is code|no Python expression"):
         sb3.read_expression(text)
+
+
+@pytest.mark.parametrize("algorithm", sb3.DEFAULTS)
+def test_no_default_that_follows_the_task_slips_into_a_block(algorithm):
+    kind = BY_ALGORITHM[algorithm]
+    tasks = [Task(images, box, 2, 64) for images in (False, True) for box in (False, True)]
+    adapted = {name for task in tasks for name in kind.parse({}).defaults_for(task)}
+    adapted |= kind.atari_defaults.keys() - {"steps", "frame_stack", "features_dim"}
+    assert adapted <= sb3.DEFAULTS[algorithm].keys()
 
 
 @pytest.mark.slow

@@ -65,6 +65,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "exploration_final_eps": 0.05,
         "max_grad_norm": 10.0,
         "net_arch": [64, 64],
+        "exploration_repeat": 0.0,
         "double": False,
         "dueling": False,
     },
