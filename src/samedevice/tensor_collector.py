@@ -54,6 +54,7 @@ def _obstacle(device: torch.device, algorithm: type, options: Options) -> str | 
         "threaded is set. Leave that out": options.threaded,
         "there are several learners": options.learners > 1,
         "imitation works on the host": getattr(options, "imitation", None),
+        "curiosity works on the host": options.curiosity,
         "HER relabels goals on the host": getattr(options, "her", False),
         "train_freq counts episodes": getattr(options, "train_freq_unit", None) == "episode",
         "this algorithm takes NumPy arrays": not vars(algorithm).get("takes_tensors"),

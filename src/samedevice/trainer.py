@@ -25,9 +25,11 @@ from samedevice.algorithms.trainable import Clock
 from samedevice.assembly import assemble, describe_run, warn_if_inexact
 from samedevice.config import Options, references
 from samedevice.config.common import NOT_PLAIN, PLACEMENT_AND_CODE
+from samedevice.config.curriculum import last_parameters
 from samedevice.config.formats import configured, naming_lines
 from samedevice.config.values import RAMP
-from samedevice.data.rollout import Batch, Rollout
+from samedevice.curriculum import Progression, lesson_metrics
+from samedevice.data.rollout import Rollout
 from samedevice.data.statistics import History
 from samedevice.envs.base import Episode
 from samedevice.envs.calls import Call, call_envs
@@ -47,6 +49,7 @@ from samedevice.errors import (
 from samedevice.evaluation.lending import Lender
 from samedevice.evaluation.periodic import PeriodicEvaluation
 from samedevice.evaluation.source import EnvSource
+from samedevice.learner import stored_demonstrations
 from samedevice.nn.agent import EXPLORATION_RATE, agent_for
 from samedevice.nn.spec import AnySpec
 from samedevice.origin import origin_of, reward_scales
@@ -92,11 +95,13 @@ class Trainer:
                     move_aside(folder.path)
 
     def _assemble(
-        self, factory: EnvFactory, options: Options, stored: tuple[AnySpec, Batch | None] | None
+        self, factory: EnvFactory, options: Options, stored: tuple[AnySpec, list[Any]] | None
     ) -> None:
         if options.seed is None:
             options = options.model_copy(update={"seed": secrets.randbelow(2**31)})
-        factory = replace(factory, atari=options.atari)
+        parameters = last_parameters(options.curriculum)
+        factory = replace(factory, atari=options.atari, parameters=parameters)
+        self._progression = Progression()
         self._factory, self._run_id, self._history = factory, secrets.token_hex(8), History()
         self._collector, self._learner = assemble(self.algorithm, factory, options, stored)
         self._closing = ExitStack()
@@ -151,7 +156,7 @@ class Trainer:
         trainer, manifest = cls.__new__(cls), checkpoint.manifest
         with checkpoint.blamed():
             state = checkpoint.state()
-            demonstrations = state["demonstrations"] and Batch(**state["demonstrations"])
+            demonstrations = stored_demonstrations(state, len(manifest.policy.members))
             if options.n_envs != len(state["collector"]["copies"]):
                 raise ValueError("n_envs is not the number of stored environments")
             checkpoint.require_networks(sum(options.least_parameters().values()))
@@ -166,6 +171,8 @@ class Trainer:
         with checkpoint.blamed():
             upgrade_state(state, checkpoint.manifest.version, self._learner.trainables)
             self._history.restore(state["history"])
+            if "curriculum" in state:
+                self._progression.restore(state["curriculum"])
             self._learner.restore(checkpoint.weights(), state)
             self._ahead = state["ahead"] and Rollout.from_state(state["ahead"])
             if self._logger and self._logger.folder.checkpoints():
@@ -240,6 +247,7 @@ class Trainer:
         self._evaluation.set_options(changed)
         self._learner.set_options(changed)
         self._collector.set_options(changed)
+        self._factory = replace(self._factory, parameters=last_parameters(changed.curriculum))
 
     def call_envs(self, name: str, /, *arguments: Any, **keywords: Any) -> list[Any]:
         """Call a method of each training environment, or read an attribute. Return the results."""
@@ -316,6 +324,8 @@ class Trainer:
             return ({}, []) if interrupts else self._iterate(interrupts)
         taken, episodes, learned = result
         metrics = self._history.add(taken, time.perf_counter() - began, episodes) | learned
+        if self.options.curriculum:
+            metrics |= self._follow_curriculum(episodes)
         is_due = logger and logger.is_due(before, self.steps, self.options.checkpoint_every)
         try:
             every, total = self._evaluation.interval, self.options.steps or 0
@@ -334,6 +344,14 @@ class Trainer:
                 if is_due:
                     self._checkpoint(logger)
         return metrics, episodes
+
+    def _follow_curriculum(self, episodes: list[Episode]) -> Metrics:
+        options = self.options
+        if names := self._progression.completed(options, episodes, self.steps):
+            self.set(lesson=options.lesson | {k: options.lesson.get(k, 0) + 1 for k in names})
+            if any(options.curriculum[k][options.lesson.get(k, 0)].require_reset for k in names):
+                self._collector.restart()
+        return lesson_metrics(self.options)
 
     def _collect_and_learn(self) -> tuple[int, list[Episode], Metrics]:
         """One iteration. Return its steps, its episodes and the learner's metrics."""
@@ -355,7 +373,7 @@ class Trainer:
                 if rollout is None:
                     collector.prepare(sampling := algorithm.sampling(clock))
                     rollout = collector.collect(sampling)
-                after = Clock(clock.steps + rollout.batches[0].steps, clock.total)
+                after = Clock(clock.steps + rollout.steps, clock.total)
                 if self._thread:
                     self._update_while_collecting(self._thread, rollout, clock, after)
                 else:
@@ -368,7 +386,8 @@ class Trainer:
         if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
             raise DivergedError(f"{broken[0]} is {metrics[broken[0]]} at step {clock.steps:,}")
         lag = {"policy_lag": sum(lags) / len(lags)} if self._thread else {}
-        return clock.steps - start.steps - padding, episodes + further, metrics | lag
+        metrics |= collector.take_metrics() | lag
+        return clock.steps - start.steps - padding, episodes + further, metrics
 
     def _update_while_collecting(
         self, thread: ThreadPoolExecutor, rollout: Rollout, clock: Clock, after: Clock
@@ -390,7 +409,10 @@ class Trainer:
         if (result := self._evaluation.run(self.agent)) is None:
             return {}
         score = result.mean_return
-        if self._logger:
+        if self._logger and self.options.self_play:
+            if self._evaluation.beats(self.agent, self._logger.best):
+                self._logger.best.add(self._manifest(score), self._weights(), None, keep=1)
+        elif self._logger:
             self._logger.keep_if_best(self._manifest(score), self._weights())
         return {"eval_return": score}
 
@@ -454,6 +476,7 @@ class Trainer:
             "broken_off": self._needs_new_episodes,
             "ahead": self._ahead and self._ahead.state(),
             "history": self._history.state(),
+            "curriculum": self._progression.state(),
         }
         logger.checkpoint(self._manifest(), self._weights(), state, self.options.keep_checkpoints)
 

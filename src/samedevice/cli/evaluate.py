@@ -14,7 +14,8 @@ EXAMPLES = """\
   samedevice eval runs/pole
   samedevice eval runs/pole/best --episodes 200 --seed 10000 --json
   samedevice eval runs/pole --render
-  samedevice eval runs/pole --video pole.mp4"""
+  samedevice eval runs/pole --video pole.mp4
+  samedevice eval runs/connect-four/best --opponent random --episodes 1000"""
 
 
 def main(argv: list[str]) -> int:
@@ -26,6 +27,10 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--render", action="store_true", help="Show the episodes, by default 3, as they are played."
     )
+    parser.add_argument(
+        "--opponent", metavar="WHO", help="What plays a game's other teams: random, or a run."
+    )
+    parser.add_argument("--team", metavar="NAME", help="The team to play. By default each in turn.")
     parser.add_options({"autoreset": Options.model_fields["autoreset"]})
     flags = parser.read(argv)
     if "video" in flags or "render" in flags:
@@ -37,10 +42,14 @@ def main(argv: list[str]) -> int:
         # What an environment prints would spoil the JSON.
         with redirect_stdout(sys.stderr if "json" in flags else sys.stdout):
             agent, playing = load_agent(flags)
-            playing |= {name: flags.get(name) for name in ("video", "autoreset")}
+            playing |= {
+                name: flags.get(name) for name in ("video", "autoreset", "opponent", "team")
+            }
+            if playing["opponent"] not in (None, "random"):
+                playing["opponent"] = load_agent(flags | {"run": flags["opponent"]})[0]
             result = evaluate(agent, **playing, render="render" in flags)
         if "json" in flags:
-            names = "mean_return", "std_return", "mean_length", "returns", "info"
+            names = "mean_return", "std_return", "mean_length", "returns", "team_returns", "info"
             summary = {name: getattr(result, name) for name in names}
             print(json.dumps(summary | {"episodes": len(result.episodes)}))
         else:

@@ -10,7 +10,8 @@ DESCRIPTION = "Write a run's agent as one ONNX file, with its normaliser, mask a
 
 EXAMPLES = """\
   samedevice export runs/pole
-  samedevice export runs/pole/best --out pole.onnx"""
+  samedevice export runs/pole/best --out pole.onnx
+  samedevice export runs/soccer --format unity --out Soccer.onnx"""
 
 
 def main(argv: list[str]) -> int:
@@ -18,7 +19,13 @@ def main(argv: list[str]) -> int:
     parser.add_run()
     parser.add_argument("--out", metavar="FILE", help="The file to write. [DIR/agent.onnx]")
     parser.add_argument(
-        "--agent", metavar="NAME", help="Of a team, the agent whose policy to write."
+        "--agent", metavar="NAME", help="Of a team, the agent or Unity behaviour to write."
+    )
+    parser.add_argument(
+        "--format",
+        choices=("onnx", "unity"),
+        type=str.lower,
+        help="unity has the inputs and outputs that a Unity behaviour's model needs. [onnx]",
     )
     parser.add_options({"encoder": Options.model_fields["encoder"]})
     flags = parser.read(argv)
@@ -32,6 +39,7 @@ def main(argv: list[str]) -> int:
 
     from samedevice.loading import load
     from samedevice.nn.export import export_onnx
+    from samedevice.nn.unity_export import export_for_unity
 
     trust_code = "trust_code" in flags
     agent = load(flags["run"], "cpu", encoder=flags.get("encoder"), trust_code=trust_code)
@@ -40,6 +48,6 @@ def main(argv: list[str]) -> int:
         raise OptionError(f"the team has several policies. Choose with --agent: {names}.")
     if hasattr(agent, "member"):
         agent = agent.member(flags.get("agent"))
-    ports = export_onnx(agent.policy, out)
+    ports = (export_for_unity if flags.get("format") == "unity" else export_onnx)(agent.policy, out)
     print(f"Wrote {out}: {', '.join(ports['inputs'])} -> {', '.join(ports['outputs'])}")
     return 0
