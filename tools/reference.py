@@ -89,8 +89,9 @@ def options_page():
         default = "; ".join(each if len(each) > 1 else by_value)
         sections.setdefault(tuple(defaults), []).append([f"`{option}`", default, description])
     text = (
-        f"# Options\n\n{MADE} Each is an argument of a trainer, a flag of\n`samedevice train` (`n_envs` "
-        "is `--n-envs`), and a key of a [config file](runs.md#config-files).\n"
+        f"# Options\n\n{MADE} Each is an argument of a trainer, a flag of\n"
+        "`samedevice train` (`n_envs` is `--n-envs`), and a key of a "
+        "[config file](runs.md#config-files).\n"
     )
     for names in sorted(sections, key=lambda names: -len(names)):
         title = "Every algorithm" if len(names) == len(TRAINERS) else ", ".join(names)
@@ -120,7 +121,8 @@ def member_entry(owner, name, value):
 def entry(name, value, *, members=True):
     if name in TRAINERS:
         summary = inspect.getdoc(value).partition("\n\n")[0]
-        return f"\n### `{name}(env, **options)`\n\n{summary} A `Trainer`, with these [options](options.md).\n"
+        link = "A `Trainer`, with these [options](options.md)."
+        return f"\n### `{name}(env, **options)`\n\n{summary} {link}\n"
     if not inspect.isclass(value):
         return f"\n### `{call(name, value)}`\n\n{inspect.getdoc(value)}\n"
     doc = value.__doc__ if not (value.__doc__ or "(").startswith((f"{name}(", "(")) else ""
@@ -128,17 +130,22 @@ def entry(name, value, *, members=True):
     found = {k: v for owner in owners if members for k, v in vars(owner).items()}
     rows = [row for each in found.items() if (row := member_entry(name, *each))]
     fields = [f"`{field}`" for field in getattr(value, "__dataclass_fields__", ())]
-    parts = [inspect.cleandoc(doc) + "\n"] * bool(doc) + [f"Fields: {', '.join(fields)}.\n"] * bool(fields)
+    parts = [inspect.cleandoc(doc) + "\n"] * bool(doc) + [f"Fields: {', '.join(fields)}.\n"] * bool(
+        fields
+    )
     parts += [table(["Member", "Does"], rows)] * bool(rows)
     return "\n".join([f"\n### `{name}`\n", *parts])
 
 
 def reference_page():
     text = f"# Python reference\n\n{MADE}\n\n## `samedevice`\n"
-    text += "".join(entry(name, getattr(sd, name)) for name in sd.__all__)
+    names = dict.fromkeys([*TRAINERS, "Trainer", "Agent", "TeamAgent", *sd.__all__])
+    text += "".join(entry(name, getattr(sd, name)) for name in names)
     text += "\n## What they return\n"
     text += "".join(entry(kind.__name__, kind) for kind in (Evaluation, Episode))
-    text += "\n## `samedevice.toolkit`\n\n[Your own algorithm](your-algorithm.md) shows these in use.\n"
+    text += (
+        "\n## `samedevice.toolkit`\n\n[Your own algorithm](your-algorithm.md) shows these in use.\n"
+    )
     return text + "".join(entry(k, getattr(toolkit, k), members=False) for k in toolkit.__all__)
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from samedevice.check.findings import audit
     from samedevice.check.simulator import simulate
+    from samedevice.constructors import DQN, POCA, PPO, SAC, TD3, TQC
     from samedevice.errors import SamedeviceError, SamedeviceWarning
     from samedevice.evaluation.evaluate import evaluate, record
     from samedevice.loading import load, resume
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from samedevice.placement import to_device
     from samedevice.runs.callbacks import Callback
     from samedevice.sb3 import import_sb3
-    from samedevice.trainer import DQN, POCA, PPO, SAC, TD3, TQC, Trainer
+    from samedevice.trainer import Trainer
     from samedevice.tuning import resume_tuning, trainable, tune
 
 __version__ = "0.1.0"

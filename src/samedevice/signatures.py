@@ -1,4 +1,4 @@
-"""Having a trainer show its options to `help()` and to a notebook. Editors read constructors.pyi."""
+"""Showing a trainer's options to `help()` and to a notebook. Editors read constructors.pyi."""
 
 import inspect
 import textwrap

@@ -64,6 +64,7 @@ from samedevice.runs.logger import RunLogger
 from samedevice.runs.migration import upgrade_state
 from samedevice.runs.rerun import move_aside, replaces_a_run
 from samedevice.runs.stopping import early_stops
+from samedevice.signatures import show_options
 from samedevice.warm_start import starting_options
 
 
@@ -76,6 +77,10 @@ class Trainer:
     """
 
     algorithm: ClassVar[type[Algorithm]]
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        show_options(cls)
 
     @with_remedies
     def __init__(self, env: Any, **options: Any) -> None:
@@ -91,6 +96,8 @@ class Trainer:
             with self._closed_on_failure():
                 if warm_start:
                     warm_start.apply(self._learner)
+                if warm_start and parsed.self_play:  # whose first snapshot has to be of these
+                    self._collector.attach(self._learner.policy, self.options)
                 if folder and replaces_a_run(folder, parsed.rerun):  # only once all else has worked
                     move_aside(folder.path)
 
@@ -230,6 +237,7 @@ class Trainer:
 
     @property
     def device(self) -> torch.device:
+        """Where it learns."""
         return self._learner.placement.device
 
     def __repr__(self) -> str:

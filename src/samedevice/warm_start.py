@@ -120,6 +120,9 @@ class WarmStart:
         """The stored policy that played the same agents, or else the only one."""
         old, new = self._manifest.policy, learner.policy.spec
         if isinstance(old, TeamSpec) and isinstance(new, TeamSpec):
+            behaviors = [member.behavior for member in old.members]
+            if (behavior := new.members[index].behavior) and behavior in behaviors:
+                return behaviors.index(behavior)
             for name in (name for name in old.agents if new.agents.get(name) == index):
                 return old.agents[name]
         return 0 if len(old.members) == 1 else None

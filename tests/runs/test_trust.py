@@ -9,12 +9,15 @@ from functools import cache
 
 import h5py
 import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file, save
 
 import samedevice as sd
 from samedevice import trust
 from samedevice.cli.main import main
 from samedevice.config import PPOOptions
 from samedevice.errors import ClusterError
+from samedevice.runs import checkpoint
 from tests.support.planting import fields, newest, planted, rewrite, write_state
 from tests.support.training import COMMON, ON_POLICY, ROOT, small
 
@@ -97,6 +100,24 @@ def test_a_manifest(tmp_path, bait, kind):
 
 
 @kinds()
+def test_an_agents_file(tmp_path, bait, kind):
+    file = small("SAC", "Pendulum-v1").agent.save(tmp_path / "agent")
+    with safe_open(file, "numpy") as opened:
+        header, weights = opened.metadata(), load_file(file)
+    sound = json.loads(header["manifest"])
+    del sound["sha256"]
+    for path in fields(sound):
+        forged = planted(sound, path, bait[kind])
+        manifest = json.dumps(forged | {"sha256": checkpoint._digest(forged)})
+        file.write_bytes(save(weights, header | {"manifest": manifest}))
+        with harmless(path):
+            sd.evaluate(agent := sd.load(file), episodes=1, max_steps=3)
+            agent.value([1, 0, 0])
+        with harmless(path):
+            small("SAC", "Pendulum-v1", init_from=file).close()
+
+
+@kinds()
 @pytest.mark.parametrize("algorithm", ["PPO", "DQN"])
 def test_a_checkpoints_state(tmp_path, bait, algorithm, kind):
     run = small(algorithm, "CartPole-v1", net_arch=[]).learn(64).save(tmp_path / "run")
@@ -144,6 +165,7 @@ def test_a_search(tmp_path, bait, kind, monkeypatch):
     [
         *[("wrappers", "code"), ("encoder", "code"), ("eval_env", "code"), ("demos", "path")],
         *[("env_kwargs", "keyed"), ("out", "path"), ("ray_address", "path")],
+        ("init_from", "path"),
     ],
 )
 def test_an_option_that_names_code_or_a_path_anywhere_in_a_search(tmp_path, bait, option, kind):

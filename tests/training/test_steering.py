@@ -70,6 +70,12 @@ def test_a_call_reaches_teams_and_tensor_environments(device):
     assert trainer.call_envs("copies")[0] is env.copies
 
 
+def test_a_call_reaches_teams_that_compete():
+    teams = {"left": ["ann", "bo"], "right": ["cy", "di"]}
+    trainer = small("PPO", Crew, self_play=True, teams=teams)
+    assert trainer.call_envs("possible_agents") == [Crew.possible_agents] * 2
+
+
 def test_own_numbers_join_the_row_of_their_step(tmp_path):
     trainer = small("PPO", Counter, out=tmp_path)
     trainer.log("early", 7)

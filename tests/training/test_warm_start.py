@@ -100,6 +100,22 @@ def test_a_team_takes_each_agents_policy():
     assert_same_weights(second.agent, first.agent)
 
 
+def test_self_play_begins_against_the_weights_that_it_starts_from():
+    options = {"self_play": True, "teams": {"left": ["ann", "bo"], "right": ["cy", "di"]}}
+    first = small("PPO", Crew, **options)
+    second = small("PPO", Crew, seed=1, init_from=first.agent, **options)
+    assert_same_weights(second._collector._self_play.opponent, first.agent)
+    second.step()
+
+
+@pytest.mark.parametrize("algorithm", ["TD3", "TQC"])
+def test_other_critics_and_their_targets_are_taken(algorithm):
+    first = getattr(sd, algorithm)("Pendulum-v1", net_arch=[4], n_critics=3, **QUIET | {"seed": 0})
+    second = getattr(sd, algorithm)("Pendulum-v1", init_from=first.agent, **QUIET)
+    assert_same_weights(algorithm_of(second).networks, algorithm_of(first).networks)
+    assert second.agent.value([1, 0, 0]) == first.agent.value([1, 0, 0])
+
+
 def test_a_stored_encoder_has_to_be_named_again(tmp_path):
     first = small("PPO", "CartPole-v1", encoder=Normed)
     with pytest.raises(sd.SamedeviceError, match="--encoder"):

@@ -36,22 +36,28 @@ PERIODIC_MAX_STEPS = 10_000
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The episodes that `evaluate` or `record` has played."""
+
     episodes: list[Episode]
 
     @property
     def returns(self) -> list[float]:
+        """Each episode's, in the environment's own units."""
         return [episode.total_reward for episode in self.episodes]
 
     @property
     def mean_return(self) -> float:
+        """Their mean."""
         return fmean(self.returns)
 
     @property
     def std_return(self) -> float:
+        """Their standard deviation."""
         return pstdev(self.returns)
 
     @property
     def mean_length(self) -> float:
+        """The mean number of steps in an episode."""
         return fmean(episode.length for episode in self.episodes)
 
     @property

@@ -1,0 +1,32 @@
+"""What is made from the source is current, and a trainer shows its options."""
+
+import inspect
+import pydoc
+
+import pytest
+
+import samedevice as sd
+from samedevice.trainer import BUILT_IN
+from tools.reference import generated
+
+
+def test_the_generated_files_are_current():
+    stale = [path.name for path, text in generated().items() if path.read_text("utf-8") != text]
+    assert stale == [], "run `python -m tools.reference`"
+
+
+@pytest.mark.parametrize("kind", BUILT_IN.values())
+def test_help_shows_every_option(kind):
+    fields, text = kind.algorithm.options_type.model_fields, pydoc.plain(pydoc.render_doc(kind))
+    parameters = inspect.signature(kind).parameters
+    assert [*parameters] == ["env", "config", *fields]
+    assert parameters["gamma"].default == fields["gamma"].default
+    assert "gamma: Discount factor" in text and "n_envs=None" in text
+
+
+def test_a_subclass_keeps_a_signature_of_its_own():
+    class Own(sd.PPO):
+        def __init__(self, size):
+            super().__init__("CartPole-v1", net_arch=[size])
+
+    assert [*inspect.signature(Own).parameters] == ["size"]
