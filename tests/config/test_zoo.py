@@ -125,6 +125,18 @@ def test_off_policy_blocks(tmp_path):
         read({"model_class": "tqc"}, "sac", tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("value", "wanted"),
+    [
+        (None, False),
+        ("True", True),
+        ("dict(norm_obs=True,\N{NO-BREAK SPACE}norm_reward=False)", True),
+    ],
+)
+def test_normalize_as_people_write_it(value, wanted, tmp_path):
+    assert read({"normalize": value}, "ppo", tmp_path).norm_obs == wanted
+
+
 def test_a_recurrent_block(tmp_path):
     block = {"policy": "MlpLstmPolicy", "policy_kwargs": {"lstm_hidden_size": 32}, "n_steps": 32}
     options = read(block, "ppo", tmp_path)

@@ -47,7 +47,7 @@ def main(argv: list[str]) -> int:
             go_on(folder, options)
             return
         with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            go_on(folder, options | {"out": str(Path(scratch, "run"))})
+            go_on(folder, options | {"out": str(Path(scratch, "run")), "track": None})
         print(f"That was a temporary copy, and {folder} is unchanged. A new --out keeps the copy.")
 
     def go_on(folder: str, options: dict[str, Any]) -> None:
@@ -55,7 +55,9 @@ def main(argv: list[str]) -> int:
         from samedevice.runs.folder import RunFolder
 
         if RunFolder(folder).is_tuning:
-            given = {k: v for k, v in options.items() if k != "device" or not simulate}
+            given = {
+                k: v for k, v in options.items() if k not in ("device", "track") or not simulate
+            }
             if simulate and "out" in given:
                 folder = str(RunFolder(folder).copy_search_to(given.pop("out")))
             search = partial(samedevice.resume_tuning, folder, env, trust_code=trust_code, **given)

@@ -151,7 +151,7 @@ def read_expression(text: str) -> Any:
     if len(text) > MAX_EXPRESSION:
         raise ValueError(f"it is longer than the limit of {MAX_EXPRESSION:,} characters")
     try:
-        return read(ast.parse(text.strip(), mode="eval").body)
+        return read(ast.parse(" ".join(text.split()), mode="eval").body)
     except (SyntaxError, RecursionError, MemoryError) as error:
         raise ValueError(
             f"it is no Python expression: {getattr(error, 'msg', 'too deep')}"

@@ -173,9 +173,10 @@ class _Block:
                 self._refuse(f"{name} is {value!r:.80}, and always {constant} here")
 
     def _normalize(self, value: Any) -> None:
+        value = sb3.read_expression(value) if isinstance(value, str) else value
         own = {} if isinstance(value, bool) else dict(_arguments(value))
         for option in "norm_obs", "norm_reward":
-            self._set(option, own.pop(option, value is not False))
+            self._set(option, own.pop(option, value not in (False, None)))
         own.pop("gamma", None)  # the zoo replaces it by the algorithm's
         for name in (name for name in own if own[name] != VEC_NORMALIZE.get(name)):
             self._refuse(f"normalize cannot have {name}={own[name]!r:.80} here")

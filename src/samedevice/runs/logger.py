@@ -77,7 +77,7 @@ class RunLogger:
             logger.folder.unlock()
             writers: list[Any] = [
                 logger.folder,
-                logger._best,
+                logger.best,
                 logger._board,
                 *logger._tables.values(),
             ]

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from re import sub
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from samedevice.errors import require_extra
 from samedevice.runs.checkpoint import Manifest
@@ -34,13 +34,19 @@ def open_tracker(kind: str, manifest: Manifest, folder: Path | None) -> Tracker:
 
 
 class _Wandb:
+    _open: ClassVar[dict[str, "_Wandb"]] = {}
+    """By id, which W&B allows once: a notebook may resume a run whose trainer it still has."""
+
     def __init__(self, run_id: str, name: str, config: dict[str, Any]) -> None:
         import wandb
 
-        self._is_own = wandb.run is None
+        if earlier := self._open.get(run_id):
+            earlier.close()
+        self._id, self._is_own = run_id, wandb.run is None
         self._run: Any = wandb.run or wandb.init(
             id=run_id, name=name, resume="allow", reinit="create_new"
         )
+        self._open[run_id] = self
         self._run.config.update(config, allow_val_change=True)
         # W&B's own step cannot go back, as a resumed run's does.
         self._run.define_metric("*", step_metric="steps")
@@ -52,7 +58,7 @@ class _Wandb:
         """It sends in the background."""
 
     def close(self) -> None:
-        if self._is_own:
+        if self._open.get(self._id) is self and self._open.pop(self._id)._is_own:
             self._run.finish()
 
 
