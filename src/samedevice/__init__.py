@@ -11,13 +11,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from samedevice.check.findings import audit
     from samedevice.check.simulator import simulate
+    from samedevice.constructors import DQN, POCA, PPO, SAC, TD3, TQC
     from samedevice.errors import SamedeviceError, SamedeviceWarning
     from samedevice.evaluation.evaluate import evaluate, record
     from samedevice.loading import load, resume
     from samedevice.nn.agent import Agent, TeamAgent
     from samedevice.placement import to_device
     from samedevice.runs.callbacks import Callback
-    from samedevice.trainer import DQN, POCA, PPO, SAC, TD3, TQC, Trainer
+    from samedevice.sb3 import import_sb3
+    from samedevice.trainer import Trainer
     from samedevice.tuning import resume_tuning, trainable, tune
 
 __version__ = "0.1.0"
@@ -37,6 +39,7 @@ __all__ = [
     "Trainer",
     "audit",
     "evaluate",
+    "import_sb3",
     "load",
     "record",
     "resume",
@@ -56,6 +59,7 @@ _MODULES = {
     "nn.agent": ["Agent", "TeamAgent"],
     "placement": ["to_device"],
     "runs.callbacks": ["Callback"],
+    "sb3": ["import_sb3"],
     "trainer": ["DQN", "POCA", "PPO", "SAC", "TD3", "TQC", "Trainer"],
     "tuning": ["resume_tuning", "trainable", "tune"],
 }

@@ -65,6 +65,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "exploration_final_eps": 0.05,
         "max_grad_norm": 10.0,
         "net_arch": [64, 64],
+        "exploration_repeat": 0.0,
         "double": False,
         "dueling": False,
     },
@@ -150,7 +151,7 @@ def read_expression(text: str) -> Any:
     if len(text) > MAX_EXPRESSION:
         raise ValueError(f"it is longer than the limit of {MAX_EXPRESSION:,} characters")
     try:
-        return read(ast.parse(text.strip(), mode="eval").body)
+        return read(ast.parse(" ".join(text.split()), mode="eval").body)
     except (SyntaxError, RecursionError, MemoryError) as error:
         raise ValueError(
             f"it is no Python expression: {getattr(error, 'msg', 'too deep')}"

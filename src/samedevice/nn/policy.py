@@ -12,11 +12,11 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from samedevice.envs.actions import NORMAL
+from samedevice.envs.actions import GUMBEL, NORMAL
 from samedevice.envs.masks import MASK
 from samedevice.envs.observations import DISCRETE, REAL, Field, ObservationCodec, image_layout
 from samedevice.nn.custom import CustomEncoder, training_mode
-from samedevice.nn.distributions import ActionHead, Tensors
+from samedevice.nn.distributions import SDE_NOISE, ActionHead, CorrelatedNoise, Tensors
 from samedevice.nn.encoders import AsymmetricEncoder, ImageEncoder, SetEncoder
 from samedevice.nn.memory import STATE, Memory
 from samedevice.nn.spec import VECTOR, PolicySpec, TeamSpec, check_critic_only, image_shape
@@ -34,8 +34,6 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
 # What acting can return beside actions, from which log-probabilities and values follow.
 OUTPUTS = "outputs"
 FEATURES = "features"
-# gSDE's noise while acting: [B, hidden units × controls], standard normal.
-SDE_NOISE = "sde_noise"
 # As in Stable-Baselines3: a floor under gSDE's variance, and the largest mean before a tanh.
 SDE_LEAST_VARIANCE, SDE_LARGEST_MEAN = 1e-6, 2.0
 
@@ -168,6 +166,13 @@ def _magnitude(space: spaces.Space) -> float:
     return max(abs(float(space.low.min())), abs(float(space.high.max()))) or 1.0
 
 
+def _image_encoder(spec: PolicySpec, image: Field) -> nn.Module:
+    if not spec.convolves(image):
+        return nn.Flatten()
+    shape = image_shape(image.space, spec.frame_stack)
+    return ImageEncoder(shape, spec.features_dim, deepens=not spec.features_extractor)
+
+
 class DefaultEncoder(nn.Module):
     """Each image's features, beside the other inputs."""
 
@@ -177,10 +182,10 @@ class DefaultEncoder(nn.Module):
     def __init__(self, spec: PolicySpec, fields: Sequence[Field] | None = None) -> None:
         """It reads `fields`, or by default the whole observation."""
         super().__init__()
-        codec, frames, features = spec.observations, spec.frame_stack, spec.features_dim
+        codec, frames = spec.observations, spec.frame_stack
         paths = {field.path for field in (codec.fields if fields is None else fields)}
-        shapes = {i.array: image_shape(i.space, frames) for i in codec.images if i.path in paths}
-        self.images = nn.ModuleDict({k: ImageEncoder(s, features) for k, s in shapes.items()})
+        images = [image for image in codec.images if image.path in paths]
+        self.images = nn.ModuleDict({image.array: _image_encoder(spec, image) for image in images})
         sets = [f for f in codec.fields if f.path in paths and f.path[:1] in zip(spec.buffers)]
         paths -= {field.path for field in sets}
         spans = [span for path, span in codec.vector_columns.items() if path in paths]
@@ -190,7 +195,7 @@ class DefaultEncoder(nn.Module):
         self.register_buffer("columns", columns, persistent=False)
         own = sum(map(len, spans)) * frames
         self.sets: Any = nn.ModuleList(SetEncoder(field, own) for field in sets)
-        self.widths = [own + len(shapes) * features + len(sets) * SetEncoder.width]
+        self.widths = [own + sum(map(spec.features_of, images)) + len(sets) * SetEncoder.width]
 
     def forward(self, inputs: Tensors) -> list[Tensor]:
         """Return one stream of features [B, width], which the policy and the value share."""
@@ -204,6 +209,17 @@ class DefaultEncoder(nn.Module):
         return parts if len(parts) == 1 else [torch.cat(parts, 1)]
 
 
+class MaskReadingEncoder(DefaultEncoder):
+    """The action mask follows the other features."""
+
+    def __init__(self, spec: PolicySpec, fields: Sequence[Field]) -> None:
+        super().__init__(spec, fields)
+        self.widths = [self.widths[0] + spec.actions.mask_width]
+
+    def forward(self, inputs: Tensors) -> list[Tensor]:
+        return [torch.cat([*super().forward(inputs), inputs[MASK].float()], 1)]
+
+
 AnyEncoder = DefaultEncoder | CustomEncoder | AsymmetricEncoder
 
 
@@ -212,7 +228,7 @@ def build_encoder(
 ) -> AnyEncoder:
     seen = spec.actor_observations.fields
     if factory is None:
-        default = DefaultEncoder(spec, seen)
+        default = (MaskReadingEncoder if spec.reads_mask else DefaultEncoder)(spec, seen)
         return AsymmetricEncoder(default, DefaultEncoder(spec)) if spec.is_asymmetric else default
     custom = CustomEncoder(factory, spec, normaliser)
     if not spec.is_asymmetric:
@@ -310,6 +326,14 @@ class Policy(nn.Module):
         if features.state is not None:
             results[STATE] = features.state
         return results | {OUTPUTS: outputs, FEATURES: features.value} if estimates else results
+
+    def correlated_noise(self, rows: int) -> CorrelatedNoise | None:
+        """For exploring with so many agents, if this kind of policy has any such noise."""
+        head = self.head
+        if head.has_sde:
+            return CorrelatedNoise(SDE_NOISE, rows, self.actor.log_std.numel())
+        name = {"deterministic": NORMAL, "values": GUMBEL}.get(head.kind)
+        return CorrelatedNoise(name, rows, head.action_width) if name else None
 
     def learning(self, *, repeatable: bool) -> AbstractContextManager[None]:
         """The mode for an update: see `training_mode`. Only a user's layers have two modes."""
