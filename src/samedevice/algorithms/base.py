@@ -41,6 +41,8 @@ class Algorithm(Trainable[OptionsT], ABC):
     """An iteration goes on, rollout after rollout, until it has this many steps."""
     repeatable: ClassVar[bool] = True
     """Whether a user's layers give `loss` the outputs that they gave when acting."""
+    has_central_critic: ClassVar[bool] = False
+    """Whether it needs teammates' steps side by side."""
     takes_tensors: ClassVar[bool] = False
     """Whether it can learn from batches of tensors. A subclass has to declare it anew."""
     on_tensors = False
@@ -150,7 +152,8 @@ class OffPolicyAlgorithm(Algorithm[OffPolicyOptionsT]):
             if batch.present is not None and not replay.is_step.any():
                 return
             on_host = float(sizes.mean) if options.norm_reward and sizes.count else 1.0, self.group
-        for _ in range(steps if options.gradient_steps < 0 else options.gradient_steps):
+        updates = batch.updates if options.train_freq_unit == "step" else 1
+        for _ in range(steps if options.gradient_steps < 0 else options.gradient_steps * updates):
             sample = replay.sample(options, self.rng, clock.progress, *on_host)
             (errors,) = self.gradient_steps([sample], self.hyperparameters(clock))
             self.after_gradient_step()

@@ -3,14 +3,16 @@
 import argparse
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
 from pydantic.fields import FieldInfo
 
 from samedevice.config import BY_ALGORITHM, Options
 from samedevice.config.common import ELSEWHERE
-from samedevice.config.files import Config
+from samedevice.config.files import Config, read_document
 from samedevice.config.formats import configured
+from samedevice.config.mlagents import trainer_named_in
 from samedevice.config.plain_yaml import as_option, read_value
 from samedevice.config.values import parse_count
 from samedevice.errors import OptionError, did_you_mean
@@ -73,7 +75,7 @@ class Parser(argparse.ArgumentParser):
         for name, field in fields.items():
             shown = show_defaults and field.default not in (None, [], {})
             text = f"{field.description} [{field.default}]" if shown else field.description
-            if field.annotation is bool:
+            if field.annotation in (bool, bool | None):
                 self.add_argument(_flag(name), nargs="?", const="true", metavar="BOOL", help=text)
                 self.add_argument(
                     _flag(f"no_{name}"),
@@ -97,13 +99,15 @@ class TrainingParser(Parser):
         super().__init__(*texts)
         add = self.add_argument
         add("algorithm", metavar="ALGO", help=f"One of {', '.join(BY_ALGORITHM)}.")
-        add("env", metavar="ENV", help="A Gymnasium id, file.py:Name or module:Name.")
+        add("env", metavar="ENV", help="A Gymnasium id, file.py:Name, module:Name or unity:PATH.")
         self.add_config()
         self.add_simulate()
 
     def read_for_algorithm(self, argv: list[str]) -> tuple[str, dict[str, Any]]:
         """The algorithm decides which other flags there are."""
         algorithm = next((word.lower() for word in argv if word.lower() in BY_ALGORITHM), None)
+        if algorithm is None and (algorithm := _named_by_config(argv)):
+            argv = [algorithm, *argv]
         if algorithm is not None:
             self.add_options(BY_ALGORITHM[algorithm].model_fields)
         elif argv and not argv[0].startswith("-"):
@@ -115,6 +119,14 @@ class TrainingParser(Parser):
         if algorithm is None or flags.pop("algorithm").lower() != algorithm:
             self.error("the algorithm comes first, and then the environment")
         return algorithm, flags
+
+
+def _named_by_config(argv: list[str]) -> str | None:
+    """An ML-Agents file names its algorithm."""
+    words = [part for word in argv for part in word.split("=", word.startswith("--"))]
+    if "--config" not in words[:-1]:
+        return None
+    return trainer_named_in(read_document(Path(words[words.index("--config") + 1]).expanduser()))
 
 
 def whole_number(text: str) -> int:

@@ -237,7 +237,12 @@ class Agent(_Player):
                 "keep. So with memory or frame_stack, it gives no values."
             )
         codec = spec.observations if of_critic else spec.actor_observations
-        if of_critic and mask is None and self.policy.head.kind == "gaussian":
+        if (
+            of_critic
+            and mask is None
+            and self.policy.head.kind == "gaussian"
+            and not spec.reads_mask
+        ):
             mask = np.ones(spec.actions.mask_width, bool) if spec.masked else None  # V needs none
         inputs = self._inputs(copy.deepcopy(self._one), codec, obs, info, mask)
         return Estimates(self.policy, inputs, self.exploration_rate, actor_only=not of_critic)
@@ -284,14 +289,16 @@ class TeamAgent(_Player):
     ) -> dict[Any, Any]:
         """Take dicts by agent, and return an action for each agent in `obs`.
 
-        An agent that is missing from `obs` has left, and starts afresh if it comes back.
+        An agent that is missing from `obs` has left, and starts afresh if it comes back. In a
+        turn-based game it is only waiting.
         """
         if not isinstance(obs, Mapping):
             refuse_whole_results(obs, None)
             raise EnvError(
                 "a team takes a dict of observations by agent. For one agent, use member(name).act."
             )
-        for name in self._members.keys() - obs.keys():
+        takes_turns = self.policy.spec.takes_turns
+        for name in () if takes_turns else self._members.keys() - obs.keys():
             self._members[name].reset()
         infos, masks = info or {}, mask or {}
         return {

@@ -28,9 +28,10 @@ Baseline = Callable[[StoredEnv], float | str]
 
 RANDOM = "random legal actions"
 COUNTERS = {"steps", "iteration", "episodes", "seconds"}
-LEADING = ("mean_return", "eval_return", "mean_length", "steps_per_second")
+LEADING = ("mean_return", "eval_return", "elo", "mean_length", "steps_per_second")
 TITLES = {
     "eval_return": "Return in evaluations (greedy)",
+    "elo": "Elo rating against earlier snapshots",
     "mean_length": "Episode length",
     "steps_per_second": "Speed (steps a second)",
 }
@@ -113,7 +114,8 @@ def _environment(groups: Sequence[tuple[int, Group]], random_return: float | str
         name for _, group in groups for run in group.runs for name in run.columns
     )
     others = [name for name in logged if name not in (*COUNTERS, *LEADING)]
-    infos = [name for name in others if name.startswith(("info/", "info_mean/"))]
+    infos = [name for name in others if name.startswith(("info/", "info_mean/", "stats/"))]
+    games = [name for name in others if name.startswith(("return/", "lesson/"))]
     return tag(
         "section",
         tag("h2", groups[0][1].runs[0].manifest.env.name),
@@ -121,8 +123,9 @@ def _environment(groups: Sequence[tuple[int, Group]], random_return: float | str
         None if level else tag("p", f"No baseline of {RANDOM}: {random_return}", class_="note"),
         None if any(learning) else tag("p", "Nothing is logged. Train with out= to get logs."),
         tag("div", learning, class_="charts"),
+        charts("Teams' returns, and lessons", games),
         charts("From the environment's info", infos),
-        charts("Losses and settings", [name for name in others if name not in infos]),
+        charts("Losses and settings", [name for name in others if name not in infos + games]),
     )
 
 
