@@ -3,12 +3,14 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from samedevice.collector import Collector
 from samedevice.config import OffPolicyOptions, Options
+from samedevice.data.replay import rollout_steps
 from samedevice.data.rollout import Batch, Rollout, Sampling
 from samedevice.data.statistics import escaped
 from samedevice.decisions.acting import RowActor, log_probs_of, values_of
@@ -105,9 +107,10 @@ class DecisionCollector(Collector):
                 actor.actor(sampling)
 
     def _collect(self, sampling: Sampling) -> Rollout:
-        option, groups = "n_steps" if sampling.estimates else "rollout_steps", self._groups
+        steps: Any = attrgetter("n_steps") if sampling.estimates else rollout_steps
+        groups = self._groups
         sizes = [
-            self.spec.num_envs * (sampling.steps if own is self._options else getattr(own, option))
+            self.spec.num_envs * (sampling.steps if own is self._options else steps(own))
             for own in self._own_options
         ]
 
