@@ -1,4 +1,4 @@
-"""Exploration by gSDE, TD3 and DQN: the noise's size, how long it lasts, and that a resume keeps it."""
+"""The noise of gSDE, TD3 and DQN: its size, how long it lasts, and that a resume keeps it."""
 
 from functools import partial
 

@@ -9,7 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from samedevice.algorithms.trainable import Clock, Hyperparameters, OptionsT, Trainable, Transform
+from samedevice.algorithms.trainable import (
+    ENDED,
+    Clock,
+    EpisodeLength,
+    Hyperparameters,
+    OptionsT,
+    Trainable,
+    Transform,
+)
 from samedevice.config import OffPolicyOptions, Options
 from samedevice.data.goals import GoalReward
 from samedevice.data.hindsight import HindsightReplayBuffer
@@ -56,6 +64,8 @@ class Algorithm(Trainable[OptionsT], ABC):
         """Called with the policy on the host. Put any networks of your own in `self.networks`."""
         super().__init__(options, rng)
         self.policy, self.n_envs = policy, n_envs
+        self.episode_length = EpisodeLength(n_envs)
+        self._given, self.options = options, self.resolved(options)
 
     @classmethod
     def has_critic(cls, options: OptionsT) -> bool:
@@ -70,6 +80,22 @@ class Algorithm(Trainable[OptionsT], ABC):
     def shared_transforms(cls, algorithms: list["Algorithm"], slots: list[int]) -> list[Transform]:
         """Build what the policy groups share, given each one's agents in one environment."""
         return []
+
+    def resolved(self, options: OptionsT) -> OptionsT:
+        """Return the options with numbers for those that follow `episode_length`."""
+        return options
+
+    def set_options(self, options: OptionsT) -> None:
+        self._given = options
+        super().set_options(self.resolved(options))
+
+    def follow_episodes(self) -> None:
+        self.set_options(self._given)
+
+    def log_ends(self, batch: Any) -> None:
+        """For `episode_length`, which cannot read tensors without waiting."""
+        ended = batch.ended if batch.present is None else batch.ended & batch.present[:-1]
+        self.log(**{ENDED: ended.float()})
 
     def trained(self) -> list[nn.Module]:
         return [self.policy, self.networks]
@@ -88,6 +114,14 @@ class Algorithm(Trainable[OptionsT], ABC):
 
     def learning(self) -> AbstractContextManager[None]:
         return self.policy.learning(repeatable=self.repeatable)
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"episode_length": self.episode_length.state()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        self.episode_length.restore(state.get("episode_length", [0, 0, 0]))
+        self.options = self.resolved(self._given)
 
 
 def frozen_copy(network: Network) -> Network:

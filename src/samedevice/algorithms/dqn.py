@@ -10,6 +10,7 @@ from torch import Tensor
 from samedevice.algorithms.base import OffPolicyAlgorithm, frozen_copy, polyak_update
 from samedevice.algorithms.trainable import Clock, Hyperparameters, Loss
 from samedevice.config import DQNOptions
+from samedevice.config.algorithms import AUTO
 from samedevice.data.minibatches import WEIGHTS
 from samedevice.data.replay import rollout_steps
 from samedevice.data.rollout import Batch, Sampling
@@ -21,6 +22,11 @@ from samedevice.nn.policy import Policy
 
 # What exploration_fraction is a part of when the run has no stated length.
 ASSUMED_STEPS = 100_000
+# A reward travels back n_steps with each update of the target network. Where episodes are short
+# there is no hurry, and a longer sum or a faster target only adds noise.
+LONG_EPISODE = 64
+FOR_SHORT_EPISODES = {"n_steps": 1, "target_update_interval": 1000}
+FOR_LONG_EPISODES = {"n_steps": 3, "target_update_interval": 250}
 # The operator itself, since the checks in `F.smooth_l1_loss` take longer than it does.
 huber_loss = torch.ops.aten.smooth_l1_loss.default
 NO_REDUCTION = 0
@@ -72,6 +78,12 @@ class DQNAlgorithm(OffPolicyAlgorithm[DQNOptions]):
     def optimized(self) -> dict[str, list[Any]]:
         return {"policy": [self.policy]}
 
+    def resolved(self, options: DQNOptions) -> DQNOptions:
+        is_long = self.episode_length.longest > LONG_EPISODE
+        values = FOR_LONG_EPISODES if is_long else FOR_SHORT_EPISODES
+        self._chosen = {name: x for name, x in values.items() if getattr(options, name) == AUTO}
+        return options.model_copy(update=self._chosen)
+
     def sampling(self, clock: Clock) -> Sampling:
         options = self.options
         span = options.exploration_fraction * (clock.total or ASSUMED_STEPS)
@@ -85,7 +97,15 @@ class DQNAlgorithm(OffPolicyAlgorithm[DQNOptions]):
         interval = self.options.target_update_interval
         if (clock.steps + batch.steps) // interval > clock.steps // interval:
             polyak_update(self.policy, self.target, self.options.tau)
+        if self.on_tensors:
+            self.call_graphed(self.log_ends, batch)
         super().update(batch, clock)
+
+    def end_iteration(self, batches: list[Batch]) -> dict[str, float]:
+        metrics = super().end_iteration(batches) | self._chosen
+        if self.episode_length.add(batches, metrics):
+            self.follow_episodes()
+        return metrics
 
     def hyperparameters(self, clock: Clock) -> Hyperparameters:
         return super().hyperparameters(clock) | {"double": self.options.double}

@@ -10,6 +10,7 @@ from torch import Tensor
 from samedevice.algorithms.base import Algorithm
 from samedevice.algorithms.trainable import Clock, Hyperparameters, Loss
 from samedevice.config import ClippedOptions, PPOOptions
+from samedevice.config.algorithms import AUTO
 from samedevice.data.minibatches import WEIGHTS, Minibatches
 from samedevice.data.rollout import Batch, Sampling, generalised_advantages
 from samedevice.data.statistics import RewardScale
@@ -23,6 +24,9 @@ from samedevice.nn.policy import Policy
 from samedevice.placement import Storage, download, fetch
 
 KL_TOLERANCE = 1.5
+# For gamma="auto", the episode length from which each holds. Looking further ahead than an episode
+# lasts adds only noise.
+GAMMAS = {0: 0.98, 100: 0.99, 200: 0.995}
 # The operator itself, since the checks in `F.mse_loss` take longer than it does.
 mean_squared_error = torch.ops.aten.mse_loss.default
 
@@ -74,6 +78,12 @@ class PPOAlgorithm(Algorithm[ClippedOptions]):
         self._shuffled: TensorMinibatches | None = None
         if self.on_tensors:
             self.reward_scale = TensorRewardScale(self.n_envs, self.device)
+
+    def resolved(self, options: ClippedOptions) -> ClippedOptions:
+        if options.gamma != AUTO:
+            return options
+        gamma = GAMMAS[max(n for n in GAMMAS if n == 0 or n <= self.episode_length.longest)]
+        return options.model_copy(update={"gamma": gamma})
 
     def sampling(self, clock: Clock) -> Sampling:
         steps, kept = self.options.n_steps, self.options.sde_sample_freq
@@ -167,6 +177,7 @@ class PPOAlgorithm(Algorithm[ClippedOptions]):
 
     def _targets(self, batch: Batch, *options_read: float) -> Arrays:
         """A change in the options that `targets` reads needs a new graph."""
+        self.log_ends(batch)
         return self.targets(batch)
 
     def _on_host(self, kl: Tensor) -> float:
@@ -192,6 +203,10 @@ class PPOAlgorithm(Algorithm[ClippedOptions]):
 
     def end_iteration(self, batches: list[Batch]) -> dict[str, float]:
         metrics, options = self.take_metrics(), self.options
+        if self._given.gamma == AUTO:
+            metrics["gamma"] = options.gamma
+        if self.episode_length.add(batches, metrics):
+            self.follow_episodes()
         # Adapted here, where the divergence has crossed to the host anyway.
         if options.kl_coef and "approx_kl" in metrics:
             metrics["kl_coef"] = options.kl_coef * self.kl_multiple

@@ -24,6 +24,8 @@ Loss = tuple[Tensor, Tensor | None]
 """The loss, and optionally a number for each row, such as its TD error."""
 
 BETAS = (0.9, 0.999)
+# For batches of tensors, the logged share of steps that end an episode.
+ENDED = "ended"
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,39 @@ class Clock:
         if steps is None:
             return first * (1.0 - self.progress)
         return first + (last - first) * self.steps / steps if self.steps < steps else last
+
+
+class EpisodeLength:
+    """How long episodes are, which the options that are "auto" follow."""
+
+    SPAN = 1000
+
+    def __init__(self, agents: int) -> None:
+        self._agents, self._steps, self._ends = agents, 0.0, 0.0
+        self.longest = 0.0
+        """The greatest mean so far, of those over SPAN steps of each agent."""
+
+    def add(self, batches: list[Batch], metrics: dict[str, float]) -> bool:
+        """Count an iteration, and take ENDED out of its metrics. Return whether `longest` grew."""
+        if ENDED in metrics:
+            steps = sum(batch.steps for batch in batches)
+            self._steps, self._ends = self._steps + steps, self._ends + steps * metrics.pop(ENDED)
+        else:
+            has_padding = any(batch.present is not None for batch in batches)
+            ended = [b.unpadded(b.ended) if has_padding else b.starts[1:] for b in batches]
+            flags = np.concatenate(ended, axis=None)
+            self._steps, self._ends = self._steps + len(flags), self._ends + np.count_nonzero(flags)
+        if self._steps < self.SPAN * self._agents:
+            return False
+        before, mean = self.longest, self._steps / (self._ends + self._agents)  # some are under way
+        self.longest, self._steps, self._ends = max(before, mean), 0.0, 0.0
+        return self.longest > before
+
+    def state(self) -> list[float]:
+        return [self.longest, self._steps, self._ends]
+
+    def restore(self, state: list[float]) -> None:
+        self.longest, self._steps, self._ends = map(float, state)
 
 
 class Adam:

@@ -1,9 +1,9 @@
 """Each algorithm's options. Names and meanings are Stable-Baselines3's wherever it has them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, WrapValidator, model_validator
 from typing_extensions import Self
 
 from samedevice.config.common import Activation, Options, Task, weights_in
@@ -25,6 +25,16 @@ from samedevice.config.values import (
 from samedevice.errors import OptionError
 
 FEW_ENVS, USUAL_ROLLOUT, FEWEST_STEPS, MOST_MINIBATCHES = 16, 32_768, 24, 16
+AUTO = "auto"
+
+
+def _auto_or_valid(value: Any, validate: Callable[[Any], Any]) -> Any:
+    return AUTO if isinstance(value, str) and value.strip().lower() == AUTO else validate(value)
+
+
+# The algorithm replaces "auto" by a number, so its own code sees only the annotated type.
+OrAuto = WrapValidator(_auto_or_valid)
+AsGiven = PlainSerializer(lambda value: value)
 
 
 class ImitationOptions(Options):
@@ -188,6 +198,22 @@ class PPOOptions(ClippedOptions, ImitationOptions):
         "gae_lambda": 0.95,
     }
 
+    gamma: Annotated[Fraction, OrAuto, AsGiven] = AUTO  # type: ignore[assignment]
+    """Discount factor. auto: 0.98, then 0.99 and 0.995 once episodes last 100 and 200 steps."""
+    learning_rate: Scheduled = "lin_2e-3_to_1e-4_by_150k"
+    """Adam's step size. Takes lin_X. The default differs for Box actions, images or memory."""
+
+    def defaults_for(self, task: Task) -> dict[str, Any]:
+        defaults: dict[str, Any] = {}
+        has_learned_rewards = self.imitation or self.curiosity
+        if has_learned_rewards:
+            defaults["gamma"] = 0.98
+        # A falling rate lets a policy settle, which it should not while its task keeps changing.
+        # Many copies would be at the lowest after a few updates.
+        if has_learned_rewards or self.self_play or self.curriculum or task.num_envs > FEW_ENVS:
+            defaults["learning_rate"] = 2e-3
+        return defaults | super().defaults_for(task)
+
 
 class POCAOptions(ClippedOptions, ImitationOptions):
     attention_size: Annotated[Count, Field(multiple_of=4), Fixed] = 32
@@ -274,6 +300,7 @@ class OffPolicyOptions(Options):
 
 
 class DQNOptions(OffPolicyOptions, Explaining):
+    before_added = {"exploration_repeat": 0.0}
     lacks = {"use_sde": "gSDE adds noise to continuous actions, which DQN does not take."}
     # RL Zoo's recipe, for Stable-Baselines3's DQN, which is neither double nor dueling.
     atari_defaults = Options.atari_defaults | {
@@ -285,6 +312,8 @@ class DQNOptions(OffPolicyOptions, Explaining):
         "exploration_fraction": 0.1,
         "exploration_final_eps": 0.01,
         "exploration_repeat": 0.0,
+        "n_steps": 1,
+        "target_update_interval": 1000,
         "double": False,
         "dueling": False,
     }
@@ -297,8 +326,8 @@ class DQNOptions(OffPolicyOptions, Explaining):
     """Learn a state's value apart from the actions' advantages."""
     tau: Annotated[Positive, Field(le=1)] = 1.0
     """Share of the way that the target network moves when it is updated."""
-    target_update_interval: Count = 1000
-    """Environment steps between updates of the target network."""
+    target_update_interval: Annotated[Count, OrAuto, AsGiven] = AUTO  # type: ignore[assignment]
+    """Steps between updates of the target network. auto: 1,000, or 250 for long episodes."""
     exploration_initial_eps: Fraction = 1.0
     """First share of random actions."""
     exploration_final_eps: Fraction = 0.05
@@ -309,14 +338,19 @@ class DQNOptions(OffPolicyOptions, Explaining):
     """While it falls, the chance that a step repeats the last one's choice: random or greedy."""
     train_freq: Count = 4
     """Steps of each environment between updates. [N, episode] counts episodes instead."""
-    n_steps: Annotated[Count, Field(le=1000)] = 1
-    """Rewards summed before the target's estimate takes over."""
+    n_steps: Annotated[Count, Field(le=1000), OrAuto, AsGiven] = AUTO  # type: ignore[assignment]
+    """Rewards summed before the target's estimate takes over. auto: 1, or 3 for long episodes."""
     max_grad_norm: Positive | None = 10.0
     """Gradients are scaled down to this norm."""
 
     def least_parameters(self) -> dict[str, int]:
         layers = weights_in(self.net_arch.pi) if self.net_arch else 0  # vf may go unused
         return super().least_parameters() | {"net_arch": layers}
+
+    def defaults_for(self, task: Task) -> dict[str, Any]:
+        # The actions after the first were chosen for another goal, so their rewards mislead.
+        for_her = {"n_steps": 1, "target_update_interval": 250, "exploration_repeat": 0.0}
+        return super().defaults_for(task) | (for_her if self.her else {})
 
 
 class ActorCriticOptions(OffPolicyOptions, ImitationOptions):
