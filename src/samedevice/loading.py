@@ -91,7 +91,7 @@ def resume(
         folder.require_unused()
     elif folder.is_one_checkpoint:
         raise RunError("to resume from one checkpoint of a run, give a new folder with --out.")
-    stored = manifest.plain_options
+    stored = trainer_type.algorithm.options_type.before_added | manifest.plain_options
     for name in ("device", "actor_device"):
         if not _exists(stored.get(name)):
             del stored[name]

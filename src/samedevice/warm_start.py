@@ -88,7 +88,8 @@ class WarmStart:
         }
         if algorithm.head == spec.head:  # values mean what they did only in the same units
             own["norm_reward"] = manifest.options.get("norm_reward") is not False
-            own |= {"gamma": manifest.options["gamma"]} if "gamma" in manifest.options else {}
+            gamma = manifest.options.get("gamma", "auto")
+            own |= {} if gamma == "auto" else {"gamma": gamma}
             own["dueling"] = spec.critic_widths is not None
         if algorithm.name == manifest.algorithm and critics:
             own |= {"n_critics": len(critics), "n_quantiles": outputs}

@@ -168,6 +168,8 @@ class Options(Validated):
         "norm_obs": False,
         "norm_reward": False,
     }
+    before_added: ClassVar[dict[str, Any]] = {}
+    """What a run that was stored before an option existed has for it, if not the default."""
 
     steps: Count | None = None
     """Environment steps in the whole run, over which schedules run their course."""

@@ -135,7 +135,7 @@ class GAIL(LearnedReward[ImitationOptions]):
     def extra_hyperparameters(self, clock: Clock) -> Hyperparameters:
         rates = self._expert_ending_rate, self._ending_rate
         absorbing = math.log(max(rates[0], RAREST_ENDING) / max(rates[1], RAREST_ENDING))
-        options, gamma = self.options, min(self.options.gamma, 0.999)
+        options, gamma = self.options, min(self.algorithm.options.gamma, 0.999)
         weights = {"env_reward": options.env_reward, "gail_coef": options.gail_coef}
         return weights | {"absorbing_value": absorbing * gamma / (1 - gamma)}
 

@@ -39,7 +39,7 @@ class LearnedReward(Transform, Trainable[OptionsT]):
         """The [B · n_steps] transitions whose rewards the sample sums, and their discounts."""
         later, lengths = np.arange(self.algorithm.options.n_steps), sample.lengths[:, None]
         rows = self.replay.ahead(sample.rows[:, None], np.minimum(later, lengths - 1))
-        discounts = (self.options.gamma**later * (later < lengths)).astype(np.float32)
+        discounts = (self.algorithm.options.gamma**later * (later < lengths)).astype(np.float32)
         return self.replayed(rows.ravel()) | {"discounts": discounts}
 
     @staticmethod
