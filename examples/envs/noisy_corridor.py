@@ -1,0 +1,30 @@
+"""A long corridor with a prize at its end, and a screen of static that is always in view.
+
+The agent steps left or right or waits, 100 times at most. A random walk gets to the end in a
+few episodes of a million. The static is new at every step, and no action affects it.
+"""
+
+import gymnasium as gym
+import numpy as np
+
+
+class NoisyCorridorEnv(gym.Env):
+    action_space = gym.spaces.Discrete(3)
+
+    def __init__(self, length=40, static=8):
+        self.length, self.static = length, static
+        self.observation_space = gym.spaces.Box(0, 1, (length + 1 + static,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = self.steps = 0
+        return self._observation(), {}
+
+    def step(self, action):
+        self.place, self.steps = max(self.place + int(action) - 1, 0), self.steps + 1
+        has_won = self.place == self.length
+        return self._observation(), float(has_won), has_won, self.steps == 100, {}
+
+    def _observation(self):
+        where = np.arange(self.length + 1) == self.place
+        return np.concatenate([where, self.np_random.random(self.static)], dtype=np.float32)
