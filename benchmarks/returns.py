@@ -28,6 +28,8 @@ class Task(NamedTuple):
     target: float
     options: dict = {}
     measured_in: str | None = None
+    info: str | None = None
+    """A number in the last info, to measure in place of the return."""
 
 
 def example(name):
@@ -38,6 +40,7 @@ def recipe(name):
     return read_options(EXAMPLES / "recipes" / name)[0]
 
 
+BITS = example("envs/bit_flipping.py:BitFlippingEnv")
 DIALS = example("envs/dials.py:DialsEnv")
 RECALL = example("envs/recall.py:RecallEnv")
 STREAMING = example("envs/streaming.py:StreamingEnv")
@@ -62,6 +65,8 @@ TASKS = {
     "ppo-lunarlander": Task(
         "PPO", "LunarLander-v3", 1_000_000, 200, recipe("ppo-lunarlander.yaml")
     ),
+    "ppo-lunarlander-defaults": Task("PPO", "LunarLander-v3", 1_000_000, 200),
+    "ppo-frozenlake": Task("PPO", "FrozenLake-v1", 200_000, 0.7),
     "ppo-hopper": Task("PPO", "Hopper-v5", 1_000_000, 2000, recipe("ppo-mujoco.yaml")),
     "ppo-swarm": Task(
         "PPO", SWARM, 2_000_000, -200, {"env_kwargs": {"num_envs": 256}}, "Pendulum-v1"
@@ -74,6 +79,13 @@ TASKS = {
     "dqn-recall": Task("DQN", RECALL, 100_000, 1.3, {"memory": "lstm"}),
     "dqn-cartpole": Task("DQN", "CartPole-v1", 50_000, 475, recipe("dqn-cartpole.yaml")),
     "dqn-acrobot": Task("DQN", "Acrobot-v1", 100_000, -90, recipe("dqn-acrobot.yaml")),
+    "dqn-cartpole-defaults": Task("DQN", "CartPole-v1", 100_000, 475),
+    "dqn-acrobot-defaults": Task("DQN", "Acrobot-v1", 100_000, -100),
+    "dqn-mountaincar": Task("DQN", "MountainCar-v0", 200_000, -130),
+    "dqn-bits-her": Task("DQN", BITS, 40_000, 0.95, {"her": True}, info="is_success"),
+    "dqn-bits": Task("DQN", BITS, 40_000, NONE, info="is_success"),
+    "td3-pendulum": Task("TD3", "Pendulum-v1", 20_000, -180),
+    "tqc-pendulum": Task("TQC", "Pendulum-v1", 20_000, -180),
     "sac-pendulum": Task("SAC", "Pendulum-v1", 20_000, -180),
     "sac-halfcheetah": Task("SAC", "HalfCheetah-v5", 100_000, NONE, recipe("sac-mujoco.yaml")),
     "ppo-recall-threaded": Task("PPO", RECALL, 50_000, 1.4, {"memory": "lstm", "threaded": True}),
@@ -88,7 +100,8 @@ def measure(task, seed, options):
     options = {"progress": False, **task.options, **options, "steps": task.steps, "seed": seed}
     with getattr(sd, task.algorithm)(task.env, **options) as trainer:
         agent, kwargs = trainer.learn().agent, {"env_kwargs": {}} if task.measured_in else {}
-        return sd.evaluate(agent, task.measured_in, episodes=200, seed=10_000, **kwargs).mean_return
+        result = sd.evaluate(agent, task.measured_in, episodes=200, seed=10_000, **kwargs)
+        return result.info[task.info] if task.info else result.mean_return
 
 
 def main():
@@ -107,7 +120,7 @@ def main():
         seconds = (time.process_time() - began) / len(returns)
         missed |= median(returns) < task.target
         print(
-            f"{name:22} {task.steps:>9,} steps  median {median(returns):8.4g}  "
+            f"{name:25} {task.steps:>9,} steps  median {median(returns):8.4g}  "
             f"target {task.target:<5g} {'met   ' if median(returns) >= task.target else 'MISSED'} "
             f"({', '.join(f'{value:.4g}' for value in returns)})  {seconds:.0f} CPU s a seed",
             flush=True,

@@ -11,3 +11,5 @@ gradient_steps: 2
 target_update_interval: 250
 exploration_fraction: 0.12
 exploration_final_eps: 0.1
+exploration_repeat: 0
+n_steps: 1

@@ -13,3 +13,4 @@ gradient_steps: 128
 target_update_interval: 10
 exploration_fraction: 0.16
 exploration_final_eps: 0.04
+exploration_repeat: 0
