@@ -107,6 +107,17 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_to_a_section_find_it(page):
+    def anchors(path):
+        titles = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+    links = re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text("utf-8"))
+    missing = [(to, at) for to, at in links if at not in anchors(page.parent / (to or page.name))]
+    assert missing == []
+
+
 @pytest.mark.parametrize(
     "recipe", sorted(ROOT.glob("examples/recipes/*")), ids=lambda path: path.name
 )

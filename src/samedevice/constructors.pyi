@@ -61,9 +61,10 @@ class PPO(trainer.PPO):
         memory: A recurrent layer after the encoder: lstm or gru.
         memory_size: Width of the recurrent layer.
         sequence_length: Most steps that a gradient travels back through memory.
-        gamma: Discount factor.
-        learning_rate: Adam's step size. Takes lin_X. The default is lower for Box actions, images
-            or memory.
+        gamma: Discount factor. auto: 0.98, then 0.99 and 0.995 once episodes last 100 and 200
+            steps.
+        learning_rate: Adam's step size. Takes lin_X. The default differs for Box actions, images or
+            memory.
         max_grad_norm: Gradients are scaled down to this norm.
         self_play: Train teams against each other, and against snapshots of their earlier selves.
         self_play_save_steps: Steps between snapshots. By default a fiftieth of the run.
@@ -178,8 +179,8 @@ class PPO(trainer.PPO):
         memory: Literal["lstm", "gru"] | None = None,
         memory_size: int | str = 64,
         sequence_length: int | str = 16,
-        gamma: float | str = 0.98,
-        learning_rate: float | str = 0.002,
+        gamma: float | str = "auto",
+        learning_rate: float | str = "lin_2e-3_to_1e-4_by_150k",
         max_grad_norm: float | str | None = 0.5,
         self_play: bool = False,
         self_play_save_steps: int | str | None = None,
@@ -329,7 +330,8 @@ class DQN(trainer.DQN):
         train_freq_unit: What train_freq counts: step, or episode for the episodes of all
             environments together.
         gradient_steps: Gradient steps in an update; -1 for one for each step collected.
-        n_steps: Rewards summed before the target's estimate takes over.
+        n_steps: Rewards summed before the target's estimate takes over. auto: 1, or 3 for long
+            episodes.
         burn_in: With memory, steps replayed before a sequence only to refresh its stored state.
         prioritized_replay: Replay steps more often the larger their last error was.
         prioritized_replay_alpha: How strongly errors count; 0 is uniform.
@@ -342,7 +344,8 @@ class DQN(trainer.DQN):
         double: Let the online network choose the action that the target network values.
         dueling: Learn a state's value apart from the actions' advantages.
         tau: Share of the way that the target network moves when it is updated.
-        target_update_interval: Environment steps between updates of the target network.
+        target_update_interval: Steps between updates of the target network. auto: 1,000, or 250 for
+            long episodes.
         exploration_initial_eps: First share of random actions.
         exploration_final_eps: Last share of random actions.
         exploration_fraction: Part of the run over which that share falls.
@@ -427,7 +430,7 @@ class DQN(trainer.DQN):
         train_freq: Any = 4,
         train_freq_unit: Literal["step", "episode"] = "step",
         gradient_steps: int | str = 1,
-        n_steps: int | str = 1,
+        n_steps: int | str = "auto",
         burn_in: int | str = 8,
         prioritized_replay: bool = False,
         prioritized_replay_alpha: float | str = 0.6,
@@ -438,7 +441,7 @@ class DQN(trainer.DQN):
         double: bool = True,
         dueling: bool = True,
         tau: float | str = 1.0,
-        target_update_interval: int | str = 1000,
+        target_update_interval: int | str = "auto",
         exploration_initial_eps: float | str = 1.0,
         exploration_final_eps: float | str = 0.05,
         exploration_fraction: float | str = 0.2,
