@@ -103,12 +103,12 @@ class _Block:
     def _set(self, option: str, value: Any) -> None:
         self.options[option], self.keys[option] = value, self._key
 
-    def _refuse(self, reason: str, option: str | None = None) -> None:
+    def _refuse(self, reason: str, option: str | None = None, *inner: Any) -> None:
         """An option that is given beside the file replaces the entry, and so its fault."""
         if option not in self._given:
             keys = *self._at, self._key
-            line = self._document.lines.get(keys, 0)
-            self.problems.append((line, self._document.where(*keys), reason.rstrip(".")))
+            place = self._document.where(*keys, *inner)
+            self.problems.append((self._document.lines.get(keys, 0), place, reason.rstrip(".")))
 
     def _read(self, key: str, value: Any) -> None:
         match key:
@@ -183,7 +183,7 @@ class _Block:
 
     def _wrappers(self, listed: list[Any]) -> None:
         wrappers: list[Any] = []
-        for wrapper in listed:
+        for index, wrapper in enumerate(listed):
             is_pair = isinstance(wrapper, dict) and len(wrapper) == 1
             path, arguments = next(iter(wrapper.items())) if is_pair else (wrapper, None)
             if not isinstance(path, str) or not isinstance(arguments := arguments or {}, dict):
@@ -194,7 +194,7 @@ class _Block:
             elif name == "YAMLCompatResizeObservation" and isinstance(arguments.get("shape"), list):
                 wrappers.append({"ResizeObservation": {"shape": tuple(arguments["shape"])}})
             elif "." in path and ":" not in path and not _is_installed(package):
-                self._refuse(f"{name} needs {package}, which is not installed", "wrappers")
+                self._refuse(f"{name} needs {package}, which is not installed", "wrappers", index)
             else:
                 wrappers.append(wrapper)
         self._set("wrappers", wrappers)
