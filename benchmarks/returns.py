@@ -46,6 +46,8 @@ RECALL = example("envs/recall.py:RecallEnv")
 STREAMING = example("envs/streaming.py:StreamingEnv")
 SACRIFICE = example("envs/sacrifice.py:SacrificeEnv")
 SWARM = example("envs/swarm.py:SwarmEnv")
+DEEP_SEA = example("envs/deep_sea.py:DeepSeaEnv")
+CORRIDOR = example("envs/noisy_corridor.py:NoisyCorridorEnv")
 SPREAD = "mpe2.simple_spread_v4:parallel_env"
 NONE = -math.inf
 
@@ -89,6 +91,12 @@ TASKS = {
     "sac-pendulum": Task("SAC", "Pendulum-v1", 20_000, -180),
     "sac-halfcheetah": Task("SAC", "HalfCheetah-v5", 100_000, NONE, recipe("sac-mujoco.yaml")),
     "ppo-recall-threaded": Task("PPO", RECALL, 50_000, 1.4, {"memory": "lstm", "threaded": True}),
+    "rnd-deep-sea": Task("PPO", DEEP_SEA, 40_000, 0.9, {"curiosity": "rnd"}),
+    "icm-deep-sea": Task("PPO", DEEP_SEA, 40_000, NONE, {"curiosity": "icm"}),
+    "ppo-deep-sea": Task("PPO", DEEP_SEA, 40_000, NONE),
+    "rnd-corridor": Task("PPO", CORRIDOR, 40_000, NONE, {"curiosity": "rnd"}),
+    "icm-corridor": Task("PPO", CORRIDOR, 40_000, 0.9, {"curiosity": "icm"}),
+    "ppo-corridor": Task("PPO", CORRIDOR, 40_000, NONE),
     "poca-sacrifice": Task("POCA", SACRIFICE, 200_000, 0.8),
     "ppo-sacrifice": Task("PPO", SACRIFICE, 200_000, NONE),
     "poca-spread": Task("POCA", SPREAD, 100_000, NONE),

@@ -37,7 +37,7 @@ def test_what_has_been_seen_surprises_less_than_what_has_not(kind):
     trainer = small("PPO", partial(DeepSeaEnv, 6), n_steps=64, **options)
     curiosity, batch = transform_of(trainer), next_batch(trainer)
     before = batch.rewards.copy()
-    for _ in range(60):
+    for _ in range(15):
         curiosity.revise_batch(batch, Clock(0, None))
     assert (batch.rewards == before).all()
     batch.observations["real"][3, 0] = 3 * np.eye(37)[5]  # a cell that cannot be reached

@@ -279,7 +279,7 @@ class Options(Validated):
     """Weight of that reward, which has a deviation of about 1. Takes lin_X."""
     curiosity_arch: Annotated[Widths, Fixed] = [64]
     """Widths of the hidden layers of its networks."""
-    curiosity_learning_rate: Scheduled = 1e-3
+    curiosity_learning_rate: Scheduled = 3e-3
     """Their step size. Takes lin_X."""
 
     out: Folder | None = None

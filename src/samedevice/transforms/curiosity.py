@@ -1,5 +1,6 @@
 """Rewards for surprise: RND (Burda et al., 2019) and ICM (Pathak et al., 2017)."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +26,7 @@ NEXT = "next/"
 FEATURES = 32
 FORWARD_SHARE = 0.2  # of ICM's loss; the rest is the inverse model's
 BONUS_CLIP = 5.0
+EPOCHS = 4
 
 
 class Embedding(nn.Module):
@@ -147,7 +149,8 @@ class Curiosity(LearnedReward[Options]):
         self.rollout.load(transitions_of(batch) | _next_observations(batch))
         (every,) = fetch([self.rollout.take(np.arange(count))], self.device)
         bonus = download({"": self.bonus(every)})[""] * clock.read(self.options.curiosity_coef)
-        rows = np.resize(self.rng.permutation(count), (-(-count // MINIBATCH), MINIBATCH))
+        order = np.concatenate([self.rng.permutation(count) for _ in range(EPOCHS)])
+        rows = np.resize(order, (math.ceil(len(order) / MINIBATCH), MINIBATCH))
         self._fit([Minibatch(self.rollout, own, {}, MINIBATCH) for own in rows], clock)
         return replace(batch, rewards=self.added(batch, batch.rewards, bonus))
 
@@ -167,8 +170,8 @@ class Curiosity(LearnedReward[Options]):
         return batch["rewards"] + hyper["curiosity_coef"] * bonus
 
     def end_iteration(self, clock: Clock) -> dict[str, float]:
-        """From replay too, it learns from as many transitions as were collected."""
-        count, self._steps = -(-self._steps // MINIBATCH), 0
+        """It learns from as many transitions in replay as it would from rollouts."""
+        count, self._steps = math.ceil(EPOCHS * self._steps / MINIBATCH), 0
         if count and self.is_replaying(clock):
             rows = self.replay.uniform_rows(count * MINIBATCH, self.rng).reshape(count, -1)
             nothing = Storage(self.device)
