@@ -9,6 +9,7 @@ from samedevice.algorithms.base import Algorithm
 from samedevice.collector import Collector
 from samedevice.config import ClippedOptions, OffPolicyOptions, Options
 from samedevice.config.common import MAX_ENVS, Task
+from samedevice.curriculum import require_behaviors
 from samedevice.data.goals import GoalReward
 from samedevice.data.replay import default_size
 from samedevice.data.rollout import Batch
@@ -63,7 +64,8 @@ def assemble(
         elif isinstance(options, OffPolicyOptions) and options.buffer_size is None:
             options = options.model_copy(update={"buffer_size": default_size(spec.members)})
         spec, demonstrations = stored or (spec, _demonstrations(options, spec))
-        require_room_for_networks(spec, options)
+        for own in options.of_each_behavior():
+            require_room_for_networks(spec, own)
 
         slots = [group.slots for group in env_spec.groups]
         env_device = tensor_env.device if tensor_env and tensor_env.device.type == "cuda" else None
@@ -83,7 +85,8 @@ def assemble(
         else:
             learner = Learner(learner_spec, options)
         undo.callback(learner.close)
-        require_room_for_data(learner, env_spec, options)
+        for own in options.of_each_behavior():
+            require_room_for_data(learner, env_spec, own)
         collector.attach(learner.policy, options)
         undo.pop_all()
     return collector, learner
@@ -176,6 +179,7 @@ def _suited(
     if options.self_play or env_spec.takes_turns:
         require_suited_to_decisions(options)
     if env_spec.is_unity:
+        require_behaviors(options, [group.behavior or "" for group in env_spec.groups])
         found |= {"worker_timeout": DEFAULT_TIMEOUT}
         if isinstance(options, ClippedOptions):  # a player has many agents
             found |= {"n_steps": max(UNITY_ROLLOUT // env_spec.num_envs, 1)}

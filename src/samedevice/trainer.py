@@ -166,7 +166,8 @@ class Trainer:
             demonstrations = stored_demonstrations(state, len(manifest.policy.members))
             if options.n_envs != len(state["collector"]["copies"]):
                 raise ValueError("n_envs is not the number of stored environments")
-            checkpoint.require_networks(sum(options.least_parameters().values()))
+            for own in (options.for_behavior(each.behavior) for each in manifest.policy.members):
+                checkpoint.require_networks(sum(own.least_parameters().values()))
         trainer._assemble(factory, options, (manifest.policy, demonstrations))
         trainer._run_id = manifest.run_id
         trainer._logger = RunLogger(folder) if folder else None

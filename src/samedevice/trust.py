@@ -21,7 +21,11 @@ MAX_JSON_DEPTH = 150
 PATH_OR_CODE = re.compile(r"[/\\]|^~|^\.\.?$|\.[A-Za-z]\w*$|[A-Za-z_]\w{0,99}:[A-Za-z_]")
 NEEDS_TRUST: dict[str, Callable[[Any], object]] = {
     "env": lambda source: ":" in source,
-    "env_kwargs": lambda kwargs: any(map(PATH_OR_CODE.search, _strings(kwargs))),
+    # `env_args` are a Unity build's command line.
+    "env_kwargs": lambda kwargs: any(
+        PATH_OR_CODE.search(text) or text == "env_args" for text in _strings(kwargs)
+    ),
+    "behaviors": lambda behaviors: "demos" in _strings(behaviors),
     "wrappers": bool,
     "encoder": bool,
     "demos": bool,

@@ -88,7 +88,8 @@ def test_teams_follow_from_names_unless_they_are_given():
 @pytest.mark.sweep(4)
 @pytest.mark.parametrize("algorithm", ["PPO", "DQN", "SAC", "POCA"])
 def test_connect_four_trains_unmodified(algorithm, device):
-    trainer = small(algorithm, connect_four_v3.env, device=device).learn(100)
+    trainer = small(algorithm, connect_four_v3, device=device).learn(100)
+    assert "on connect_four_v3" in repr(trainer)
     assert_stepped_on(trainer, device)
     assert sd.evaluate(trainer.agent, episodes=1).mean_length >= 7
 

@@ -86,8 +86,9 @@ def test_samplers_draw_for_each_episode():
     )
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("before", [1, 2, 4])
+@pytest.mark.parametrize(
+    ("before", "workers"), [(1, 0), (2, 0), (4, 0), pytest.param(2, 2, marks=pytest.mark.slow)]
+)
 def test_a_resume_is_exact_within_a_lesson_and_at_its_end(before, workers, tmp_path):
     with small("PPO", Paid, curriculum={"level": LESSONS}, steps=320, workers=workers) as trainer:
         for _ in range(before):

@@ -60,7 +60,10 @@ PLACEMENT_AND_CODE = {
 
 OF_THE_WHOLE_RUN = {
     *("steps", "seed", "n_envs", "behaviors", "curriculum", "lesson", "self_play", "teams"),
-    *("fused", "deterministic", "frame_stack", "use_masking", "atari"),
+    *("fused", "deterministic", "frame_stack", "use_masking", "atari", "init_from", "track"),
+    *("eval_every", "eval_episodes", "checkpoint_every", "keep_checkpoints", "worker_timeout"),
+    *("self_play_save_steps", "self_play_window", "self_play_swap_steps", "initial_elo"),
+    *("self_play_latest_ratio", "stop_at_return", "stop_patience", "max_restarts"),
     *PLACEMENT_AND_CODE,
 }
 
@@ -349,6 +352,9 @@ class Options(Validated):
             return self
         given = {option: getattr(self, option) for option in self.model_fields_set}
         return self.parse(given | own | {"behaviors": {}})
+
+    def of_each_behavior(self) -> list[Self]:
+        return [*map(self.for_behavior, self.behaviors)] or [self]
 
     @property
     def parameters(self) -> Parameters:

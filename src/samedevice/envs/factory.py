@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.util import find_spec
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -39,6 +40,10 @@ class EnvFactory:
     parameters: Parameters = field(default_factory=dict)
     """Those of a curriculum's last lessons, for evaluations. Training goes by its options."""
 
+    def __post_init__(self) -> None:
+        if isinstance(self.source, ModuleType) and hasattr(self.source, "env"):  # PettingZoo's
+            object.__setattr__(self, "source", self.source.env)
+
     @property
     def is_instance(self) -> bool:
         return is_env(self.source)
@@ -57,6 +62,8 @@ class EnvFactory:
 
     def name_for(self, env: Any) -> str:
         """The name for messages: that of `env` itself, if a nameless function made it."""
+        if self.name in ("env", "parallel_env", "raw_env"):  # as all of PettingZoo's are called
+            return getattr(env, "metadata", {}).get("name", self.name)
         return EnvFactory(env).name if self.name.startswith("<") else self.name
 
     def amended(

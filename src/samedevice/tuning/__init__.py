@@ -128,7 +128,8 @@ def resume_tuning(
         history.options["demos"] = os.fspath(given_demos)
     else:
         trusted("demos", history.options.get("demos"), trust_code)
-    trusted("init_from", history.options.get("init_from"), trust_code)
+    for name in ("init_from", "behaviors"):
+        trusted(name, history.options.get(name), trust_code)
     parsed = _parsed(trainer_type, history.options | options)
     _check_stored_space(history, type(parsed), trust_code)
     code = (getattr(parsed, k) if k in options else None for k in ("env_kwargs", "wrappers"))

@@ -96,3 +96,11 @@ def test_a_hung_player_does_not_outlive_a_trainer_that_was_never_closed(ending, 
     while players_of(tmp_path) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert not players_of(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_lesson_cannot_follow_an_absent_behaviour(tmp_path):
+    lessons = [{"value": 1, "threshold": 1, "behavior": "Dors"}, {"value": 2}]
+    with pytest.raises(sd.SamedeviceError, match="follows the behaviour 'Dors'"):
+        sd.PPO(build(tmp_path), curriculum={"prize": lessons})
+    assert not players_of(tmp_path)

@@ -97,7 +97,7 @@ def test_an_unnamed_behaviour_is_found_early_or_else_warned_of(tmp_path):
 def test_settings_and_lessons_reach_the_player_and_a_resume_keeps_them(tmp_path):
     lessons = [{"value": 1, "threshold": 0.05, "min_lesson_length": 2}, {"uniform": [2, 3]}]
     options = {"curriculum": {"prize": lessons}, "out": tmp_path / "run", "eval_every": 0}
-    options["env_kwargs"] = {"time_scale": 5, "no_graphics": True, "num_areas": 2}
+    options["env_kwargs"] = {"time_scale": 5, "no_graphics": True, "num_areas": 2, "env_args": "-x"}
     with small("PPO", build(tmp_path), **ONE | options) as trainer:
         assert trainer.learn(200).step()["lesson/prize"] == 1
         trainer.save()
@@ -109,6 +109,8 @@ def test_settings_and_lessons_reach_the_player_and_a_resume_keeps_them(tmp_path)
     assert [2, 5.0] in seen["engine"] and "-nographics" in seen["argv"]
     with pytest.raises(sd.SamedeviceError, match="--trust-code"):
         sd.resume(tmp_path / "run")
+    with pytest.raises(sd.SamedeviceError, match=r"env_kwargs is .*env_args"):
+        sd.resume(tmp_path / "run", build(tmp_path))
     with pytest.warns(match="Unity game cannot replay"):
         resumed = sd.resume(tmp_path / "run", trust_code=True)
     with resumed:
@@ -149,6 +151,6 @@ def test_threaded_poca_learns_on_the_simulated_gpu(simulated, tmp_path):
 @pytest.mark.slow
 def test_a_search_runs_its_trials_side_by_side(local_ray, tmp_path):
     options = {"steps": 256, "n_steps": 64, "population": 2, "out": tmp_path / "search"}
-    sd.tune("ppo", build(tmp_path), space={"learning_rate": [1e-4, 1e-2]}, **options)
+    sd.tune("ppo", build(tmp_path), space={"learning_rate": "1e-4:1e-2"}, **options)
     assert sd.load(tmp_path / "search/best").policy.spec.behavior == "Doors"
     assert not players_of(tmp_path)
