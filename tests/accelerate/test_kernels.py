@@ -137,7 +137,7 @@ def test_dqn_gradients(network, action, mask, options):
     trainer = small("DQN", lambda: Strict(FLAT, action, mask), **options)
     trainer.step()
     dqn = algorithm_of(trainer)
-    assert_steps_alike(dqn, dqn.replay.sample(trainer.options, dqn.rng), {"value_loss"})
+    assert_steps_alike(dqn, dqn.replay.sample(dqn.options, dqn.rng), {"value_loss"})
 
 
 @given(NETWORKS, st.booleans(), st.sampled_from(["auto_0.5", 0.2]), st.sampled_from([1.0, 30.0]))

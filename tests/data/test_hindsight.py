@@ -27,7 +27,7 @@ def filled(env=Trail, **options):
 
 def minibatch(trainer):
     dqn = algorithm_of(trainer)
-    sample = dqn.replay.sample(trainer.options, dqn.rng)
+    sample = dqn.replay.sample(dqn.options, dqn.rng)
     (batch,) = fetch([dqn.request(sample)], dqn.device)
     dqn.replay.relabel(*batch.values())
     return {k: download(x) if isinstance(x, dict) else x.cpu().numpy() for k, x in batch.items()}

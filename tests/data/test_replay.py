@@ -61,8 +61,8 @@ def filled(batches, **options):
 
 def sample(trainer, replay):
     replay.flush()
-    draw = replay.sample(trainer.options, np.random.default_rng(0))
-    return draw, next(fetch([replay.request(draw, trainer.options)], HOST))
+    draw = replay.sample(algorithm_of(trainer).options, np.random.default_rng(0))
+    return draw, next(fetch([replay.request(draw, algorithm_of(trainer).options)], HOST))
 
 
 @given(st.integers(1, 20), st.integers(1, 4), st.integers(14, 60), st.booleans(), st.integers(0, 9))
@@ -144,7 +144,7 @@ def test_a_write_that_waited_gives_the_same_buffer(env, memory, prioritized, fre
     options = {"memory": memory, "prioritized_replay": prioritized, "train_freq": freq}
     trainer = small("DQN", env, seed=seed, **options)
     dqn, waits, truncations = algorithm_of(trainer), 0, 0
-    options = trainer.options.model_copy(update={"buffer_size": 80 * dqn.n_envs})
+    options = dqn.options.model_copy(update={"buffer_size": 80 * dqn.n_envs})
     waiting, at_once = (ReplayBuffer(dqn.policy, options, dqn.n_envs) for _ in range(2))
     for index in range(120):
         if index in restarts:
@@ -163,9 +163,9 @@ def test_a_write_that_waited_gives_the_same_buffer(env, memory, prioritized, fre
 def test_what_was_sampled_ahead_does_not_outlive_a_write():
     trainer, replay = filled(1, batch_size=64, n_steps=1)
     rng = np.random.default_rng(0)
-    before = replay.sample(trainer.options, rng).rows
+    before = replay.sample(algorithm_of(trainer).options, rng).rows
     replay.add(next_batch(trainer))
-    assert replay.sample(trainer.options, rng).rows.max() > before.max()
+    assert replay.sample(algorithm_of(trainer).options, rng).rows.max() > before.max()
 
 
 def test_the_tree_draws_in_proportion():
@@ -249,7 +249,7 @@ def test_frames_stored_once_give_the_stacks_of_whole_storage(
     options |= {"frame_stack": depth, "train_freq": 3, "batch_size": 64, "buffer_device": home}
     trainer = small("DQN", env, seed=seed, device=device, fused=False, **options)
     dqn = algorithm_of(trainer)
-    options = trainer.options.model_copy(update={"buffer_size": length * dqn.n_envs})
+    options = dqn.options.model_copy(update={"buffer_size": length * dqn.n_envs})
     replay, reference = (m(dqn.policy, options, dqn.n_envs) for m in (ReplayBuffer, whole_stacks))
     for _ in range(skipped):  # so that the buffer begins in the middle of an episode
         next_batch(trainer)
