@@ -78,7 +78,8 @@ def fingerprint(network: nn.Module) -> Fingerprint:
             if buffer is not None and buffer.layout is torch.strided:
                 addresses.append(buffer.data_ptr())
         if type(module) in BUILT_IN_MLPS:
-            is_modified = is_modified or module.as_built != [(x, type(x)) for x in module]
+            layers = children.values()
+            is_modified = is_modified or module.as_built != [(x, type(x)) for x in layers]
         elif type(module) is Policy:
             heads = (own["_modules"].get(name, module.actor) for name in ("actor", "critic"))
             is_modified = is_modified or any(type(head) not in BUILT_IN_MLPS for head in heads)

@@ -62,7 +62,8 @@ class SDEActor(MLP):
 
     def add_noise(self, head: ActionHead) -> None:
         self.scores, self.is_squashed = head.scores, head.kind == "squashed"
-        self.log_std = nn.Parameter(torch.zeros(self.as_built[-1][0].in_features, head.reals))  # type: ignore[arg-type]
+        last: Any = self[-1]
+        self.log_std = nn.Parameter(torch.zeros(last.in_features, head.reals))
 
     def forward(self, features: Tensor, noise: Tensor | None = None) -> Tensor:  # type: ignore[override]
         """Return scores, means and log deviations, then for ε the standardised noise it gives."""
