@@ -30,7 +30,7 @@ def test_ppo_looks_further_ahead_in_longer_episodes(length, gamma):
     assert trainer.options.gamma == "auto"
 
 
-@pytest.mark.parametrize(("length", "chosen"), [(50, (1, 1000)), (100, (3, 250))])
+@pytest.mark.parametrize(("length", "chosen"), [(50, (1, 1000)), (100, (3, 250)), (300, (5, 250))])
 def test_dqn_carries_rewards_back_sooner_in_long_episodes(length, chosen):
     trainer = small("DQN", lasting(length), **DQN)
     *_, metrics = (trainer.step() for _ in range(6))

@@ -27,6 +27,9 @@ ASSUMED_STEPS = 100_000
 LONG_EPISODE = 64
 FOR_SHORT_EPISODES = {"n_steps": 1, "target_update_interval": 1000}
 FOR_LONG_EPISODES = {"n_steps": 3, "target_update_interval": 250}
+# While episodes last this long, the cause of an ending can lie further back still. The sum is
+# shortened again after that, since it also counts the exploring actions within it.
+VERY_LONG_EPISODE, LONGEST_SUM = 200, 5
 # The operator itself, since the checks in `F.smooth_l1_loss` take longer than it does.
 huber_loss = torch.ops.aten.smooth_l1_loss.default
 NO_REDUCTION = 0
@@ -81,6 +84,8 @@ class DQNAlgorithm(OffPolicyAlgorithm[DQNOptions]):
     def resolved(self, options: DQNOptions) -> DQNOptions:
         is_long = self.episode_length.longest > LONG_EPISODE
         values = FOR_LONG_EPISODES if is_long else FOR_SHORT_EPISODES
+        if self.episode_length.latest >= VERY_LONG_EPISODE:
+            values = values | {"n_steps": LONGEST_SUM}
         self._chosen = {name: x for name, x in values.items() if getattr(options, name) == AUTO}
         return options.model_copy(update=self._chosen)
 

@@ -58,11 +58,11 @@ class EpisodeLength:
 
     def __init__(self, agents: int) -> None:
         self._agents, self._steps, self._ends = agents, 0.0, 0.0
-        self.longest = 0.0
-        """The greatest mean so far, of those over SPAN steps of each agent."""
+        self.longest = self.latest = 0.0
+        """Of the means over SPAN steps of each agent."""
 
     def add(self, batches: list[Batch], metrics: dict[str, float]) -> bool:
-        """Count an iteration, and take ENDED out of its metrics. Return whether `longest` grew."""
+        """Count an iteration, and take ENDED out of its metrics. Return whether a span ended."""
         if ENDED in metrics:
             steps = sum(batch.steps for batch in batches)
             self._steps, self._ends = self._steps + steps, self._ends + steps * metrics.pop(ENDED)
@@ -73,15 +73,15 @@ class EpisodeLength:
             self._steps, self._ends = self._steps + len(flags), self._ends + np.count_nonzero(flags)
         if self._steps < self.SPAN * self._agents:
             return False
-        before, mean = self.longest, self._steps / (self._ends + self._agents)  # some are under way
-        self.longest, self._steps, self._ends = max(before, mean), 0.0, 0.0
-        return self.longest > before
+        self.latest = self._steps / (self._ends + self._agents)  # some are under way
+        self.longest, self._steps, self._ends = max(self.longest, self.latest), 0.0, 0.0
+        return True
 
     def state(self) -> list[float]:
-        return [self.longest, self._steps, self._ends]
+        return [self.longest, self._steps, self._ends, self.latest]
 
     def restore(self, state: list[float]) -> None:
-        self.longest, self._steps, self._ends = map(float, state)
+        self.longest, self._steps, self._ends, self.latest = map(float, state)
 
 
 class Adam:

@@ -343,7 +343,7 @@ class DQNOptions(OffPolicyOptions, Explaining):
     train_freq: Count = 4
     """Steps of each environment between updates. [N, episode] counts episodes instead."""
     n_steps: Annotated[Count, Field(le=1000), OrAuto, AsGiven] = AUTO  # type: ignore[assignment]
-    """Rewards summed before the target's estimate takes over. auto: 1, or 3 for long episodes."""
+    """Rewards summed before the target's estimate takes over. auto: 1 to 5, by episode length."""
     max_grad_norm: Positive | None = 10.0
     """Gradients are scaled down to this norm."""
 
