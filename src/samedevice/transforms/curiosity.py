@@ -19,6 +19,7 @@ from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
 from samedevice.nn.distributions import Tensors, weighted_mean
 from samedevice.nn.policy import DefaultEncoder, Policy, initialise_orthogonally, mlp
+from samedevice.nn.spec import VECTOR
 from samedevice.placement import Request, Storage, download, fetch
 from samedevice.transforms.rewards import MINIBATCH, LearnedReward, transitions_of
 
@@ -37,7 +38,9 @@ class Embedding(nn.Module):
         initialise_orthogonally(self)  # so that the features keep the inputs' scale
 
     def forward(self, inputs: Tensors) -> Tensor:
-        return self.body(self.encoder(inputs)[0])
+        # Standardised, a rare input is large, and would seem new for that alone.
+        squashed = {VECTOR: inputs[VECTOR].asinh()} if VECTOR in inputs else {}
+        return self.body(self.encoder(inputs | squashed)[0])
 
 
 class RND(nn.Module):
