@@ -1,6 +1,5 @@
 """Opening a run: `sd.load` for its agent, `sd.resume` to train on."""
 
-import copy
 import os
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -16,7 +15,7 @@ from samedevice.errors import DeviceError, RunError
 from samedevice.evaluation.source import EnvSource
 from samedevice.nn.agent import EXPLORATION_RATE, agent_for
 from samedevice.nn.policy import build_policy
-from samedevice.placement import HOST, building_on_host, choose, load_weights, move, resolve, upload
+from samedevice.placement import HOST, building_on_host, choose, load_weights, move, resolve
 from samedevice.runs.agent_file import RunOrigin
 from samedevice.runs.checkpoint import Manifest, class_name
 from samedevice.runs.folder import RunFolder
@@ -46,14 +45,11 @@ def load(
         load_weights(policy, checkpoint.weights(), HOST)
     move(policy, choose(device, policy).device)
     factory = partial(manifest.env.factory, trust_code=trust_code)
-    with checkpoint.blamed():
-        networks = upload(checkpoint.networks(), policy.device)
-        rate = float(manifest.options.get("exploration_final_eps", EXPLORATION_RATE))
     if encoder is not None:
         manifest = manifest.model_copy(update={"encoder": references.name_of(given)})
-    # Partials, unlike lambdas, let the agent be pickled.
-    parts = (partial(copy.copy, each) for each in (manifest, networks, manifest.reward_scales))
-    origin = RunOrigin(policy, *parts, encoder=given)
+    with checkpoint.blamed():
+        origin = RunOrigin.stored(policy, manifest, checkpoint.networks(), given)
+        rate = float(manifest.options.get("exploration_final_eps", EXPLORATION_RATE))
     agent = agent_for(policy, EnvSource(factory, manifest.options.get("autoreset")), None, origin)
     agent.exploration_rate = rate
     return agent

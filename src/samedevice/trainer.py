@@ -89,7 +89,7 @@ class Trainer:
         with naming_lines(config.where):
             parsed, warm_start = starting_options(self.algorithm, config.options)
             folder = None if parsed.out is None else RunFolder(parsed.out)
-            self._logger: RunLogger | None = folder and RunLogger(folder)
+            self._logger: RunLogger | None = RunLogger(folder) if folder else None
             if folder and not replaces_a_run(folder, parsed.rerun):
                 folder.require_unused()
             self._assemble(EnvFactory(env, parsed.env_kwargs, parsed.wrappers), parsed, None)

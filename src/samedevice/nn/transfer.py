@@ -144,7 +144,9 @@ def _features(spec: PolicySpec, fields: Sequence[Field]) -> Labels | None:
 
 
 def _vector(spec: PolicySpec, fields: Sequence[Field]) -> Labels:
-    reals = [(f.name, *at) for f in fields if f.array == REAL for at in np.ndindex(f.space.shape)]
+    reals = [
+        (f.name, *at) for f in fields if f.array == REAL for at in np.ndindex(f.space.shape or ())
+    ]
     return reals + [each for f in fields if f.array == DISCRETE for each in _choices(f.name, f)]
 
 

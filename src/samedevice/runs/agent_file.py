@@ -1,10 +1,12 @@
 """An agent in one file: safetensors, with a checkpoint's manifest in the header."""
 
+import copy
 import hashlib
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,12 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from typing_extensions import Self
 
 from samedevice.envs.spaces import Arrays
 from samedevice.errors import RunError
 from samedevice.nn.policy import AnyPolicy
-from samedevice.placement import download
+from samedevice.placement import download, upload
 from samedevice.runs.checkpoint import AGENT, NETWORKS, Checkpoint, FileRecord, Manifest, split
 from samedevice.runs.files import replace_bytes, writing
 from samedevice.trust import DamagedError, parse_json
@@ -36,6 +39,13 @@ class RunOrigin:
     reward_scales: Callable[[], list[float] | None]
     encoder: Any
     """A custom one, as the user gave it or trusted it."""
+
+    @classmethod
+    def stored(cls, policy: AnyPolicy, manifest: Manifest, networks: Arrays, encoder: Any) -> Self:
+        """That of an agent whose run is over. Partials, unlike lambdas, let it be pickled."""
+        tensors, scales = upload(networks, policy.device), manifest.reward_scales
+        same: Any = partial(partial, copy.copy)
+        return cls(policy, same(manifest), same(tensors), same(scales), encoder)
 
     def weights(self) -> Arrays:
         return download(self.policy.state_dict()) | self.network_weights()

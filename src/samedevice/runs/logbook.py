@@ -51,10 +51,9 @@ class Logbook:
 
     def track(self, kind: str | None, manifest: Manifest, logger: RunLogger | None) -> None:
         self.close()
+        folder = logger.folder.path if logger else None
         try:
-            self._tracker = (
-                open_tracker(kind, manifest, logger and logger.folder.path) if kind else None
-            )
+            self._tracker = open_tracker(kind, manifest, folder) if kind else None
         except SamedeviceError:
             raise
         except Exception as error:

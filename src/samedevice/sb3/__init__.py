@@ -55,7 +55,7 @@ def import_sb3(
         path = path.with_name(f"{path.name}.zip")
     if folder := None if out is None else RunFolder(out):
         folder.require_unused()
-    given = {"env_kwargs": env_kwargs, "wrappers": wrappers, "atari": atari}
+    given: dict[str, Any] = {"env_kwargs": env_kwargs, "wrappers": wrappers, "atari": atari}
     given |= {} if frame_stack is None else {"frame_stack": frame_stack}
     model, parsed = Model(path), Options.parse(given)
     with _blamed(path):
@@ -95,10 +95,8 @@ def import_sb3(
     manifest = manifest.model_copy(
         update={"steps": steps, "options": shape, "reward_scales": scales}
     )
-    stored = upload({f"0.{name}": array for name, array in _single(own).items()}, HOST)
-    origin = RunOrigin(
-        policy, *(partial(copy.copy, x) for x in (manifest, stored, scales)), encoder=None
-    )
+    critics = {f"0.{name}": array for name, array in _single(own).items()}
+    origin = RunOrigin.stored(policy, manifest, critics, None)
     if folder:
         with folder.locked():
             folder.add(manifest, origin.weights(), None, keep=1)
