@@ -78,11 +78,11 @@ def search(depth, rng, observation, info):
 
 def connect_four(seeds):
     for seed in seeds:
-        agent, rng = trained(connect_four_v3.env, 500_000, seed), np.random.default_rng(0)
+        agent, rng = trained(connect_four_v3.env, 300_000, seed), np.random.default_rng(0)
         searches = {f"depth {depth}": partial(search, depth, rng) for depth in (1, 2, 4)}
         for name, opponent in {"random play": "random", **searches}.items():
             shares = sd.evaluate(agent, opponent=opponent, episodes=200, seed=10_000).info
-            print(f"Connect Four, 500k steps, seed {seed}, against {name}: {shares}", flush=True)
+            print(f"Connect Four, 300k steps, seed {seed}, against {name}: {shares}", flush=True)
     return True
 
 

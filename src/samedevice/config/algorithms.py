@@ -162,6 +162,9 @@ class ClippedOptions(SDEOptions, Explaining):
             # A choice has to stay open until it has been tried. Once the bonus has faded and every
             # episode succeeds, advantages are noise, and large steps on them undo the policy.
             defaults |= {"ent_coef": 0.04, "learning_rate": "lin_2e-3", "target_kl": 0.03}
+        if self.self_play:
+            # Otherwise both sides settle on a few lines of play, and forget the answers to others.
+            defaults |= {"ent_coef": 0.2, "learning_rate": "lin_2e-3"}
         if self.memory:
             # Recurrent layers need a high learning rate at first, and are unstable at it later.
             defaults |= {"learning_rate": "lin_3e-3_to_2e-4_by_40k"}
