@@ -215,7 +215,7 @@ def test_gail_judges_the_new_goals_on_both_paths(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("her", "solved"), [(True, 1), (False, 0)])
-def test_eight_bits_are_learned_only_in_hindsight(her, solved):
-    trainer = sd.DQN(partial(BitFlippingEnv, 8), her=her, seed=0, device="cpu", progress=False)
-    result = sd.evaluate(trainer.learn(12_000).agent, episodes=50)
+def test_twelve_bits_are_learned_only_in_hindsight(her, solved):
+    trainer = sd.DQN(BitFlippingEnv, her=her, seed=0, device="cpu", progress=False)
+    result = sd.evaluate(trainer.learn(40_000).agent, episodes=50)
     assert result.info["is_success"] == pytest.approx(solved, abs=0.2)

@@ -109,7 +109,7 @@ def _drop_highest(values: ndarray, kept: int) -> None:
 
 
 @vectorised
-def _regress(quantiles: ndarray, grads: ndarray, targets: ndarray) -> float:
+def _regress(quantiles: ndarray, grads: ndarray, targets: ndarray) -> float32:
     """Return the quantile Huber loss, summed over all pairs, and write its gradient."""
     total, spacing = ZERO, float32(1 / len(quantiles))
     for k in range(len(quantiles)):
