@@ -330,8 +330,8 @@ class DQN(trainer.DQN):
         train_freq_unit: What train_freq counts: step, or episode for the episodes of all
             environments together.
         gradient_steps: Gradient steps in an update; -1 for one for each step collected.
-        n_steps: Rewards summed before the target's estimate takes over. auto: 1, or 3 for long
-            episodes.
+        n_steps: Rewards summed before the target's estimate takes over. auto: 1 to 5, by episode
+            length.
         burn_in: With memory, steps replayed before a sequence only to refresh its stored state.
         prioritized_replay: Replay steps more often the larger their last error was.
         prioritized_replay_alpha: How strongly errors count; 0 is uniform.
@@ -349,8 +349,8 @@ class DQN(trainer.DQN):
         exploration_initial_eps: First share of random actions.
         exploration_final_eps: Last share of random actions.
         exploration_fraction: Part of the run over which that share falls.
-        exploration_repeat: While it falls, the chance that a step repeats the last one's choice:
-            random or greedy.
+        exploration_repeat: While it falls, the chance to repeat the last choice. auto: 0.9, or 0 in
+            short episodes.
     """
 
     def __init__(
@@ -445,7 +445,7 @@ class DQN(trainer.DQN):
         exploration_initial_eps: float | str = 1.0,
         exploration_final_eps: float | str = 0.05,
         exploration_fraction: float | str = 0.2,
-        exploration_repeat: float | str = 0.9,
+        exploration_repeat: float | str = "auto",
     ) -> None: ...
 
 class SAC(trainer.SAC):

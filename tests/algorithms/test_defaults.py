@@ -37,6 +37,13 @@ def test_dqn_carries_rewards_back_sooner_in_long_episodes(length, chosen):
     assert (metrics["n_steps"], metrics["target_update_interval"]) == chosen
 
 
+@pytest.mark.parametrize(("length", "repeat"), [(20, 0), (50, 0.9)])
+def test_dqn_repeats_choices_only_where_episodes_leave_room(length, repeat):
+    trainer = small("DQN", lasting(length), **DQN)
+    *_, metrics = (trainer.step() for _ in range(6))
+    assert metrics["exploration_repeat"] == repeat
+
+
 def test_a_number_that_is_given_holds():
     trainer = small("DQN", lasting(100), n_steps=2, **DQN).learn(1000)
     assert algorithm_of(trainer).options.n_steps == 2

@@ -120,7 +120,7 @@ class Algorithm(Trainable[OptionsT], ABC):
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
-        self.episode_length.restore(state.get("episode_length", [0] * 4))
+        self.episode_length.restore(state.get("episode_length", [0] * 5))
         self.options = self.resolved(self._given)
 
 

@@ -30,6 +30,9 @@ FOR_LONG_EPISODES = {"n_steps": 3, "target_update_interval": 250}
 # While episodes last this long, the cause of an ending can lie further back still. The sum is
 # shortened again after that, since it also counts the exploring actions within it.
 VERY_LONG_EPISODE, LONGEST_SUM = 200, 5
+# A choice that is repeated lasts 10 steps on average. It explores only if a random policy's
+# episodes are several times as long, and otherwise just ends them.
+REPEAT, ROOM_TO_REPEAT = 0.9, 30
 # The operator itself, since the checks in `F.smooth_l1_loss` take longer than it does.
 huber_loss = torch.ops.aten.smooth_l1_loss.default
 NO_REDUCTION = 0
@@ -86,7 +89,9 @@ class DQNAlgorithm(OffPolicyAlgorithm[DQNOptions]):
         values = FOR_LONG_EPISODES if is_long else FOR_SHORT_EPISODES
         if self.episode_length.latest >= VERY_LONG_EPISODE:
             values = values | {"n_steps": LONGEST_SUM}
-        self._chosen = {name: x for name, x in values.items() if getattr(options, name) == AUTO}
+        repeat = {"exploration_repeat": REPEAT * (self.episode_length.first > ROOM_TO_REPEAT)}
+        every = values | repeat
+        self._chosen = {name: x for name, x in every.items() if getattr(options, name) == AUTO}
         return options.model_copy(update=self._chosen)
 
     def sampling(self, clock: Clock) -> Sampling:

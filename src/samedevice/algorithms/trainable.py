@@ -58,7 +58,7 @@ class EpisodeLength:
 
     def __init__(self, agents: int) -> None:
         self._agents, self._steps, self._ends = agents, 0.0, 0.0
-        self.longest = self.latest = 0.0
+        self.longest = self.latest = self.first = 0.0
         """Of the means over SPAN steps of each agent."""
 
     def add(self, batches: list[Batch], metrics: dict[str, float]) -> bool:
@@ -73,15 +73,16 @@ class EpisodeLength:
             self._steps, self._ends = self._steps + len(flags), self._ends + np.count_nonzero(flags)
         if self._steps < self.SPAN * self._agents:
             return False
-        self.latest = self._steps / (self._ends + self._agents)  # some are under way
+        self.latest = self._steps / float(self._ends + self._agents)  # some are under way
+        self.first = self.first or self.latest
         self.longest, self._steps, self._ends = max(self.longest, self.latest), 0.0, 0.0
         return True
 
     def state(self) -> list[float]:
-        return [self.longest, self._steps, self._ends, self.latest]
+        return [self.longest, self._steps, self._ends, self.latest, self.first]
 
     def restore(self, state: list[float]) -> None:
-        self.longest, self._steps, self._ends, self.latest = map(float, state)
+        self.longest, self._steps, self._ends, self.latest, self.first = map(float, state)
 
 
 class Adam:

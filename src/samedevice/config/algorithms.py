@@ -341,8 +341,8 @@ class DQNOptions(OffPolicyOptions, Explaining):
     """Last share of random actions."""
     exploration_fraction: Fraction = 0.2
     """Part of the run over which that share falls."""
-    exploration_repeat: Annotated[NonNegative, Field(lt=1)] = 0.9
-    """While it falls, the chance that a step repeats the last one's choice: random or greedy."""
+    exploration_repeat: Annotated[NonNegative, Field(lt=1), OrAuto, AsGiven] = AUTO  # type: ignore[assignment]
+    """While it falls, the chance to repeat the last choice. auto: 0.9, or 0 in short episodes."""
     train_freq: Count = 4
     """Steps of each environment between updates. [N, episode] counts episodes instead."""
     n_steps: Annotated[Count, Field(le=1000), OrAuto, AsGiven] = AUTO  # type: ignore[assignment]
