@@ -47,7 +47,7 @@ STREAMING = example("envs/streaming.py:StreamingEnv")
 SACRIFICE = example("envs/sacrifice.py:SacrificeEnv")
 SWARM = example("envs/swarm.py:SwarmEnv")
 DEEP_SEA = example("envs/deep_sea.py:DeepSeaEnv")
-CORRIDOR = example("envs/noisy_corridor.py:NoisyCorridorEnv")
+CORRIDOR = example("envs/corridor.py:CorridorEnv")
 SPREAD = "mpe2.simple_spread_v4:parallel_env"
 NONE = -math.inf
 

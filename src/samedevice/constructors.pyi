@@ -330,8 +330,8 @@ class DQN(trainer.DQN):
         train_freq_unit: What train_freq counts: step, or episode for the episodes of all
             environments together.
         gradient_steps: Gradient steps in an update; -1 for one for each step collected.
-        n_steps: Rewards summed before the target's estimate takes over. auto: 1, or 3 for long
-            episodes.
+        n_steps: Rewards summed before the target's estimate takes over. auto: 1 to 5, by episode
+            length.
         burn_in: With memory, steps replayed before a sequence only to refresh its stored state.
         prioritized_replay: Replay steps more often the larger their last error was.
         prioritized_replay_alpha: How strongly errors count; 0 is uniform.

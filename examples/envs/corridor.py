@@ -1,17 +1,17 @@
-"""A long corridor with a prize at its end, and a screen of static that is always in view.
+"""A long corridor with a prize at its end.
 
-The agent steps left or right or waits, 100 times at most. A random walk gets to the end in a
-few episodes of a million. The static is new at every step, and no action affects it.
+The agent steps left or right or waits, 100 times at most. A random walk gets to the end in a few
+episodes of a million. `static` adds so many numbers of noise, which no action affects.
 """
 
 import gymnasium as gym
 import numpy as np
 
 
-class NoisyCorridorEnv(gym.Env):
+class CorridorEnv(gym.Env):
     action_space = gym.spaces.Discrete(3)
 
-    def __init__(self, length=40, static=8):
+    def __init__(self, length=40, static=0):
         self.length, self.static = length, static
         self.observation_space = gym.spaces.Box(0, 1, (length + 1 + static,))
 
