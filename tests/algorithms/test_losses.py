@@ -443,7 +443,7 @@ def test_a_rollouts_imitation_rewards_match_the_reference(device, rng, tmp_path)
     options |= {"discriminator_arch": [8], "discriminator_steps": 1}
     gail = gail_on("PPO", partial(Counter, 2, False), device, demos, **options)
     gail.randomise(rng)
-    (batch,) = gail.trainable.revise_rollout(next_rollout(gail.trainer), START).batches
+    batch = gail.trainable.revise_batch(next_rollout(gail.trainer).batches[0], START)
     w = {name: x.cpu().double() for name, x in gail.networks.state_dict().items()}  # as fitted
     steps = ref.rows({"real": [[0.0], [1]] * 2, "choices": batch.actions["choices"][:, 0]})
     logits = [ref.discriminate(w, ref.with_action(x["real"], x, [2]))[0].item() for x in steps]
