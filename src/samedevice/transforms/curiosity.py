@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from samedevice.algorithms.base import Algorithm
 from samedevice.algorithms.trainable import Clock, Hyperparameters, Loss
@@ -70,7 +71,8 @@ class ICM(nn.Module):
 
     def forward(self, policy: Policy, now: Tensors, after: Tensors) -> tuple[Tensor, Tensor]:
         head, action = policy.head, policy.head.as_input(now)
-        first, second = self.embedding(now), self.embedding(after)
+        # Normalised, or the features of what is seen most would grow, and with them their errors.
+        first, second = (F.layer_norm(self.embedding(x), [FEATURES]) for x in (now, after))
         # Detached, or the features would shrink to make themselves predictable.
         predicted = self.forward_model(torch.cat([first.detach(), action], 1))
         errors = (predicted - second.detach()).square().mean(1)
