@@ -29,7 +29,7 @@ def trained(env, steps, seed):
 
 
 def nim(seeds):
-    found = [winning_moves_found(trained(NimEnv, 40_000, seed)) for seed in seeds]
+    found = [int(winning_moves_found(trained(NimEnv, 40_000, seed))) for seed in seeds]
     print(f"Nim, 40k steps: winning moves found, of 16: {found}")
     return median(found) == 16
 

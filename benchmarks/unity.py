@@ -1,6 +1,6 @@
 """Decisions a second beside `mlagents-learn`, from one trainer file, against the stand-in player.
 
-    python benchmarks/unity.py PYTHON [--steps 10000] [--areas 16] [--threaded]
+    python benchmarks/unity.py PYTHON [--steps 6000] [--areas 16] [--threaded]
 
 PYTHON is an interpreter that has mlagents 1.1.0. The time is the player's, from its first call to
 its last, so neither trainer's start-up counts.
@@ -41,7 +41,7 @@ main()
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("python")
-    parser.add_argument("--steps", type=int, default=10_000)
+    parser.add_argument("--steps", type=int, default=6000)
     parser.add_argument("--areas", type=int, default=16)
     parser.add_argument("--threaded", action="store_true")
     args = parser.parse_args()

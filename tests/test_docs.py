@@ -49,6 +49,7 @@ def pages_with_examples():
             yield pytest.param(page, id=page.stem, marks=marks)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("page", list(pages_with_examples()))
 def test_the_examples_run(page, tmp_path, monkeypatch, local_ray):
     monkeypatch.chdir(tmp_path)
@@ -81,6 +82,7 @@ def causes_with_examples():
             yield pytest.param(entry.split()[0], code, id=entry.split()[0])
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(("cause", "code"), list(causes_with_examples()))
 def test_a_causes_wrong_line_fails_and_its_right_one_does_not(cause, code):
     def run(without):

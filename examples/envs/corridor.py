@@ -1,7 +1,7 @@
 """A long corridor with a prize at its end.
 
 The agent steps left or right or waits, 100 times at most. A random walk gets to the end in a few
-episodes of a million. `static` adds so many numbers of noise, which no action affects.
+episodes of a million.
 """
 
 import gymnasium as gym
@@ -11,9 +11,9 @@ import numpy as np
 class CorridorEnv(gym.Env):
     action_space = gym.spaces.Discrete(3)
 
-    def __init__(self, length=40, static=0):
-        self.length, self.static = length, static
-        self.observation_space = gym.spaces.Box(0, 1, (length + 1 + static,))
+    def __init__(self, length=40):
+        self.length = length
+        self.observation_space = gym.spaces.Box(0, 1, (length + 1,))
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -26,5 +26,4 @@ class CorridorEnv(gym.Env):
         return self._observation(), float(has_won), has_won, self.steps == 100, {}
 
     def _observation(self):
-        where = np.arange(self.length + 1) == self.place
-        return np.concatenate([where, self.np_random.random(self.static)], dtype=np.float32)
+        return (np.arange(self.length + 1) == self.place).astype(np.float32)

@@ -88,6 +88,7 @@ class Allocations(TorchDispatchMode):
         return result
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("mask", [None, "info"])
 @pytest.mark.parametrize(
     ("algorithm", "action"), [("PPO", "mixed"), ("DQN", "discrete"), ("SAC", "box")]

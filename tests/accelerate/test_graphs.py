@@ -105,7 +105,7 @@ def support_table():
 @pytest.mark.parametrize(
     ("algorithm", "observation", "action", "mask", "memory"), list(support_table())
 )
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(9)
 def test_the_support_table(gpu, tmp_path, algorithm, observation, action, mask, memory):
     env = partial(Crew if algorithm == "POCA" else Strict, observation, action, mask)
     # Sequences come in several shapes, and one has to come often enough to be captured.
@@ -126,7 +126,7 @@ def test_the_support_table(gpu, tmp_path, algorithm, observation, action, mask, 
     ],
     ids=str,
 )
-@pytest.mark.sweep(3)
+@pytest.mark.slow
 def test_other_features(gpu, tmp_path, algorithm, options):
     assert_graphs_equal_eager(algorithm, partial(Strict, mask="info"), tmp_path, gpu, **options)
 
@@ -141,7 +141,7 @@ def test_other_features(gpu, tmp_path, algorithm, options):
     ],
     ids=["gail", "vail", "bc"],
 )
-@pytest.mark.sweep(3)
+@pytest.mark.slow
 def test_imitation(gpu, tmp_path, algorithm, options, changes):
     sd.record("random", tmp_path / "demos", Strict, episodes=3)
     options = options | {"demos": tmp_path / "demos", "discriminator_steps": 3}
@@ -153,6 +153,7 @@ def test_graphs_run_on_the_learners_gpu_whichever_is_current(simulated, tmp_path
     assert not simulated.operators["cuda:0"]
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("algorithm", ["PPO", "POCA"])
 @pytest.mark.parametrize("memory", [None, "lstm"])
 def test_padding_to_fixed_shapes_changes_no_weight(gpu, algorithm, memory):
@@ -163,6 +164,7 @@ def test_padding_to_fixed_shapes_changes_no_weight(gpu, algorithm, memory):
     assert_same_weights(padded.agent, exact.agent, tolerance=1e-4)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("algorithm", OPTIONS)
 def test_schedules_and_changed_numbers_need_no_new_capture(gpu, counts, algorithm):
     options = SCHEDULES | OPTIONS[algorithm] | {"steps": 5000, "device": gpu}
@@ -176,6 +178,7 @@ def test_schedules_and_changed_numbers_need_no_new_capture(gpu, counts, algorith
     assert counts["capture_end"] == captures and counts["replay"] > replays
 
 
+@pytest.mark.slow
 def test_sequences_are_padded_to_a_few_shapes(gpu, counts):
     options = {"memory": "gru", "n_envs": 4, "n_steps": 32, "batch_size": 32, "sequence_length": 32}
     small("PPO", "CartPole-v1", device=gpu, **options).learn(1500)
@@ -239,6 +242,7 @@ class Uploads(Plain):
         return self.layer(obs) + torch.tensor([1.0, 2, 3, 4], device=obs.device)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     ("encoder", "reason"),
     [
@@ -280,6 +284,7 @@ def halve_the_outputs(policy):
     policy.actor.register_forward_hook(lambda module, inputs, outputs: outputs / 2)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     "change", [turn_the_gain_up, replace_a_weight, freeze_the_critic, halve_the_outputs]
 )

@@ -22,6 +22,7 @@ def moved(before, after):
     return {name.partition(".")[0] for name in before if not before[name].equal(after[name])}
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("algorithm", ["PPO", "DQN"])
 def test_a_frozen_network_stays_still_and_moves_again_once_it_is_thawed(algorithm, device):
     def run(fused):
@@ -94,6 +95,7 @@ def patch_a_forward(policy):
     policy.actor[1].forward = torch.sin
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     "change",
     [

@@ -65,6 +65,7 @@ def test_the_quantile_loss_is_sb3_contribs():
     assert quantile_huber_loss(quantiles, targets).mean().item() == near(expected.item())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [True, False])
 def test_td3s_actor_and_targets_wait_for_the_delay(fused):
     trainer = small("TD3", BOX, policy_delay=3, train_freq=100, buffer_size=500, fused=fused)
@@ -76,6 +77,7 @@ def test_td3s_actor_and_targets_wait_for_the_delay(fused):
     assert (np.diff(seen, axis=0) != 0).tolist() == [[x, x, x, True] for x in (False, True, False)]
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("n_critics", [2, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("algorithm", BOTH)
 @settings(max_examples=12)
@@ -100,7 +102,7 @@ def test_a_run_acts_and_learns_the_same_on_both_paths(algorithm):
     assert_same_weights(fused.agent, plain.agent, tolerance=1e-5)
 
 
-@pytest.mark.sweep(4)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "options"),
     [
@@ -119,7 +121,7 @@ def test_graphs_and_a_resume_equal_an_unbroken_eager_run(
     assert_graphs_equal_eager(algorithm, env, tmp_path, "cuda:0", gradient_steps=3, **options)
 
 
-@pytest.mark.sweep(4)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "options"),
     [

@@ -264,6 +264,7 @@ class Linear(torch.nn.Linear):
         super().__init__(space.shape[0], 3)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     ("action", "options"),
     [
@@ -454,6 +455,7 @@ def test_a_rollouts_imitation_rewards_match_the_reference(device, rng, tmp_path)
 
 # Step t of four earns the logit t − 1, and 0.25 of the environment's 1. The demonstrator ends twice
 # as often, so an ending earns (γ + γ² + …) ln 2 = 3 ln 2. A time limit earns nothing.
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(("truncates", "ending"), [(False, 3 * log(2)), (True, 0)])
 def test_replayed_imitation_rewards_over_two_steps_by_hand(device, tmp_path, truncates, ending):
     demos = recorded(partial(Counter, 2, False), tmp_path)

@@ -78,6 +78,7 @@ def test_the_temperature_moves_the_entropy_towards_its_target(device):
     assert after_one_iteration(-50) < 0.1 < after_one_iteration(50)
 
 
+@pytest.mark.slow
 def test_adam_equals_pytorchs_with_clipping_and_every_layout(device):
     torch.manual_seed(0)
     convolution = nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last)

@@ -37,7 +37,7 @@ SACRIFICE = f"{ROOT}/examples/envs/sacrifice.py:SacrificeEnv"
         ("POCA", "image", "multibinary", "info", None, "multidiscrete"),
     ],
 )
-@pytest.mark.sweep(4)
+@pytest.mark.sweep(8)
 def test_agents_of_several_kinds_come_and_go(
     device, algorithm, observation, action, mask, memory, other
 ):
@@ -118,6 +118,7 @@ def test_clipped_errors_by_hand():
     torch.testing.assert_close(clipped_errors(new, old, targets, 0.2), expected)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("threaded", [False, True])
 @pytest.mark.parametrize("algorithm", ["PPO", "POCA"])
 def test_a_team_resumes_exactly(device, tmp_path, algorithm, threaded):

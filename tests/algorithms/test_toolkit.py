@@ -74,7 +74,7 @@ def test_a_polyak_update_averages_weights_and_copies_statistics():
 
 
 @pytest.mark.parametrize("options", [{}, {"memory": "gru", "prioritized_replay": True}], ids=str)
-@pytest.mark.sweep(3)
+@pytest.mark.slow
 def test_an_off_policy_algorithm_combines_with_the_rest(options, device, tmp_path):
     env, options = partial(Strict, "nested", "multidiscrete", "info"), COMMON | OFF_POLICY | options
     fused, eager = (SoftQ(env, **options | {"device": device, "fused": f}) for f in (True, False))
@@ -86,6 +86,7 @@ def test_an_off_policy_algorithm_combines_with_the_rest(options, device, tmp_pat
     assert_same_weights(resumed.learn(800).agent, eager.learn(800).agent)
 
 
+@pytest.mark.slow
 def test_soft_q_learning_learns():
     agent = SoftQ("CartPole-v1", seed=0, progress=False, train_freq=2).learn(8_000).agent
     assert sd.evaluate(agent, episodes=5).mean_return > 100

@@ -173,7 +173,7 @@ def test_rewards_that_a_wrapper_changes_are_warned_of():
         filled(lambda: gym.wrappers.TransformReward(Trail(), lambda reward: 2 * reward))
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["TD3", "DQN", "SAC", "TQC"])
 def test_kernels_see_the_new_goals(algorithm):
     env, options = partial(Trail, "box", algorithm != "DQN"), {"her": True, "frame_stack": 2}
@@ -182,7 +182,7 @@ def test_kernels_see_the_new_goals(algorithm):
     assert_same_weights(fused.agent, plain.agent, tolerance=1e-5)
 
 
-@pytest.mark.sweep(4)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "goals", "options"),
     [

@@ -268,6 +268,7 @@ def test_frames_stored_once_give_the_stacks_of_whole_storage(
     assert reference.state()["newest"].min() > 2 * length
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(("algorithm", "env"), [("DQN", "CartPole-v1"), ("SAC", "Pendulum-v1")])
 @pytest.mark.parametrize("home", ["host", "device"])
 def test_kernels_and_graphs_learn_from_stacks_as_autograd_does(algorithm, env, home, device):
@@ -305,6 +306,7 @@ def test_a_run_that_stored_no_size_keeps_the_one_chosen_for_whole_stacks(monkeyp
     assert ReplayBuffer(trainer.agent.policy, options, 2).size == 200
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("algorithm", ["DQN", "SAC"])
 def test_a_buffer_on_the_device_learns_the_same(algorithm, device):
     options = {"memory": "gru", "prioritized_replay": True, "device": device}
@@ -327,6 +329,7 @@ def test_a_size_that_cannot_work_is_refused_at_the_start(size, message):
         small("DQN", lambda: Strict("image"), buffer_size=size)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"fused": False, "memory": "gru", "train_freq": 20}])
 def test_a_long_dqn_run_keeps_its_count_of_updates_and_resumes_exactly(tmp_path, options):
     """Past 2,000 steps all of an iteration's transitions wait, and are stored in one piece."""
@@ -342,6 +345,7 @@ def test_a_long_dqn_run_keeps_its_count_of_updates_and_resumes_exactly(tmp_path,
     assert dqn.replay.is_step.sum() == 2600
 
 
+@pytest.mark.slow
 def test_a_long_dqn_run_is_the_same_when_it_acts_on_another_device(simulated):
     options = {"train_freq": 20, "buffer_size": 3000, "fused": False}
     apart = small("DQN", Strict, device="cuda", actor_device="cpu", **options).learn(2400)

@@ -69,7 +69,7 @@ RUNS = {
 }
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("name", RUNS)
 def test_a_resumed_run_is_the_run_that_never_stopped(name, device, tmp_path):
     algorithm, env, options = RUNS[name]

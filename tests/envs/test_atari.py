@@ -65,6 +65,7 @@ def invaders(kind, scores):
     return Monitor(env) if kind == "monitor outside" else env
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("kind", ["option", "sb3", "monitor inside", "monitor outside"])
 def test_learning_sees_lives_and_clipped_rewards_and_the_rest_whole_games(kind):
     scores = []

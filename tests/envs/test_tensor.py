@@ -62,6 +62,7 @@ def test_a_rollout_holds_the_scripted_steps(device):
     assert host(batch.observations["real"])[3].tolist() == [[0, 1, 0, 1], [1, 0, 3, 0]]
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("frame_stack", [1, 3])
 @pytest.mark.parametrize("mode", [*MODES, "no finals"])
 def test_rollouts_on_the_gpu_equal_those_through_numpy(simulated, mode, frame_stack):
@@ -87,7 +88,7 @@ def test_rollouts_on_the_gpu_equal_those_through_numpy(simulated, mode, frame_st
 @pytest.mark.parametrize(
     ("algorithm", "actions"), [("PPO", "mixed"), ("SAC", "mixed"), ("DQN", "choice")]
 )
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(9)
 def test_actions_are_legal_and_episodes_are_counted(device, algorithm, actions, mode):
     env = Clocks(2, device, mode, actions)
     trainer = train(algorithm, env)
@@ -152,7 +153,7 @@ def test_maniskill_trains_with_or_without_its_vector_wrapper(device, kind):
 
 
 @pytest.mark.parametrize("kind", [SwarmEnv, IsaacLike, ManiSkillLike, ManiSkillVectorLike])
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(6)
 def test_an_agent_is_evaluated_in_a_tensor_environment(device, kind):
     agent = train("PPO", kind(4, device)).agent
     first, second = (sd.evaluate(agent, kind(3, device), episodes=6, seed=1) for _ in range(2))
@@ -228,7 +229,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("message", FAULTS)
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(6)
 def test_a_bad_output_is_named_and_leaves_the_weights_finite(device, message):
     trainer = train("PPO", spoiled(device, FAULTS[message]))
     with pytest.raises(EnvError, match=message):
@@ -274,6 +275,7 @@ def test_rewards_and_flags_may_come_from_the_host(simulated):
     assert mixed == plain and len(plain) == 24
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     ("place", "options", "reason"),
     [
@@ -377,6 +379,7 @@ def test_counting_steps_as_maniskill_does_is_no_reason_to_reset(device, options)
     }
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("capture_env", [False, True])
 def test_one_number_for_all_copies_is_logged_as_it_was_at_each_step(device, capture_env):
     class Ticking(Clocks):

@@ -256,6 +256,7 @@ def test_envpools_own_atari_is_logged_by_whole_games(envpool):
     assert game.info["lives"] == 0
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_ale_itself_trains_and_is_evaluated(mode):
     settings = {"max_num_frames_per_episode": 80, "img_height": 16, "img_width": 16}

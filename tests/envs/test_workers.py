@@ -32,6 +32,7 @@ def no_process_is_left():
     assert multiprocessing.active_children() == []
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(
     ("algorithm", "env"),
     [("DQN", MASKED), ("POCA", partial(Crew, mask="info", other_action="box"))],
@@ -56,6 +57,7 @@ def dies_once(marker):
     return Faulty(Counter(), die, at=20)
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_is_replaced(tmp_path):
     with small("PPO", partial(dies_once, tmp_path / "died"), workers=2) as trainer:
         with pytest.warns(sd.SamedeviceWarning, match=r"died \(exit status 7\)"):

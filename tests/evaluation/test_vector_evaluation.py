@@ -93,6 +93,7 @@ def test_a_seed_decides_an_evaluation(deterministic):
     assert (play(seed=1) == sd.evaluate(agent, env, 7, 1)) == deterministic
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_a_factory_gives_evaluations_and_a_best_agent(algorithm, device, tmp_path):
     env, scores = partial(strict_batch, count=2, mask="info"), []

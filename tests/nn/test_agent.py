@@ -126,6 +126,7 @@ class Paid(Counter):
         return observation, 50.0 + 10 * int(np.ravel(action)[0] > 0), over, False, {}
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_values_are_discounted_returns_in_the_environments_units(algorithm, tmp_path):
     own = {"train_freq": 1, "target_update_interval": 20} if algorithm == "DQN" else {}

@@ -116,7 +116,7 @@ def rows_for(policy, changed=None):
 
 @every_case
 @every_algorithm
-@pytest.mark.sweep(4)
+@pytest.mark.sweep(12)
 def test_the_critic_depends_on_its_keys_and_the_actor_does_not(algorithm, case, device):
     trainer = trainer_for(algorithm, case, device=device)
     trainer.step()
@@ -160,7 +160,7 @@ def test_both_streams_train_and_share_no_weight(algorithm, case):
 
 @every_case
 @pytest.mark.parametrize("algorithm", ["PPO", "SAC"])
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(9)
 def test_the_agent_acts_as_in_training_with_or_without_the_keys(algorithm, case, device, tmp_path):
     trainer = trainer_for(algorithm, case, device=device, learning_rate=0.02)
     trainer.step()
@@ -223,7 +223,7 @@ def test_evaluation_during_training_plays_the_same_agent(algorithm, case):
 
 @pytest.mark.parametrize("case", ["vectors", "pictures", "encoder"])
 @every_algorithm
-@pytest.mark.sweep(4)
+@pytest.mark.sweep(12)
 def test_a_resumed_run_ends_as_an_unbroken_one(algorithm, case, device, tmp_path):
     broken, whole = (trainer_for(algorithm, case, device=device) for _ in range(2))
     broken.step(), whole.step()
@@ -235,7 +235,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(algorithm, case, device, tmp_path
 
 @pytest.mark.parametrize("case", ["vectors", "encoder"])
 @every_algorithm
-@pytest.mark.sweep(4)
+@pytest.mark.sweep(8)
 def test_kernels_and_graphs_give_the_weights_of_autograd(algorithm, case, device):
     action = "box" if algorithm == "SAC" else "mixed"
     fused, eager = (
@@ -258,7 +258,7 @@ def test_a_rollouts_values_are_the_critics(device):
 
 
 @pytest.mark.parametrize("case", ["vectors", "only a view", "encoder"])
-@pytest.mark.sweep(3)
+@pytest.mark.slow
 def test_an_exported_model_has_no_input_and_no_memory_for_the_critic(case, tmp_path):
     trainer = trainer_for("PPO", case, "box", learning_rate=0.02).learn(64)
     assert main(["export", str(trainer.save(tmp_path)), "--trust-code"]) == 0
@@ -310,6 +310,7 @@ def test_ppo_learns_with_a_critic_that_explains_what_the_actor_cannot_see(device
     assert bare.returns == sd.evaluate(trainer.agent).returns
 
 
+@pytest.mark.slow
 def test_sac_learns_with_critics_that_explain_what_the_actor_cannot_see(device):
     options = {"device": device, "net_arch": [16], "train_freq": 2, "learning_rate": 0.02}
     trainer = small("SAC", Lottery, critic_only="prize", norm_reward=False, **options).learn(600)
@@ -317,6 +318,7 @@ def test_sac_learns_with_critics_that_explain_what_the_actor_cannot_see(device):
     assert_names_every_lamp(trainer.agent)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("imitation", ["bc", "gail"])
 @pytest.mark.parametrize("algorithm", ["PPO", "SAC"])
 def test_imitation_teaches_an_actor_that_lacks_the_keys(algorithm, imitation, device, tmp_path):

@@ -118,7 +118,7 @@ def test_a_browser_draws_the_curves_and_runs_nothing(hostile):
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "GIF", "webm"])
-@pytest.mark.sweep(3)
+@pytest.mark.slow
 def test_a_video_has_a_frame_for_each_observation(tmp_path, suffix):
     agent = small("PPO", "CartPole-v1").agent
     result = sd.evaluate(agent, episodes=2, video=tmp_path / f"new/pole.{suffix}")

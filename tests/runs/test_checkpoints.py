@@ -246,6 +246,7 @@ def test_runs_of_every_format_version_open_whole(run, tmp_path):
     assert gradient_steps(algorithm_of(trainer)) > expected["gradient_steps"]
 
 
+@pytest.mark.sweep(3)
 @stored_runs("v*/*/")
 def test_a_run_of_any_version_is_saved_in_the_current_one(run, tmp_path):
     with resumed_copy(run, tmp_path) as trainer:

@@ -45,6 +45,7 @@ RESAVED = {
 }
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("edit", RESAVED.values(), ids=RESAVED)
 def test_logs_that_a_spreadsheet_saved_lose_no_row(tmp_path, edit):
     small("PPO", Counter, out=tmp_path).learn(96).close()
@@ -112,6 +113,7 @@ def test_saving_back_over_rows_of_another_branch_keeps_a_copy(tmp_path):
     assert steps_in(first) == [32, 64] and (first / "progress.backup-1.csv").read_bytes() == logged
 
 
+@pytest.mark.slow
 def test_a_simulated_resume_writes_only_to_out(tmp_path):
     run, copy = tmp_path / "run", tmp_path / "copy"
     small("PPO", "CartPole-v1", out=run, keep_checkpoints=1).learn(32).close()

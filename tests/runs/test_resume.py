@@ -54,7 +54,7 @@ def logs(folder):
 
 
 @pytest.mark.parametrize("run", RUNS)
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(6)
 def test_resuming_from_an_older_checkpoint_repeats_the_run_exactly(run, device, tmp_path):
     algorithm, env, options = RUNS[run]
     every = 32 if algorithm == "PPO" else 200
@@ -74,6 +74,7 @@ def test_resuming_from_an_older_checkpoint_repeats_the_run_exactly(run, device, 
     assert [event.step for event in board.Scalars("iteration")] == [every, 2 * every, 3 * every]
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_a_run_moves_between_devices_in_every_direction(simulated, algorithm, tmp_path):
     tour = ["cpu", "cuda:0", "cuda:1", "cpu", "cuda:1", "cuda:0", "cpu"]
@@ -103,6 +104,7 @@ def test_a_run_from_a_gpu_opens_where_there_is_none(tmp_path):
     assert sd.resume(tmp_path, Strict).learn(64).device.type == "cpu"
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_options_given_at_resume_hold_from_the_first_gradient_step(algorithm, tmp_path, device):
     small(algorithm, Strict, norm_obs=False).learn(200).save(tmp_path)
@@ -271,6 +273,7 @@ def test_a_run_killed_at_random_moments_ends_bit_identical(tmp_path, run, kills)
     assert logs(folder) == logs(tmp_path / "whole")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send a SIGTERM to be caught")
 def test_one_process_writes_a_run_and_sigterm_saves_it(tmp_path):
     with start("train", "ppo", "CartPole-v1", "--steps", "1e9", "--out", tmp_path) as process:

@@ -85,6 +85,7 @@ def use_run(folder, kind):
             trainer.step()
 
 
+@pytest.mark.slow
 @kinds("code")
 def test_a_manifest(tmp_path, bait, kind):
     run = small("PPO", "CartPole-v1", eval_env="CartPole-v1").save(tmp_path / "run")
@@ -160,6 +161,7 @@ def test_a_search(tmp_path, bait, kind, monkeypatch):
             sd.resume_tuning(file.parent)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     ("option", "kind"),
     [

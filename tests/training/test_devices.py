@@ -28,6 +28,7 @@ TASKS = [
 ]
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(("device", "actor_device"), PLACES)
 @pytest.mark.parametrize("env", TASKS, ids=["cartpole", "pendulum", "packing", "dials"])
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Quick tasks that fail when learning breaks. The long ones are in benchmarks/returns.py."""
 
 from functools import partial
+from statistics import median
 
 import pytest
 
@@ -30,6 +31,7 @@ def test_raw_units_are_learned_and_the_saved_agent_keeps_its_normaliser(
     assert sd.evaluate(sd.load(tmp_path, device), Match, 30).mean_return == 1
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("shown", ["discrete", "image"])
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_categories_and_dim_images_are_learned(algorithm, shown):
@@ -41,6 +43,7 @@ def test_continuous_actions_far_from_zero_are_learned(algorithm, device):
     assert score(trained(algorithm, Aim, 2500, device=device)) > -0.2  # the middle scores -0.5
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     ("algorithm", "memory"), [("PPO", "lstm"), ("DQN", "gru"), ("SAC", "lstm")]
 )
@@ -61,8 +64,11 @@ def test_the_critic_learns_what_lies_beyond_a_time_limit(truncates, value):
 
 @pytest.mark.parametrize(("algorithm", "steps"), [("PPO", 20_000), ("DQN", 12_000)])
 def test_the_defaults_learn_cartpole(algorithm, steps):
-    trainer = getattr(sd, algorithm)("CartPole-v1", seed=0, device="cpu", progress=False)
-    assert sd.evaluate(trainer.learn(steps).agent, episodes=5).mean_return > 120  # random: 22
+    def trained_return(seed):
+        trainer = getattr(sd, algorithm)("CartPole-v1", seed=seed, device="cpu", progress=False)
+        return sd.evaluate(trainer.learn(steps).agent, episodes=5).mean_return
+
+    assert median(map(trained_return, range(3))) > 120  # random: 22
 
 
 def test_a_users_algorithm_learns_saves_and_resumes(device, tmp_path):

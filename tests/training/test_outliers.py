@@ -103,6 +103,7 @@ class Glitching(Clocks):
         return observations, rewards, *rest
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("algorithm", ["PPO", "SAC"])
 def test_on_a_tensor_environment(device, algorithm):
     trainer = small(algorithm, Glitching(2, device), device=device)

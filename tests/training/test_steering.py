@@ -37,6 +37,7 @@ def rows(folder):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     ("env", "options"),
     [

@@ -51,6 +51,7 @@ def learn_from(trainer, batch):
         return learner.end_iteration(clock)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("mode", ["SAME_STEP", "NEXT_STEP"])
 @pytest.mark.parametrize(
     "options", [{}, {"memory": "lstm", "sequence_length": 9}, {"frame_stack": 2}]
@@ -85,6 +86,7 @@ def test_an_epoch_weighs_each_step_once(gpu, memory, length):
     assert sorted(orders[0]) == sorted(orders[1]) == list(range(33)) and orders[0] != orders[1]
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("mode", ["SAME_STEP", "NEXT_STEP"])
 @pytest.mark.parametrize(
     "options", [{}, {"n_steps": 3, "frame_stack": 2}, {"memory": "lstm", "n_steps": 2}]
@@ -155,7 +157,7 @@ CASES = [
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("algorithm", "options"), CASES)
-@pytest.mark.sweep(4)
+@pytest.mark.slow
 def test_graphs_and_a_captured_step_give_the_eager_weights(gpu, algorithm, options):
     def run(**accelerated):
         mode = "NEXT_STEP" if "memory" in options else "SAME_STEP"
@@ -184,6 +186,7 @@ class Counted(SwarmEnv):
         return super().step(actions)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_a_captured_step_draws_anew_and_follows_a_changed_attribute(gpu, monkeypatch):
     returns = []
@@ -228,7 +231,7 @@ HAZARDS = {
 
 
 @pytest.mark.parametrize("message", HAZARDS)
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(9)
 def test_a_step_that_cannot_be_captured_is_named_and_trains_as_without(gpu, message):
     class Hazardous(SwarmEnv):
         def step(self, actions):
@@ -265,7 +268,7 @@ def test_capture_env_says_that_it_needs_a_gpu():
 
 
 @pytest.mark.parametrize(("algorithm", "options"), CASES)
-@pytest.mark.sweep(2)
+@pytest.mark.slow
 def test_an_iteration_waits_three_times_and_nothing_large_crosses(simulated, algorithm, options):
     fast = {} if algorithm == "PPO" else {"train_freq": 4}
     trainer = train(algorithm, Clocks(4, "cuda", actions=ACTIONS[algorithm]), **options | fast)
@@ -296,7 +299,7 @@ def test_three_calls_lie_between_two_steps(simulated):
 @pytest.mark.parametrize(
     ("algorithm", "options"), [CASES[1], ("DQN", CASES[2][1] | {"frame_stack": 2})]
 )
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(6)
 def test_a_run_resumes_whole_on_either_device(simulated, tmp_path, algorithm, options, places):
     def env(place):
         return Clocks(4, place, actions=ACTIONS[algorithm])
@@ -357,7 +360,7 @@ OFF_POLICY = {"train_freq": 2, "learning_starts": 200, "buffer_size": 5000}
         ("SAC", OFF_POLICY | {"tau": 0.1, "prioritized_replay": True}, 4000),
     ],
 )
-@pytest.mark.sweep(3)
+@pytest.mark.slow
 def test_the_cue_is_learned(device, algorithm, options, steps):
     shown = "memory" not in options
     agent = train(algorithm, Cue(32, device, shown), **QUICK | options).learn(steps).agent
@@ -387,6 +390,7 @@ def test_ppos_default_rollout_and_minibatch_follow_the_copies(count, given, expe
     assert (options.n_steps, options.batch_size) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:an evaluation has played")
 @pytest.mark.filterwarnings("error:capture_env")
 def test_evaluating_in_the_training_instance_keeps_a_captured_run_right(gpu):
@@ -401,7 +405,7 @@ def test_evaluating_in_the_training_instance_keeps_a_captured_run_right(gpu):
 
 
 @pytest.mark.parametrize(("algorithm", "options"), CASES[1:])
-@pytest.mark.sweep(3)
+@pytest.mark.slow
 def test_torchs_default_device_and_dtype_change_nothing(gpu, algorithm, options):
     def run():
         return train(algorithm, env, **options).learn(64).agent

@@ -14,6 +14,7 @@ from tests.support.training import ALGORITHMS, ROOT, assert_same_weights, assert
 MASKED = partial(Strict, "nested", "multidiscrete", "info")
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_a_threaded_run_is_repeatable_and_resumes_exactly(device, tmp_path, algorithm):
     trainer = small(algorithm, MASKED, threaded=True, memory="gru", device=device)

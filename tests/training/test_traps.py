@@ -150,6 +150,7 @@ def test_a_changed_option_holds_from_the_next_gradient_step(algorithm, device):
     torch.testing.assert_close(weights(trainer.agent), before, rtol=0, atol=0)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize(("default", "learner"), [("cuda:1", "cpu"), ("cuda:1", "cuda:0")])
 def test_nothing_relies_on_the_default_device_or_dtype(simulated, algorithm, default, learner):

@@ -26,6 +26,7 @@ from tests.support.training import (
 QUIET = {"progress": False, "seed": 1, "device": "cpu"}
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_the_same_task_takes_everything_in_silence(algorithm, device, tmp_path):
     kwargs = {"observation": "nested", "action": "multidiscrete"}

@@ -53,7 +53,7 @@ RUNS = {
 }
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("name", RUNS)
 def test_it_changes_what_is_learned_and_resumes_exactly(name, device, tmp_path):
     algorithm, env, options = RUNS[name]

@@ -67,7 +67,8 @@ def test_a_dataset_from_minaris_own_collector_is_read_by_its_id(tmp_path, monkey
             observation_space=Counter.observation_space,
             action_space=Counter().action_space,
         )
-    shown = small("PPO", Counter, demos="mine/count-v0", imitation="bc")._learner._demonstrations
+    trainer = small("PPO", Counter, demos="mine/count-v0", imitation="bc")
+    (shown,) = trainer._learner._demonstrations
     assert shown.actions["choices"].ravel().tolist() == [1, 0]
     assert shown.terminated.ravel().tolist() == [False, True]
 
@@ -82,7 +83,7 @@ def test_a_dataset_from_minaris_own_collector_is_read_by_its_id(tmp_path, monkey
     ],
     ids=["gail", "vail-threaded", "bc"],
 )
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(6)
 def test_imitation_runs_anywhere_and_resumes_exactly(device, rich, tmp_path, algorithm, options):
     demos = shutil.copytree(rich, tmp_path / "demos")
     trainer = small(algorithm, RICH, demos=demos, device=device, **QUICK, **options)
@@ -113,6 +114,7 @@ def test_an_ending_pays_only_as_far_as_the_demonstrator_ends_more_often(tmp_path
     assert float(ending - going_on) == pytest.approx(np.log(16 / 4), rel=1e-5)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(("algorithm", "steps"), [("PPO", 1500), ("SAC", 1600)])
 def test_gail_learns_from_the_demonstrations_alone(tmp_path, algorithm, steps):
     """The demonstrator always names the next lamp, so the environment's reward would mislead."""

@@ -48,7 +48,7 @@ COMBINED = {
 }
 
 
-@pytest.mark.sweep(4)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COMBINED)
 def test_sensors_masks_and_the_rest_combine(name, device, tmp_path):
     algorithm, arguments, options = COMBINED[name]
