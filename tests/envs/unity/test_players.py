@@ -1,5 +1,6 @@
 """Players that fail, and none that outlives its trainer."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -69,7 +70,8 @@ def test_a_player_that_dies_is_replaced_and_only_loopback_is_listened_on(tmp_pat
     with small("POCA", game, **ONE) as trainer:
         with pytest.warns(match=r"died \(exit status 11\), and is being replaced"):
             trainer.learn(100)
-        listening = [c for c in psutil.Process().net_connections() if c.status == "LISTEN"]
+        own = [c for c in psutil.net_connections() if c.pid == os.getpid()]
+        listening = [c for c in own if c.status == "LISTEN"]
         assert listening and all(c.laddr.ip.endswith("127.0.0.1") for c in listening)
 
 
