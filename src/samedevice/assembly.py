@@ -250,9 +250,10 @@ def _demonstrations(options: Options, spec: AnySpec) -> list[Batch | None]:
 def describe_run(name: str, collector: Collector, learner: Learner) -> str:
     """The run's first line."""
     spec, options = collector.spec, learner.options
+    names_its_agents = spec.is_team and not spec.is_unity
     details = [
         f"{name} on {spec.name}" + " with action masks" * any(g.masked for g in spec.groups),
-        f"{sum(group.slots for group in spec.groups)} agents" * (spec.is_team > spec.is_unity),
+        f"{sum(group.slots for group in spec.groups)} agents" * names_its_agents,
         " and ".join(group.behavior for group in spec.groups if group.behavior),
         "self-play" * options.self_play,
         f"seed {options.seed}",

@@ -15,6 +15,8 @@ NUMBER = int | float | np.number | np.bool_
 
 def drawn(parameters: Parameters, *seeds: int) -> Values:
     """One episode's values."""
+    if not parameters:  # as in most runs, which need not pay for a generator
+        return {}
     rng = np.random.default_rng([*seeds, len(parameters)])
     return {k: v.draw(rng) if isinstance(v, Sampler) else v for k, v in parameters.items()}
 
