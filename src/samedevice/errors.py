@@ -66,9 +66,16 @@ def require_extra(extra: str, feature: str, *modules: str) -> None:
     """Name the install command for a feature whose packages are missing."""
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
         raise SamedeviceError(
-            f'{feature} needs the "{extra}" extra, for {missing[0]}. In the project\'s folder: '
-            f'pip install ".[{extra}]"'
+            f'{feature} needs the "{extra}" extra, for {missing[0]}. {how_to_install(extra)}'
         )
+
+
+def how_to_install(extra: str) -> str:
+    """By name, pip adds an extra to the installed copy, be that from a wheel or from a git URL."""
+    return (
+        f'Run {sys.executable} -m pip install "samedevice[{extra}]", or in a clone: '
+        f'pip install ".[{extra}]"'
+    )
 
 
 def add_note(error: BaseException, note: str) -> None:

@@ -211,7 +211,7 @@ def test_envpools_lives_and_clipped_rewards_are_for_learning_alone():
 
 def test_envpool_is_made_anew_so_that_every_evaluation_plays_the_same_episodes():
     trainer = small("PPO", Pool, eval_every=32)
-    assert trainer._evaluation.run(trainer.agent) == trainer._evaluation.run(trainer.agent)
+    assert trainer._run.evaluation.run(trainer.agent) == trainer._run.evaluation.run(trainer.agent)
 
 
 def test_ale_takes_any_seed_and_its_next_episodes_info_is_left_out():
@@ -238,7 +238,7 @@ def test_envpool_itself_trains_and_is_evaluated(envpool, device, tmp_path):
     make = partial(envpool.make_gymnasium, "CartPole-v1", num_envs=2)
     with small("DQN", make(), eval_env=make, out=tmp_path, device=device).learn(100) as trainer:
         assert_stepped_on(trainer, device)
-        best = trainer._evaluation.run(trainer.agent).mean_return
+        best = trainer._run.evaluation.run(trainer.agent).mean_return
     assert sd.evaluate(sd.load(tmp_path / "best", device), make, 5).mean_return == best > 5
 
 

@@ -127,7 +127,7 @@ def test_a_large_batch_is_by_default_evaluated_less_often(tmp_path):
 
     def interval(env, **options):
         trainer = small("PPO", env, n_envs=None, steps=60_000, out=tmp_path, **options)
-        return trainer._evaluation.interval
+        return trainer._run.evaluation.interval
 
     assert interval(many) == interval(Counter, eval_env=many) == 50_000
     assert interval(Counters) == interval(many, eval_env=Counter) == 6_000
@@ -214,7 +214,7 @@ def test_a_stored_eval_env_is_code_that_needs_trust(tmp_path):
         f"def make():\n    open({str(marker)!r}, 'w').close()\n    return gym.make('CartPole-v1')\n"
     )
     with small("PPO", "CartPole-v1", eval_env=f"{file}:make", out=run).learn(32) as trainer:
-        assert trainer._names_code()
+        assert trainer._run.needs_trust()
     marker.unlink()
     sd.evaluate(sd.load(run), episodes=1)
     sd.resume(run, eval_every=0).learn(64).close()  # which has to keep the record

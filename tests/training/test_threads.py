@@ -42,7 +42,7 @@ def test_a_batch_carries_the_probabilities_of_the_weights_that_acted():
     threaded, frozen = (small("PPO", Strict, threaded=True, learning_rate=r) for r in (0.1, 0.0))
     for trainer in threaded, frozen:
         trainer.step()
-    ahead, unlearned = (t._ahead.batches[0].estimates for t in (threaded, frozen))
+    ahead, unlearned = (t._run.ahead.batches[0].estimates for t in (threaded, frozen))
     np.testing.assert_array_equal(ahead["log_probs"], unlearned["log_probs"])
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from samedevice.algorithms.base import OffPolicyAlgorithm, frozen_copy
-from samedevice.config.algorithms import ActorCriticOptions
+from samedevice.config.off_policy import ActorCriticOptions
 from samedevice.data.replay import ReplaySample
 from samedevice.envs.actions import NORMAL, ActionCodec
 from samedevice.errors import EnvError

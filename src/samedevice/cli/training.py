@@ -84,7 +84,7 @@ def _child_main(opener: Opener, out: str, supervisor: Any) -> None:
 def _train(opener: Opener, out: str, supervisor: Any = None) -> None:
     """Train, and then say what to type next. The supervisor sends an exception to stop with."""
     with opener(samedevice) as trainer:
-        options, trust = trainer.options, ["--trust-code"] * trainer._names_code()
+        options, trust = trainer.options, ["--trust-code"] * trainer._run.needs_trust()
         if options.steps is None:
             raise OptionError("the run has no total number of steps. Give one with --steps.")
         if trainer.steps >= options.steps and RunFolder(out).checkpoints():

@@ -8,7 +8,7 @@ import gymnasium as gym
 
 from samedevice.config.common import ATARI_FRAME_SKIP
 from samedevice.envs.masks import layers
-from samedevice.errors import EnvError, warn
+from samedevice.errors import EnvError, how_to_install, warn
 
 MOST_NOOPS = 30
 FRAMES_PER_SECOND = 60
@@ -30,9 +30,7 @@ def _require(module: str, what: str) -> None:
     except ModuleNotFoundError as error:
         if error.name != module:
             raise
-        raise EnvError(
-            f'{what} needs {PACKAGES[module]}. In the project\'s folder: pip install ".[atari]"'
-        ) from None
+        raise EnvError(f"{what} needs {PACKAGES[module]}. {how_to_install('atari')}") from None
 
 
 def register_games(source: str, *, is_game: bool) -> None:

@@ -76,7 +76,7 @@ def import_sb3(
     with BUILT_IN[networks.algorithm](
         env, n_envs=1, seed=0, device="cpu", **options, **buffer
     ) as trainer:
-        policy, manifest, source = trainer.agent.policy, trainer._manifest(), trainer.agent
+        policy, manifest, source = trainer.agent.policy, trainer._run.manifest(), trainer.agent
     if networks.is_maskable != policy.spec.masked:
         warn(
             "the model was trained with masks, and the environment gives none. Give act a mask=."

@@ -78,7 +78,7 @@ class Population(tune.Callback):
         """Meet here, before Ray starts, what would stop or spoil every trial."""
         with self._job.trainer(self._firsts[0], None, device="cpu", actor_device=None) as trainer:
             spec, algorithm = trainer._collector.spec, trainer._learner.algorithms[0]
-        if trainer._evaluation.is_singleton:
+        if trainer._run.evaluation.is_singleton:
             raise EnvError(
                 f"{spec.name} cannot be made twice in a process, which a trial does whenever it "
                 "takes over another's weights. Compare separate runs of `samedevice train`."
@@ -205,7 +205,7 @@ class Population(tune.Callback):
                 continue  # it diverged
             placement = {"device": "cpu", "actor_device": None, "workers": 0}
             with self._job.trainer(last.config, self._checkpoint(last), **placement) as trainer:
-                result = trainer._evaluation.score(trainer.agent, FINAL_EPISODES, seed=0)
+                result = trainer._run.evaluation.score(trainer.agent, FINAL_EPISODES, seed=0)
                 returns[last.trial] = result.mean_return, last.steps
                 if max(returns, key=returns.__getitem__) == last.trial:
                     shutil.rmtree(best.with_name(".best"), ignore_errors=True)

@@ -1,0 +1,224 @@
+"""The options of DQN, SAC, TD3 and TQC."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+from typing_extensions import Self
+
+from samedevice.config.algorithms import (
+    AUTO,
+    AsGiven,
+    Explaining,
+    ImitationOptions,
+    OrAuto,
+    SDEOptions,
+)
+from samedevice.config.common import Options, Task, weights_in
+from samedevice.config.values import (
+    AnyCase,
+    Count,
+    Fixed,
+    Fraction,
+    NonNegative,
+    Number,
+    Positive,
+    Scheduled,
+    Whole,
+    parse_count,
+    parse_number,
+)
+
+
+def _parse_gradient_steps(value: Any) -> int:
+    if (count := parse_count(value)) < -1:
+        raise ValueError("expected a count, or -1 for one gradient step for each step collected")
+    return count
+
+
+def _parse_temperature(value: Any) -> float | str:
+    if isinstance(value, str) and (text := value.strip().lower()).startswith("auto"):
+        first = 1.0 if text == "auto" else parse_number(text.removeprefix("auto_"))
+        if first <= 0:
+            raise ValueError("the first temperature must be above 0")
+        return f"auto_{float(first)!r}"
+    if (number := parse_number(value)) < 0:
+        raise ValueError("expected auto, auto_X or a number that is not negative")
+    return number
+
+
+def _parse_target_entropy(value: Any) -> float | str:
+    is_auto = isinstance(value, str) and value.strip().lower() == "auto"
+    return "auto" if is_auto else parse_number(value)
+
+
+class OffPolicyOptions(Options):
+    norm_reward: bool = True
+    """Divide rewards by the running mean size of those that are not 0."""
+    buffer_size: Annotated[Count | None, Fixed] = None
+    """Steps that the replay buffer holds. By default a million, or what fits in 2 GiB."""
+    buffer_device: Annotated[Literal["host", "device"], AnyCase] = "host"
+    """Where the replay buffer lives: in host memory, or on the learning device."""
+    learning_starts: Whole = 1000
+    """Steps of random legal actions before learning begins."""
+    batch_size: Count = 128
+    """Steps in a minibatch."""
+    train_freq: Count = 1
+    """Steps of each environment between updates. [N, episode] counts episodes instead."""
+    train_freq_unit: Annotated[Literal["step", "episode"], AnyCase] = "step"
+    """What train_freq counts: step, or episode for the episodes of all environments together."""
+    gradient_steps: Annotated[int, BeforeValidator(_parse_gradient_steps)] = 1
+    """Gradient steps in an update; -1 for one for each step collected."""
+    n_steps: Annotated[Count, Field(le=1000)] = 1
+    """Rewards summed before the target's estimate takes over."""
+    burn_in: Annotated[Whole, Field(le=1000)] = 8
+    """With memory, steps replayed before a sequence only to refresh its stored state."""
+    prioritized_replay: Annotated[bool, Fixed] = False
+    """Replay steps more often the larger their last error was."""
+    prioritized_replay_alpha: Fraction = 0.6
+    """How strongly errors count; 0 is uniform."""
+    prioritized_replay_beta: Fraction = 0.4
+    """First strength of the correction for that bias. It rises to 1 over the run."""
+    her: Annotated[bool, Fixed] = False
+    """Replay steps as if a goal that was reached had been the aim. For goal environments."""
+    n_sampled_goal: Whole = 4
+    """With her, how many steps get such a goal for each that keeps its own."""
+    goal_selection_strategy: Annotated[Literal["future", "final", "episode"], AnyCase] = "future"
+    """Where in its episode that goal was reached: future, final, or episode for anywhere."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _train_freq_may_hold_its_unit(cls, values: Any) -> Any:
+        given = values.get("train_freq") if isinstance(values, Mapping) else None
+        if isinstance(given, list | tuple) and len(given) == 2 and given[1] in ("step", "episode"):
+            return {**values, "train_freq": given[0], "train_freq_unit": given[1]}
+        return values
+
+
+class DQNOptions(OffPolicyOptions, Explaining):
+    before_added = {"exploration_repeat": 0.0}
+    lacks = {"use_sde": "gSDE adds noise to continuous actions, which DQN does not take."}
+    # RL Zoo's recipe, for Stable-Baselines3's DQN, which is neither double nor dueling.
+    atari_defaults = Options.atari_defaults | {
+        "steps": 10_000_000,
+        "buffer_size": 100_000,
+        "learning_starts": 100_000,
+        "batch_size": 32,
+        "learning_rate": 1e-4,
+        "exploration_fraction": 0.1,
+        "exploration_final_eps": 0.01,
+        "exploration_repeat": 0.0,
+        "n_steps": 1,
+        "target_update_interval": 1000,
+        "double": False,
+        "dueling": False,
+    }
+
+    learning_rate: Scheduled = "lin_1e-3"
+    """Adam's step size. lin_X falls linearly from X to 0 over the run."""
+    double: bool = True
+    """Let the online network choose the action that the target network values."""
+    dueling: Annotated[bool, Fixed] = True
+    """Learn a state's value apart from the actions' advantages."""
+    tau: Annotated[Positive, Field(le=1)] = 1.0
+    """Share of the way that the target network moves when it is updated."""
+    target_update_interval: Annotated[Count, OrAuto, AsGiven] = AUTO  # type: ignore[assignment]
+    """Steps between updates of the target network. auto: 1,000, or 250 for long episodes."""
+    exploration_initial_eps: Fraction = 1.0
+    """First share of random actions."""
+    exploration_final_eps: Fraction = 0.05
+    """Last share of random actions."""
+    exploration_fraction: Fraction = 0.2
+    """Part of the run over which that share falls."""
+    exploration_repeat: Annotated[NonNegative, Field(lt=1), OrAuto, AsGiven] = AUTO  # type: ignore[assignment]
+    """While it falls, the chance to repeat the last choice. auto: 0.9, or 0 in short episodes."""
+    train_freq: Count = 4
+    """Steps of each environment between updates. [N, episode] counts episodes instead."""
+    n_steps: Annotated[Count, Field(le=1000), OrAuto, AsGiven] = AUTO  # type: ignore[assignment]
+    """Rewards summed before the target's estimate takes over. auto: 1 to 5, by episode length."""
+    max_grad_norm: Positive | None = 10.0
+    """Gradients are scaled down to this norm."""
+
+    def least_parameters(self) -> dict[str, int]:
+        layers = weights_in(self.net_arch.pi) if self.net_arch else 0  # vf may go unused
+        return super().least_parameters() | {"net_arch": layers}
+
+    def defaults_for(self, task: Task) -> dict[str, Any]:
+        # The actions after the first were chosen for another goal, so their rewards mislead.
+        for_her = {"n_steps": 1, "target_update_interval": 250, "exploration_repeat": 0.0}
+        return super().defaults_for(task) | (for_her if self.her else {})
+
+
+class ActorCriticOptions(OffPolicyOptions, ImitationOptions):
+    """What SAC, TD3 and TQC share."""
+
+    tau: Annotated[Positive, Field(le=1)] = 0.005
+    """Share of the way that the target networks move when they are updated."""
+    batch_size: Count = 256
+    """Steps in a minibatch."""
+    n_critics: Annotated[Count, Field(le=100), Fixed] = 2
+    """How many critics are trained side by side."""
+
+    @property
+    def critic_outputs(self) -> int:
+        """For continuous actions."""
+        return 1
+
+    def least_parameters(self) -> dict[str, int]:
+        critic = weights_in(self.net_arch.vf) if self.net_arch else 0
+        return super().least_parameters() | {"n_critics": (self.n_critics - 1) * critic}
+
+    def defaults_for(self, task: Task) -> dict[str, Any]:
+        return {"net_arch": [256, 256]}
+
+
+class SACOptions(ActorCriticOptions, SDEOptions):
+    target_update_interval: Count = 1
+    """Gradient steps between updates of the target networks."""
+    ent_coef: Annotated[float | str, BeforeValidator(_parse_temperature)] = "auto_0.1"
+    """The temperature: a number, or auto_X to learn it, starting from X."""
+    target_entropy: Annotated[float | str, BeforeValidator(_parse_target_entropy)] = "auto"
+    """What a learned temperature aims at. auto: -1 a control, and 0.3 log(legal choices)."""
+    use_sde_at_warmup: bool = False
+    """With gSDE, explore by it before learning_starts too, in place of uniform actions."""
+    log_std_init: Annotated[Number, Fixed] = -3.0
+    """With gSDE, the first log deviation of the noise's weights."""
+
+
+class TQCOptions(SACOptions):
+    n_quantiles: Annotated[Count, Field(le=1000), Fixed] = 25
+    """Quantiles of the return that each critic learns."""
+    top_quantiles_to_drop_per_net: Whole = 2
+    """The targets leave out the highest quantiles, so many for each critic."""
+
+    @model_validator(mode="after")
+    def _a_quantile_is_left(self) -> Self:
+        if self.top_quantiles_to_drop_per_net >= self.n_quantiles:
+            raise ValueError(
+                f"top_quantiles_to_drop_per_net is {self.top_quantiles_to_drop_per_net}, which "
+                f"leaves none of the {self.n_quantiles} n_quantiles."
+            )
+        return self
+
+    @property
+    def critic_outputs(self) -> int:
+        return self.n_quantiles
+
+
+class TD3Options(ActorCriticOptions, Explaining):
+    lacks = {
+        "use_sde": "gSDE learns its noise through a policy's likelihood, and TD3's policy has "
+        "none. For smooth noise use noise_type='ornstein-uhlenbeck', or SAC or TQC.",
+        "action_noise": "Here that is noise_type and noise_std.",
+    }
+
+    policy_delay: Count = 2
+    """Gradient steps of the critics for each of the actor and of the target networks."""
+    target_policy_noise: NonNegative = 0.2
+    """Deviation of the noise on the target's actions, whose bounds are mapped to -1 and 1."""
+    target_noise_clip: NonNegative = 0.5
+    """The largest size of that noise."""
+    noise_type: Annotated[Literal["normal", "ornstein-uhlenbeck"], AnyCase] = "normal"
+    """Exploration noise: normal, or ornstein-uhlenbeck, which drifts through an episode."""
+    noise_std: Scheduled = 0.1
+    """Its deviation, in the same units. Takes lin_X."""

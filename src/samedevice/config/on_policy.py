@@ -1,0 +1,155 @@
+"""The options of PPO and POCA."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from samedevice.config.algorithms import (
+    AUTO,
+    AsGiven,
+    Explaining,
+    ImitationOptions,
+    OrAuto,
+    SDEOptions,
+)
+from samedevice.config.common import Activation, Options, Task
+from samedevice.config.values import (
+    Count,
+    Fixed,
+    Fraction,
+    NonNegative,
+    Number,
+    Positive,
+    Scheduled,
+)
+
+FEW_ENVS, USUAL_ROLLOUT, FEWEST_STEPS, MOST_MINIBATCHES = 16, 32_768, 24, 16
+
+
+class ClippedOptions(SDEOptions, Explaining):
+    """What PPO and POCA share."""
+
+    lacks = {"her": "HER relabels a replay buffer, and so needs DQN, SAC, TD3 or TQC."}
+
+    gamma: Fraction = 0.98
+    """Discount factor."""
+    learning_rate: Scheduled = 2e-3
+    """Adam's step size. Takes lin_X. The default is lower for Box actions, images or memory."""
+    n_steps: Count = 128
+    """Steps of each environment in a rollout. By default 256 for Box actions, fewer if many."""
+    batch_size: Count = 128
+    """Steps in a minibatch. With over 16 environments, by default at least 1/16 of a rollout."""
+    n_epochs: Count = 10
+    """Passes over each rollout."""
+    gae_lambda: Fraction = 0.95
+    """Trades bias (0) for variance (1). With memory or several branches, 0.8 by default."""
+    clip_range: Scheduled = 0.2
+    """How far from 1 the probability ratio can still earn a gain. Takes lin_X."""
+    clip_range_vf: Scheduled | None = None
+    """How far a value can move from its estimate in the rollout. Takes lin_X."""
+    normalize_advantage: bool = True
+    """Standardise the advantages of each minibatch."""
+    ent_coef: Scheduled = 0.01
+    """Weight of the entropy bonus. Takes lin_X. With continuous actions, 0 by default."""
+    average_entropy: bool = False
+    """Divide ent_coef among the controls of a Box action, as ML-Agents does."""
+    vf_coef: NonNegative = 0.5
+    """Weight of the value loss."""
+    target_kl: Positive | None = None
+    """An update stops after an epoch whose KL divergence exceeds 1.5 times this."""
+    kl_coef: NonNegative = 0.0
+    """First weight of the adaptive KL penalty; 0 for no penalty."""
+    kl_target: Positive = 0.01
+    """The KL divergence that the penalty's weight adapts towards."""
+    ortho_init: Annotated[bool, Fixed] = True
+    """Start from orthogonal weights and a nearly uniform policy, and not as PyTorch does."""
+    log_std_init: Annotated[Number, Fixed] = 0.0
+    """First log deviation of Box actions, with bounds mapped to ±1. With gSDE, -2 by default."""
+    activation: Annotated[Activation, Fixed] = "tanh"
+    """Activation of the hidden layers: tanh, relu, elu, gelu, silu or leakyrelu."""
+    max_grad_norm: Positive | None = 0.5
+    """Gradients are scaled down to this norm."""
+
+    def defaults_for(self, task: Task) -> dict[str, Any]:
+        defaults = super().defaults_for(task)
+        if self.curiosity:
+            # A choice has to stay open until it has been tried. Once the bonus has faded and every
+            # episode succeeds, advantages are noise, and large steps on them undo the policy.
+            defaults |= {"ent_coef": 0.04, "learning_rate": "lin_2e-3", "target_kl": 0.03}
+        if self.self_play:
+            # Otherwise both sides settle on a few lines of play, and forget the answers to others.
+            defaults |= {"ent_coef": 0.2, "learning_rate": "lin_2e-3"}
+        if self.memory:
+            # Recurrent layers need a high learning rate at first, and are unstable at it later.
+            defaults |= {"learning_rate": "lin_3e-3_to_2e-4_by_40k"}
+        if task.only_images:
+            defaults |= {"learning_rate": 1e-3}
+        if task.continuous:
+            # A narrow Gaussian leaves the clip range in one large step, and an entropy bonus
+            # widens one without limit once its samples are clipped.
+            defaults |= {"learning_rate": 1e-3, "n_steps": 256, "ent_coef": 0.0}
+        if self.use_sde:  # which sums the noise of every hidden unit
+            defaults |= {"log_std_init": -2.0}
+        if task.branches > 1 or self.memory:
+            # Branches share one advantage, and a sequence's steps are correlated. Both make the
+            # gradient noisier, which a shorter trace offsets.
+            defaults |= {"gae_lambda": 0.8}
+        if task.num_envs > FEW_ENVS:
+            # Many copies fill a rollout in few steps, and a larger one gets larger minibatches.
+            longest = defaults.get("n_steps", self.n_steps)
+            steps = defaults["n_steps"] = min(
+                max(USUAL_ROLLOUT // task.num_envs, FEWEST_STEPS), longest
+            )
+            steps = self.n_steps if "n_steps" in self.model_fields_set else steps
+            defaults["batch_size"] = max(steps * task.num_envs // MOST_MINIBATCHES, self.batch_size)
+        return defaults
+
+
+class PPOOptions(ClippedOptions, ImitationOptions):
+    # RL Zoo's recipe, and Stable-Baselines3's defaults where that is silent.
+    atari_defaults = Options.atari_defaults | {
+        "steps": 10_000_000,
+        "n_steps": 128,
+        "n_epochs": 4,
+        "batch_size": 256,
+        "learning_rate": "lin_2.5e-4",
+        "clip_range": "lin_0.1",
+        "ent_coef": 0.01,
+        "gamma": 0.99,
+        "gae_lambda": 0.95,
+    }
+
+    gamma: Annotated[Fraction, OrAuto, AsGiven] = AUTO  # type: ignore[assignment]
+    """Discount factor. auto: 0.98, then 0.99 and 0.995 once episodes last 100 and 200 steps."""
+    learning_rate: Scheduled = "lin_2e-3_to_1e-4_by_150k"
+    """Adam's step size. Takes lin_X. The default differs for Box actions, images or memory."""
+
+    def defaults_for(self, task: Task) -> dict[str, Any]:
+        defaults: dict[str, Any] = {}
+        has_learned_rewards = self.imitation or self.curiosity
+        if has_learned_rewards:
+            defaults["gamma"] = 0.98
+        # A falling rate lets a policy settle, which it should not while its task keeps changing.
+        # Many copies would be at the lowest after a few updates.
+        if has_learned_rewards or self.self_play or self.curriculum or task.num_envs > FEW_ENVS:
+            defaults["learning_rate"] = 2e-3
+        return defaults | super().defaults_for(task)
+
+
+class POCAOptions(ClippedOptions, ImitationOptions):
+    attention_size: Annotated[Count, Field(multiple_of=4), Fixed] = 32
+    """Width of an agent's embedding in the critic, which four heads share."""
+    # With tanh, which starts out nearly linear, agents that share weights settle on one behaviour
+    # before they can tell their roles apart.
+    activation: Annotated[Activation, Fixed] = "relu"
+    """Activation of the actors' hidden layers: tanh, relu, elu, gelu, silu or leakyrelu."""
+    batch_size: Count = 256
+    """Steps in a minibatch: of one agent for an actor, and of a whole team for the critic."""
+    n_epochs: Count = 4
+    """Passes over each rollout."""
+    clip_range_vf: Scheduled | None = 0.2
+    """How far a value or a baseline can move from its estimate in the rollout. Takes lin_X."""
+
+    def least_parameters(self) -> dict[str, int]:
+        # Queries, keys, values and the output.
+        return super().least_parameters() | {"attention_size": 4 * self.attention_size**2}
