@@ -18,6 +18,7 @@ from samedevice.data.parallel import DataParallelGroup
 from samedevice.data.rollout import Batch
 from samedevice.distributed.session import Session, places
 from tests.support.envs import Counter, Faulty, Strict
+from tests.support.goal_envs import Trail
 from tests.support.teams import Crew
 from tests.support.training import (
     ROOT,
@@ -32,6 +33,8 @@ from tests.support.training import (
 
 MASKED = partial(Strict, "nested", "mixed", "info")
 DISCRETE = partial(Strict, "vector", "multidiscrete", "info")
+CONTINUOUS = partial(Trail, continuous=True)
+SMOOTH = {"use_sde": True, "sde_sample_freq": 7}
 
 
 @pytest.fixture
@@ -97,13 +100,23 @@ def test_runners_feed_a_gpu_learner_and_resume_exactly(gpus_on_ray, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["DQN", "SAC", "POCA", "GAIL"])
-def test_every_algorithm_runs_threaded_with_runners(gpus_on_ray, tmp_path, algorithm):
-    env = partial(Crew, mask="info", other_action="box") if algorithm == "POCA" else DISCRETE
-    options = {"runners": 2, "threaded": True, "memory": "lstm", "device": "cuda"}
-    if algorithm == "GAIL":
+@pytest.mark.parametrize(
+    ("algorithm", "env", "options"),
+    [
+        ("DQN", DISCRETE, {}),
+        ("SAC", DISCRETE, {}),
+        ("POCA", partial(Crew, mask="info", other_action="box"), {}),
+        ("PPO", DISCRETE, {"imitation": "gail"}),
+        ("PPO", CONTINUOUS, SMOOTH),
+        ("TD3", CONTINUOUS, {"noise_type": "ornstein-uhlenbeck", "her": True}),
+        ("TQC", CONTINUOUS, SMOOTH),
+    ],
+)
+def test_every_algorithm_runs_threaded_with_runners(gpus_on_ray, tmp_path, algorithm, env, options):
+    options = options | {"runners": 2, "threaded": True, "memory": "lstm", "device": "cuda"}
+    if "imitation" in options:
         sd.record("random", tmp_path / "demos", env, episodes=3)
-        algorithm, options = "PPO", options | {"demos": tmp_path / "demos", "imitation": "gail"}
+        options["demos"] = tmp_path / "demos"
     with small(algorithm, env, **options) as trainer:
         assert_stepped_on(trainer.learn(64), "cuda:0")
         trainer.save(tmp_path / "run")
@@ -121,6 +134,9 @@ def test_every_algorithm_runs_threaded_with_runners(gpus_on_ray, tmp_path, algor
         ("DQN", DISCRETE, {"prioritized_replay": True, "memory": "lstm"}),
         ("SAC", MASKED, {}),
         ("POCA", Crew, {}),
+        ("PPO", CONTINUOUS, SMOOTH),
+        ("TD3", CONTINUOUS, {"her": True}),
+        ("TQC", CONTINUOUS, SMOOTH | {"her": True, "memory": "gru"}),
     ],
 )
 def test_two_learners_on_two_gpus_take_the_step_of_one(gpus_on_ray, algorithm, env, options):

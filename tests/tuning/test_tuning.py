@@ -21,7 +21,8 @@ from samedevice.distributed.session import Session
 from samedevice.runs.trial_history import TrialHistory
 from samedevice.tuning.schedulers import first_configs, perturbed
 from tests.support.envs import Counter, Faulty
-from tests.support.training import COMMON, ON_POLICY, ROOT, assert_same_weights, command
+from tests.support.goal_envs import Trail
+from tests.support.training import COMMON, OFF_POLICY, ON_POLICY, ROOT, assert_same_weights, command
 from tests.support.vector_envs import Counters, Only
 
 SMALL = COMMON | ON_POLICY | {"device": "auto"}
@@ -171,6 +172,25 @@ def test_a_vector_environment_is_tuned(local_ray, tmp_path, more, best_return):
         with pytest.raises(sd.SamedeviceError, match="--eval-env"):
             sd.resume_tuning(tmp_path, Counters)
     assert sd.resume_tuning(tmp_path, trust_code=True).best_return == best_return
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("algorithm", "space", "more"),
+    [
+        ("td3", {"noise_std": "0.05:0.5", "n_sampled_goal": "1:8"}, {"her": True}),
+        ("tqc", {"top_quantiles_to_drop_per_net": "0:5"}, {"use_sde": True}),
+    ],
+)
+def test_off_policy_options_are_tuned(local_ray, tmp_path, algorithm, space, more):
+    options = COMMON | OFF_POLICY | more | {"steps": 600, "rounds": 3, "population": 2}
+    env, witness = partial(Trail, continuous=True), Witness()
+    options |= {"device": "auto", "scheduler": "pbt", "callbacks": [witness]}
+    result = sd.tune(algorithm, env, space, out=tmp_path, **options)
+    assert result.exploits and len(witness.results) == 6
+    for name in space:
+        assert len({each["options"][name] for each in witness.results}) > 1
+    assert sd.evaluate(sd.load(result.best), env).mean_return == result.best_return
 
 
 def test_a_singleton_is_refused_before_ray_starts(tmp_path):
