@@ -5,6 +5,7 @@ import json
 import signal
 import subprocess
 import sys
+import weakref
 from contextlib import closing
 from functools import partial
 
@@ -20,6 +21,7 @@ from samedevice.config.search import Dimension, options_in
 from samedevice.distributed.session import Session
 from samedevice.runs.trial_history import TrialHistory
 from samedevice.tuning.schedulers import first_configs, perturbed
+from samedevice.tuning.trial import report_unless_exit
 from tests.support.envs import Counter, Faulty
 from tests.support.goal_envs import Trail
 from tests.support.training import COMMON, OFF_POLICY, ON_POLICY, ROOT, assert_same_weights, command
@@ -191,6 +193,21 @@ def test_off_policy_options_are_tuned(local_ray, tmp_path, algorithm, space, mor
     for name in space:
         assert len({each["options"][name] for each in witness.results}) > 1
     assert sd.evaluate(sd.load(result.best), env).mean_return == result.best_return
+
+
+def raise_in_a_finalizer(error):
+    def fail():
+        raise error
+
+    weakref.finalize(set(), fail)
+
+
+def test_an_exit_that_lands_in_a_finalizer_prints_no_traceback(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "unraisablehook", report_unless_exit)
+    raise_in_a_finalizer(SystemExit(1))
+    assert capsys.readouterr().err == ""
+    raise_in_a_finalizer(ValueError("a fault"))
+    assert "ValueError: a fault" in capsys.readouterr().err
 
 
 def test_a_singleton_is_refused_before_ray_starts(tmp_path):

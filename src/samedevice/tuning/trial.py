@@ -78,6 +78,12 @@ def trial_class(job: Job, *, remote: bool) -> type["Trial"]:
     return type(job.trainer_type.__name__, (Trial,), {"pickled_job": pickled_job})
 
 
+def report_unless_exit(unraisable: Any) -> None:
+    """Ray ends an actor by raising SystemExit from a signal, which may land in a finalizer."""
+    if unraisable.exc_type is not SystemExit:
+        sys.__unraisablehook__(unraisable)
+
+
 class Trial(tune.Trainable):
     """A checkpoint is a run folder. The trainer is built late, as a checkpoint may replace it."""
 
@@ -87,6 +93,8 @@ class Trial(tune.Trainable):
         self._job = self.pickled_job.open()
         for name in ("ray.tune", "ray.train"):  # which announce every save and restore
             logging.getLogger(name).setLevel(logging.WARNING)
+        if ray.is_initialized() and ray.get_runtime_context().get_actor_id():
+            sys.unraisablehook = report_unless_exit
         self.trainer: Trainer | None = None
         self.reset_config(config)
 
