@@ -348,7 +348,8 @@ class DQN(trainer.DQN):
             long episodes.
         exploration_initial_eps: First share of random actions.
         exploration_final_eps: Last share of random actions.
-        exploration_fraction: Part of the run over which that share falls.
+        exploration_fraction: Part of the run over which that share falls. auto: 120 episodes,
+            within 0.2 and 0.4.
         exploration_repeat: While it falls, the chance to repeat the last choice. auto: 0.9, or 0 in
             short episodes.
     """
@@ -444,7 +445,7 @@ class DQN(trainer.DQN):
         target_update_interval: int | str = "auto",
         exploration_initial_eps: float | str = 1.0,
         exploration_final_eps: float | str = 0.05,
-        exploration_fraction: float | str = 0.2,
+        exploration_fraction: float | str = "auto",
         exploration_repeat: float | str = "auto",
     ) -> None: ...
 

@@ -44,6 +44,16 @@ def test_dqn_repeats_choices_only_where_episodes_leave_room(length, repeat):
     assert metrics["exploration_repeat"] == repeat
 
 
+@pytest.mark.parametrize(("length", "fraction"), [(20, 0.2), (300, 0.3), (900, 0.4)])
+def test_dqn_explores_for_longer_where_episodes_are_few(length, fraction):
+    """The first 1,000 steps hold four episodes of 300, and 120 * 250 steps are 0.3 of the run."""
+    trainer = small("DQN", lasting(length), **DQN | {"steps": 100_000})
+    *_, metrics = (trainer.step() for _ in range(6))
+    assert metrics["exploration_fraction"] == pytest.approx(fraction)
+    began = 1100 / 100_000  # the last rollout
+    assert metrics["exploration_rate"] == pytest.approx(1 - 0.95 * began / fraction)
+
+
 def test_a_number_that_is_given_holds():
     trainer = small("DQN", lasting(100), n_steps=2, **DQN).learn(1000)
     assert algorithm_of(trainer).options.n_steps == 2

@@ -33,6 +33,9 @@ VERY_LONG_EPISODE, LONGEST_SUM = 200, 5
 # A choice that is repeated lasts 10 steps on average. It explores only if a random policy's
 # episodes are several times as long, and otherwise just ends them.
 REPEAT, ROOM_TO_REPEAT = 0.9, 30
+# What exploring finds depends on how many episodes it has had. With 40 of Acrobot's, one run in
+# four has met its goal too seldom to learn from.
+EXPLORING_EPISODES, EXPLORING_FRACTIONS = 120, (0.2, 0.4)
 # The operator itself, since the checks in `F.smooth_l1_loss` take longer than it does.
 huber_loss = torch.ops.aten.smooth_l1_loss.default
 NO_REDUCTION = 0
@@ -89,8 +92,12 @@ class DQNAlgorithm(OffPolicyAlgorithm[DQNOptions]):
         values = FOR_LONG_EPISODES if is_long else FOR_SHORT_EPISODES
         if self.episode_length.latest >= VERY_LONG_EPISODE:
             values = values | {"n_steps": LONGEST_SUM}
-        repeat = {"exploration_repeat": REPEAT * (self.episode_length.first > ROOM_TO_REPEAT)}
-        every = values | repeat
+        first = self.episode_length.first
+        fraction = EXPLORING_EPISODES * first / (options.steps or ASSUMED_STEPS)
+        every = values | {
+            "exploration_repeat": REPEAT * (first > ROOM_TO_REPEAT),
+            "exploration_fraction": float(np.clip(fraction, *EXPLORING_FRACTIONS)),
+        }
         self._chosen = {name: x for name, x in every.items() if getattr(options, name) == AUTO}
         return options.model_copy(update=self._chosen)
 

@@ -128,8 +128,8 @@ class DQNOptions(OffPolicyOptions, Explaining):
     """First share of random actions."""
     exploration_final_eps: Fraction = 0.05
     """Last share of random actions."""
-    exploration_fraction: Fraction = 0.2
-    """Part of the run over which that share falls."""
+    exploration_fraction: Annotated[Fraction, OrAuto, AsGiven] = AUTO  # type: ignore[assignment]
+    """Part of the run over which that share falls. auto: 120 episodes, within 0.2 and 0.4."""
     exploration_repeat: Annotated[NonNegative, Field(lt=1), OrAuto, AsGiven] = AUTO  # type: ignore[assignment]
     """While it falls, the chance to repeat the last choice. auto: 0.9, or 0 in short episodes."""
     train_freq: Count = 4
