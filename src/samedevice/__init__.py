@@ -64,6 +64,15 @@ _MODULES = {
     "tuning": ["resume_tuning", "trainable", "tune"],
 }
 
+# Stable-Baselines3's algorithms that are options here.
+_ELSEWHERE = {
+    "MaskablePPO": "PPO finds an environment's action masks by itself.",
+    "RecurrentPPO": "Write PPO(env, memory='lstm').",
+    "DDPG": "Write TD3(env, n_critics=1, policy_delay=1, target_policy_noise=0).",
+    "A2C": "Use PPO, into which import_sb3 also turns an A2C model.",
+    "HerReplayBuffer": "Give DQN, SAC, TD3 or TQC her=True.",
+}
+
 
 def __getattr__(name: str) -> Any:
     for module, names in _MODULES.items():
@@ -72,7 +81,8 @@ def __getattr__(name: str) -> Any:
 
             with naming_missing_packages(f"samedevice.{name}"):
                 return getattr(import_module(f"samedevice.{module}"), name)
-    raise AttributeError(f"module 'samedevice' has no attribute {name!r}")
+    remedy = f". {_ELSEWHERE[name]}" if name in _ELSEWHERE else ""
+    raise AttributeError(f"module 'samedevice' has no attribute {name!r}{remedy}")
 
 
 def __dir__() -> list[str]:

@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NoReturn
 
 
 class SamedeviceError(ValueError):
@@ -76,6 +76,19 @@ def how_to_install(extra: str) -> str:
         f'Run {sys.executable} -m pip install "samedevice[{extra}]", or in a clone: '
         f'pip install ".[{extra}]"'
     )
+
+
+class Absent:
+    """A name that users of another library look for on a class. It says what to write here."""
+
+    def __init__(self, remedy: str) -> None:
+        self._remedy = remedy
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: type) -> NoReturn:
+        raise AttributeError(f"{owner.__name__} has no {self._name}. {self._remedy}")
 
 
 def add_note(error: BaseException, note: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from typing_extensions import Self
@@ -32,6 +32,7 @@ from samedevice.envs.calls import Call, call_envs
 from samedevice.envs.factory import EnvFactory
 from samedevice.envs.generators import SeededGenerators
 from samedevice.errors import (
+    Absent,
     DivergedError,
     LearnerLost,
     OptionError,
@@ -61,6 +62,10 @@ class Trainer:
     """
 
     algorithm: ClassVar[type[Algorithm]]
+
+    if not TYPE_CHECKING:
+        predict = Absent("Write trainer.agent.act(obs), which returns the greedy action alone.")
+        load = Absent("Write sd.load(path) for an agent, sd.resume(path) or sd.import_sb3(...).")
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)

@@ -1,5 +1,7 @@
 """Everyday mistakes are answered with the remedy."""
 
+from types import SimpleNamespace
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -18,6 +20,9 @@ from tests.support.training import algorithm_of, assert_same_weights, next_batch
         (lambda: sd.PPO("MlpPolicy", "CartPole-v1", verbose=1), r"as in PPO\(env\)"),
         (lambda: sd.SAC("CnnPolicy", env="Pendulum-v1"), r"as in SAC\(env\)"),
         (lambda: sd.DQN(policy="MlpPolicy", env="CartPole-v1"), "no policy to name"),
+        (lambda: sd.SAC("Pendulum-v1", action_noise=None), "use_sde=True"),
+        (lambda: sd.TD3("Pendulum-v1", replay_buffer_class=None), "Here that is her"),
+        (lambda: sd.PPO(SimpleNamespace(step_wait=None)), "SimpleNamespace is a vector env"),
         (lambda: sd.PPO("CartPole-v1", 3e-4), "options by name"),
         (lambda: small("PPO", Counter).learn(total_timesteps=9), r"learn\(100_000\)"),
         (lambda: small("PPO", Counter).learn(9, reset_num_timesteps=False), "trainer.steps"),
@@ -30,6 +35,20 @@ from tests.support.training import algorithm_of, assert_same_weights, next_batch
 def test_a_call_in_another_librarys_manner(call, remedy):
     with pytest.raises(sd.SamedeviceError, match=remedy):
         call()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "remedy"),
+    [
+        (lambda: small("PPO", Counter), "predict", r"trainer.agent.act\(obs\)"),
+        (lambda: small("PPO", Counter).agent, "predict", r"agent.act\(obs\)"),
+        (lambda: sd.SAC, "load", r"SAC has no load.*sd.load\(path\)"),
+        (lambda: sd, "RecurrentPPO", "memory='lstm'"),
+    ],
+)
+def test_a_name_from_another_library(owner, name, remedy):
+    with pytest.raises(AttributeError, match=remedy):
+        getattr(owner(), name)
 
 
 def test_a_learn_with_nothing_to_do_says_so():

@@ -37,6 +37,8 @@ ELSEWHERE = {
     "num_env_runners": ["runners"],
     "num_learners": ["learners"],
     "num_workers": ["workers", "runners"],
+    "replay_buffer_class": ["her", "prioritized_replay"],
+    "replay_buffer_kwargs": ["n_sampled_goal", "goal_selection_strategy"],
     "normalize": ["norm_obs", "norm_reward"],
 }
 NO_POLICY = (

@@ -172,7 +172,9 @@ class ActorCriticOptions(OffPolicyOptions, ImitationOptions):
         return {"net_arch": [256, 256]}
 
 
-class SACOptions(ActorCriticOptions, SDEOptions):
+class SACOptions(ActorCriticOptions, SDEOptions, Explaining):
+    lacks = {"action_noise": "The policy's own noise explores, smoothly with use_sde=True."}
+
     target_update_interval: Count = 1
     """Gradient steps between updates of the target networks."""
     ent_coef: Annotated[float | str, BeforeValidator(_parse_temperature)] = "auto_0.1"

@@ -54,7 +54,7 @@ class EnvFactory:
             return game_name(self.source)
         if isinstance(self.source, str):
             return self.source.rpartition(":")[2]
-        if self.is_instance:
+        if self.is_instance or not callable(self.source):
             core = getattr(self.source, "unwrapped", self.source)
             # EnvPool's `spec` is of a kind of its own, with no id.
             return getattr(getattr(core, "spec", None), "id", type(core).__name__)

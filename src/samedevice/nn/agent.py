@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from samedevice.envs.factory import EnvFactory
 from samedevice.envs.masks import MASK
 from samedevice.envs.observations import ObservationCodec
 from samedevice.envs.spaces import Arrays
-from samedevice.errors import EnvError, SamedeviceError, warn
+from samedevice.errors import Absent, EnvError, SamedeviceError, warn
 from samedevice.nn.agent_inputs import (
     Histories,
     as_batch,
@@ -56,6 +56,9 @@ class _Player:
     """What one agent and a team have in common."""
 
     policy: Any
+
+    if not TYPE_CHECKING:
+        predict = Absent("Write agent.act(obs), which returns the greedy action alone.")
 
     def __init__(
         self,
