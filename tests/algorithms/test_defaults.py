@@ -1,4 +1,4 @@
-"""The defaults that follow the length of episodes."""
+"""The defaults that follow the task."""
 
 import shutil
 from functools import partial
@@ -21,6 +21,12 @@ def lasting(steps):
             return observation / steps, *rest
 
     return partial(Lasting, steps)
+
+
+@pytest.mark.parametrize(("algorithm", "width"), [("PPO", 64), ("DQN", 128)])
+def test_vectors_get_two_hidden_layers(algorithm, width):
+    with getattr(sd, algorithm)("CartPole-v1", device="cpu", progress=False) as trainer:
+        assert trainer.options.net_arch.pi == [width, width]
 
 
 @pytest.mark.parametrize(("length", "gamma"), [(20, 0.98), (200, 0.99), (500, 0.995)])

@@ -144,9 +144,12 @@ class DQNOptions(OffPolicyOptions, Explaining):
         return super().least_parameters() | {"net_arch": layers}
 
     def defaults_for(self, task: Task) -> dict[str, Any]:
-        # The actions after the first were chosen for another goal, so their rewards mislead.
-        for_her = {"n_steps": 1, "target_update_interval": 250, "exploration_repeat": 0.0}
-        return super().defaults_for(task) | (for_her if self.her else {})
+        defaults = super().defaults_for(task)
+        if not task.only_images:  # layers of 64 end some 15 lower on Acrobot
+            defaults |= {"net_arch": [128, 128]}
+        if self.her:  # the actions after the first were for another goal, so their rewards mislead
+            defaults |= {"n_steps": 1, "target_update_interval": 250, "exploration_repeat": 0.0}
+        return defaults
 
 
 class ActorCriticOptions(OffPolicyOptions, ImitationOptions):
