@@ -54,7 +54,7 @@ def assemble(
         collector = _collector(algorithm, factory, options, stored and stored[0])
         undo.callback(collector.close)
         env_spec = collector.spec
-        tensor_env = getattr(getattr(collector, "envs", None), "tensor_env", None)
+        tensor_env = collector.adapter.tensor_env if collector.adapter else None
         options = _suited(algorithm, options, env_spec, is_tensor_env=bool(tensor_env))
         if on_tensors := stays_on_device(tensor_env, algorithm, options):
             collector = TensorCollector(collector.envs, cast(TensorEnv, tensor_env), collector.rng)
@@ -73,10 +73,10 @@ def assemble(
         learner_spec = LearnerSpec(
             algorithm, spec, slots, demonstrations, env_device, on_tensors, is_packed
         )
-        if getattr(options, "her", False):
-            instances = getattr(getattr(collector, "envs", None), "instances", ())
+        if isinstance(options, OffPolicyOptions) and options.her:
             codecs = [member.observations for member in spec.members]
-            reward = GoalReward(factory, instances, tensor_env and tensor_env.device, codecs)
+            device = tensor_env.device if tensor_env else None
+            reward = GoalReward(factory, collector.instances, device, codecs)
             learner_spec = learner_spec._replace(goal_reward=reward)
         if options.learners > 1:
             from samedevice.distributed.learners import DataParallelLearner

@@ -1,6 +1,7 @@
 """Acting: a policy and a vector environment in, a rollout out."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from samedevice.data.rollout import Batch, Rollout, Sampling
 from samedevice.envs.base import EnvCall, Episode, EpisodeEnd, VecEnv, View
 from samedevice.envs.masks import MASK
 from samedevice.envs.spaces import Arrays
+from samedevice.envs.vector import VectorEnvAdapter
 from samedevice.envs.workers import WorkerReplaced
 from samedevice.nn.distributions import CorrelatedNoise
 from samedevice.nn.memory import STATE
@@ -28,6 +30,16 @@ class Collector:
 
     def __init__(self, envs: VecEnv, rng: np.random.Generator) -> None:
         self.envs, self.spec, self.rng = envs, envs.spec, rng
+
+    @property
+    def instances(self) -> Sequence[Any]:
+        """The environments that it steps, if they live in this process."""
+        return getattr(self.envs, "instances", ())
+
+    @property
+    def adapter(self) -> VectorEnvAdapter | None:
+        """What it steps, if that is the user's own vector environment."""
+        return self.envs if isinstance(self.envs, VectorEnvAdapter) else None
 
     def attach(self, policy: AnyPolicy, options: Options) -> None:
         """Act for the learner's policy from now on."""

@@ -112,8 +112,8 @@ class Run:
                 f"autoreset is for a vector environment, which {spec.name} is not. Leave it out.",
                 "autoreset",
             )
-        vector_env = getattr(getattr(self.collector, "envs", None), "made", None)
-        policy = self.learner.policy
+        adapter, policy = self.collector.adapter, self.learner.policy
+        vector_env = adapter.made if adapter else None
         return PeriodicEvaluation(self.factory, vector_env, self.lender, policy, options)
 
     def _new_agent(self) -> Any:

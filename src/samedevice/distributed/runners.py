@@ -25,6 +25,8 @@ from samedevice.placement import building_on_host, download, is_small, load_weig
 class RemoteCollector(Collector):
     """Each request brings its own weights and noise seed, so a runner keeps only its episodes."""
 
+    envs: Any = None  # the runners have them
+
     def __init__(
         self,
         factory: EnvFactory,

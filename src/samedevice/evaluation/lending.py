@@ -14,8 +14,7 @@ class Lender:
 
     def __init__(self, collector: Collector) -> None:
         self._collector = collector
-        instances = getattr(getattr(collector, "envs", None), "instances", ())
-        self._cores = {core for env in instances for core in _cores(env)}
+        self._cores = {core for env in collector.instances for core in _cores(env)}
         self.kept: dict[str, Any] | None = None
         """The collector's state from before its environments were lent."""
         self._all.add(self)
