@@ -181,6 +181,7 @@ def test_signals_that_come_together_are_one_request_to_save(tmp_path, names, mon
 GROUP_SIGNAL = """
 import os, signal, sys, time
 import samedevice as sd
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, a run rightly ignores it
 def stop(trainer, metrics):
     if trainer.steps == 64:
         os.killpg(0, getattr(signal, sys.argv[2]))
