@@ -10,7 +10,6 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import samedevice as sd
-from samedevice.evaluation import evaluate as evaluation
 from samedevice.runs.tables import CsvLog
 from tests.support.envs import Counter, Faulty, Strict
 from tests.support.training import ROOT, assert_same_weights, small, weights
@@ -83,9 +82,7 @@ def test_learn_counts_the_whole_run():
     assert [trainer.learn(steps).steps for steps in (64, "0.1k", 50)] == [64, 128, 128]
 
 
-def test_the_best_agent_is_kept_and_evaluating_does_not_change_the_run(
-    tmp_path, monkeypatch, device
-):
+def test_the_best_agent_is_kept_and_evaluating_does_not_change_the_run(tmp_path, device):
     trainer, snapshots = small("PPO", Strict, out=tmp_path, eval_every=64, device=device), {}
     trainer.learn(
         200, lambda t, metrics: snapshots.update({metrics.get("eval_return"): weights(t.agent)})
@@ -98,11 +95,12 @@ def test_the_best_agent_is_kept_and_evaluating_does_not_change_the_run(
     assert_same_weights(trainer.agent, small("PPO", Strict, device=device).learn(200).agent, 1e-6)
 
 
-def test_a_worse_agent_does_not_replace_the_best(tmp_path, monkeypatch):
-    returns = iter([1.0, 3.0, 2.0])
-    monkeypatch.setattr(evaluation.Evaluation, "mean_return", property(lambda _: next(returns)))
-    small("PPO", Strict, out=tmp_path, eval_every=32).learn(96)
-    assert_same_weights(sd.load(tmp_path / "best"), small("PPO", Strict).learn(64).agent)
+def test_a_worse_agent_does_not_replace_the_best(tmp_path):
+    judge, lengths = Counter(1), iter([3, 2, 2])  # an episode's return is its length
+    trainer = small("PPO", Counter, out=tmp_path, eval_env=judge, eval_every=32)
+    trainer.learn(96, lambda *_: setattr(judge, "length", next(lengths)))
+    assert [float(row["eval_return"]) for row in table(tmp_path / "progress.csv")] == [1, 3, 2]
+    assert_same_weights(sd.load(tmp_path / "best"), small("PPO", Counter).learn(64).agent)
 
 
 def test_evaluation_is_seeded_by_episode_and_reports_info():
