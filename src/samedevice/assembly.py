@@ -217,6 +217,7 @@ def _specify(algorithm: type[Algorithm], options: Options, env_spec: EnvSpec) ->
             behavior=group.behavior,
             buffers=[*group.buffers],
             use_sde=getattr(options, "use_sde", False),
+            critic_memory=getattr(options, "critic_memory", False),
         )
 
     members = [specify(group, options.for_behavior(group.behavior)) for group in env_spec.groups]

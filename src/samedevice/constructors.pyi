@@ -133,6 +133,7 @@ class PPO(trainer.PPO):
             does.
         log_std_init: First log deviation of Box actions, with bounds mapped to ±1. With gSDE, -2 by
             default.
+        critic_memory: With memory, give the critic a recurrent layer of its own.
     """
 
     def __init__(
@@ -235,6 +236,7 @@ class PPO(trainer.PPO):
         kl_target: float | str = 0.01,
         ortho_init: bool = True,
         log_std_init: float | str = 0.0,
+        critic_memory: bool = False,
     ) -> None: ...
 
 class DQN(trainer.DQN):

@@ -28,7 +28,7 @@ from samedevice.trust import again
 
 # Options that a policy's spec holds under the same name.
 SHAPE = ["activation", "features_dim", "memory", "memory_size", "frame_stack", "norm_obs"]
-SHAPE += ["critic_only", "use_sde", "features_extractor"]
+SHAPE += ["critic_only", "use_sde", "features_extractor", "critic_memory"]
 # Stored statistics count as the steps that they came from, within these bounds. They count least
 # beside those of a new input, which have to be found, and for rewards, which may have changed.
 LEAST_STEPS, MOST_STEPS = 2_000, 10**9

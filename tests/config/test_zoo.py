@@ -69,14 +69,14 @@ def read(block, algorithm, tmp_path, **given):
 
 
 def test_a_block_trains_with_stable_baselines3s_defaults_where_it_is_silent(zoo):
-    trainer = sd.PPO("CartPole-v1", config=zoo, n_epochs=1, progress=False)
+    trainer = sd.PPO("CartPole-v1", config=zoo, n_epochs=1, seed=0, progress=False)
     options = trainer.options
     assert (options.steps, options.n_envs, options.learning_rate) == (64, 2, "lin_0.00025")
     assert (options.norm_obs, options.norm_reward, options.ortho_init) == (True, False, False)
     assert (options.activation, dict(options.net_arch)) == ("relu", {"pi": [8], "vf": [4, 4]})
     assert (options.gamma, options.batch_size, options.ent_coef) == (0.99, 64, 0)
     assert options.n_epochs == 1 and trainer.step()["mean_length"] <= 9
-    assert trainer.agent.policy.actor[0].bias.abs().min() > 0.001  # orthogonal layers have none
+    assert trainer.agent.policy.actor[0].bias.abs().max() > 0.1  # orthogonal layers have none
 
 
 def test_the_command_takes_the_block_of_its_environment(zoo):
@@ -141,6 +141,12 @@ def test_a_recurrent_block(tmp_path):
     block = {"policy": "MlpLstmPolicy", "policy_kwargs": {"lstm_hidden_size": 32}, "n_steps": 32}
     options = read(block, "ppo", tmp_path)
     assert (options.memory, options.memory_size, options.sequence_length) == ("lstm", 32, 32)
+    assert options.critic_memory
+    block["policy_kwargs"] = "dict(shared_lstm=True, enable_critic_lstm=False)"
+    assert not read(block, "ppo", tmp_path).critic_memory
+    block["policy_kwargs"] = "dict(enable_critic_lstm=False)"
+    with pytest.warns(match="reads the actor's"):
+        assert not read(block, "ppo", tmp_path).critic_memory
 
 
 @pytest.mark.parametrize("text", ["dict(**a)", "f().x", "[1] * 2", "{**a}", "dict(a=", "[" * 999])

@@ -62,7 +62,7 @@ def test_teammates_share_a_critics_step_and_rivals_do_not():
 
 
 RUNS = {
-    "ppo": ("PPO", tictactoe_v3.env, {"memory": "lstm", "threaded": True}),
+    "ppo": ("PPO", tictactoe_v3.env, {"memory": "lstm", "critic_memory": True, "threaded": True}),
     "poca": ("POCA", Tug, {"memory": "gru", "curiosity": "rnd"}),
     "dqn": ("DQN", partial(Turns, True, black_actions=3), {"train_freq": 3, "n_steps": 2}),
     "sac": ("SAC", tictactoe_v3.env, {"frame_stack": 2}),

@@ -15,6 +15,7 @@ from tests.support.training import small
     ("algorithm", "observation", "action", "mask", "options"),
     [
         ("PPO", "nested", "mixed", "observation", {"memory": "lstm"}),
+        ("PPO", "vector", "box", None, {"memory": "gru", "critic_memory": True}),
         ("DQN", "image", "multidiscrete", "info", {"memory": "gru", "frame_stack": 2}),
         ("SAC", "vector", "box", None, {"encoder": Normed}),
     ],

@@ -49,6 +49,7 @@ def run(session, inputs):
 )
 def test_every_sensor_and_memory_give_the_agents_actions(algorithm, memory, activation, tmp_path):
     options = {"memory": memory, "activation": activation, "behaviors": {"Doors": {}}, "n_envs": 1}
+    options |= {"critic_memory": True} if algorithm == "PPO" else {}  # which the model leaves out
     trainer = small(algorithm, build(tmp_path, "--sensors"), **options)
     session, agent, size = exported(trainer, tmp_path), trainer.agent, 8 if memory == "lstm" else 4
     assert {x.name: x.shape[1:] for x in session.get_inputs()} == {

@@ -150,6 +150,7 @@ def test_transitions_are_drawn_evenly_or_by_priority(gpu, prioritized):
 CASES = [
     ("PPO", {}),
     ("PPO", {"memory": "lstm", "frame_stack": 2, "n_steps": 6, "learning_rate": "lin_1e-2"}),
+    ("PPO", {"memory": "gru", "critic_memory": True, "n_steps": 6}),
     ("DQN", {"memory": "gru", "prioritized_replay": True, "n_steps": 2}),
     ("SAC", {"critic_only": "lamps"}),
 ]

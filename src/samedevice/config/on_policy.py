@@ -123,6 +123,8 @@ class PPOOptions(ClippedOptions, ImitationOptions):
     """Discount factor. auto: 0.98, then 0.99 and 0.995 once episodes last 100 and 200 steps."""
     learning_rate: Scheduled = "lin_2e-3_to_1e-4_by_150k"
     """Adam's step size. Takes lin_X. The default differs for Box actions, images or memory."""
+    critic_memory: Annotated[bool, Fixed] = False
+    """With memory, give the critic a recurrent layer of its own."""
 
     def defaults_for(self, task: Task) -> dict[str, Any]:
         defaults: dict[str, Any] = {}

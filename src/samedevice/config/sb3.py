@@ -82,7 +82,13 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "n_critics": 2,
     },
 }
-RECURRENT_DEFAULTS = {"memory": "lstm", "memory_size": 256, "n_steps": 128, "batch_size": 128}
+RECURRENT_DEFAULTS = {
+    "memory": "lstm",
+    "memory_size": 256,
+    "critic_memory": True,
+    "n_steps": 128,
+    "batch_size": 128,
+}
 POLICIES = [f"{kind}{lstm}Policy" for lstm in ("", "Lstm") for kind in ("Mlp", "Cnn", "MultiInput")]
 
 POLICY_OPTIONS = {
@@ -92,6 +98,7 @@ POLICY_OPTIONS = {
     },
     "activation_fn": "activation",
     "lstm_hidden_size": "memory_size",
+    "enable_critic_lstm": "critic_memory",
     "features_dim": "features_dim",
     "cnn_output_dim": "features_dim",
 }

@@ -154,16 +154,16 @@ class _Block:
             self._defaults |= sb3.policy_defaults(self._algorithm, name)
 
     def _policy_kwargs(self, arguments: Mapping[str, Any]) -> None:
+        if not (arguments.get("enable_critic_lstm", True) or arguments.get("shared_lstm")):
+            self.differences.append("a critic with no LSTM of its own reads the actor's here.")
         for name, value in arguments.items():
             if name == "features_extractor_kwargs":
                 self._policy_kwargs(_arguments(value))
             elif name in sb3.POLICY_OPTIONS:
                 self._set(sb3.POLICY_OPTIONS[name], value)
-            elif name in ("enable_critic_lstm", "shared_lstm"):
-                if value != (name == "shared_lstm"):
-                    self.differences.append(
-                        f"{name}={value} has no effect: the actor and the critic share one LSTM."
-                    )
+            elif name == "shared_lstm":
+                if value:
+                    self._set("critic_memory", False)
             elif name == "features_extractor_class":
                 self._refuse(f"{name} is a class: name it as the encoder, file.py:Name", "encoder")
             elif name not in sb3.POLICY_CONSTANTS:

@@ -241,7 +241,7 @@ def build_encoder(
 
 
 class Features(NamedTuple):
-    """[B, width] each. `policy` and `value` are one tensor unless the encoder returns two."""
+    """[B, width] each. `policy` and `value` are one tensor if they share encoder and memory."""
 
     policy: Tensor
     value: Tensor
@@ -256,7 +256,10 @@ class Trunk(nn.Module):
         super().__init__()
         self.encoder = encoder
         kind, size = spec.memory, spec.memory_size
-        memories = [Memory(kind, width, size) for width in encoder.widths] if kind else []
+        self.copies = 2 if spec.critic_memory and len(encoder.widths) == 1 else 1
+        """How many memories read each stream."""
+        widths = encoder.widths * self.copies
+        memories = [Memory(kind, width, size) for width in widths] if kind else []
         self.memories = nn.ModuleList(memories)
         self.widths = [size] * len(memories) or encoder.widths
         self.state_shape = (len(memories), memories[0].parts, size) if memories else None
@@ -275,7 +278,7 @@ class Trunk(nn.Module):
         streams = self.encoder(inputs, actor_only=True) if skips else self.encoder(inputs)
         if not self.state_shape:
             return Features(streams[0], streams[-1])
-        each = zip(self.memories, streams, inputs[STATE].unbind(1), strict=not skips)
+        each = zip(self.memories, streams * self.copies, inputs[STATE].unbind(1), strict=not skips)
         outputs, states = zip(*(memory(x, h, inputs) for memory, x, h in each), strict=True)
         state = None if states[0] is None else torch.stack(states, 1)
         return Features(outputs[0], outputs[-1], state)

@@ -64,6 +64,8 @@ class PolicySpec(BaseModel):
     """Keys of the observation that are sets of rows, padded with zeros."""
     use_sde: bool = False
     """Whether continuous actions get their deviation from gSDE: see `SDEActor`."""
+    critic_memory: bool = False
+    """Whether the critic has its own memory even of features that it shares with the actor."""
 
     @cached_property
     def observations(self) -> ObservationCodec:

@@ -114,7 +114,7 @@ def export_for_unity(policy: Policy, path: str | os.PathLike[str]) -> dict[str, 
     import onnx
 
     _check_exportable(policy)
-    graph, memory = Graph(), policy.trunk.agent_state_shape
+    graph, memory = Graph(), (policy.trunk.state_shape or ())[1:]  # the actor's alone
     graph.output("version_number", float(MODEL_VERSION), [1])
     graph.output("memory_size", float(math.prod(memory) if memory else 0), [1])
     features = _features(graph, policy)
