@@ -263,6 +263,8 @@ class Learner:
         for algorithm, statistics, batches in each:
             if not (batches and algorithm.policy.spec.norm_obs):
                 continue
+            if steps and algorithm.options.clones_only:  # it fits the demonstrations' statistics
+                continue
             if algorithm.on_tensors:
                 algorithm.call_graphed(statistics.set, algorithm.policy.normaliser)
             elif seen := _observations(batches):

@@ -157,6 +157,16 @@ def test_cloning_copies_the_demonstrator(tmp_path, algorithm, env, player, optio
     assert sd.evaluate(trainer.agent).mean_return >= least
 
 
+@pytest.mark.parametrize("env_reward", [0, 1])
+def test_cloning_alone_keeps_the_demonstrations_statistics(tmp_path, env_reward, device):
+    sd.record("random", tmp_path, partial(Counter, 3), episodes=2)
+    options = {"imitation": "bc", "env_reward": env_reward, "bc_steps": 1, "device": device}
+    trainer = small("PPO", partial(Counter, 9), demos=tmp_path, **options)
+    before = trainer.agent.policy.normaliser.shift.item()
+    assert 1 <= before <= 1.5  # the mean of the counts up to 3
+    assert (trainer.learn(64).agent.policy.normaliser.shift.item() == before) == (env_reward == 0)
+
+
 def without_episodes(data):
     metadata = json.loads((data / "metadata.json").read_text())
     (data / "metadata.json").write_text(json.dumps(metadata | {"total_episodes": 0}))
