@@ -259,12 +259,13 @@ class Learner:
 
     def _update_normalisers(self, by_group: list[list[Batch]], steps: int) -> None:
         """`steps` is how many of the run's steps the batches hold."""
-        each = zip(self.algorithms, self._statistics, by_group, strict=True)
-        for algorithm, statistics, batches in each:
+        each = zip(self.algorithms, self._statistics, by_group, self._demonstrations, strict=True)
+        for algorithm, statistics, batches, demonstrations in each:
             if not (batches and algorithm.policy.spec.norm_obs):
                 continue
-            if steps and algorithm.options.clones_only:  # it fits the demonstrations' statistics
-                continue
+            options = algorithm.options
+            if steps and demonstrations and options.imitation == "bc" and not options.env_reward:
+                continue  # a policy that only clones is fitted to the demonstrations' statistics
             if algorithm.on_tensors:
                 algorithm.call_graphed(statistics.set, algorithm.policy.normaliser)
             elif seen := _observations(batches):

@@ -71,10 +71,6 @@ class ImitationOptions(Options):
             raise ValueError("env_reward weighs the reward against imitation, and needs demos.")
         return self
 
-    @property
-    def clones_only(self) -> bool:
-        return self.imitation == "bc" and not self.env_reward
-
     def least_parameters(self) -> dict[str, int]:
         own = weights_in(self.discriminator_arch) if "gail" in (self.imitation or "") else 0
         return super().least_parameters() | {"discriminator_arch": own}

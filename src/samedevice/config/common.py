@@ -368,11 +368,6 @@ class Options(Validated):
         code: dict[str, Any] = {"env_kwargs": {}, "wrappers": [], "encoder": None, "eval_env": None}
         return self.model_copy(update=code)
 
-    @property
-    def clones_only(self) -> bool:
-        """Whether the policy learns from demonstrations alone, and not from what it plays."""
-        return False
-
     def least_parameters(self) -> dict[str, int]:
         """A lower bound on the parameters that each option asks for, whatever the task."""
         layers = weights_in(self.net_arch.pi) + weights_in(self.net_arch.vf) if self.net_arch else 0
