@@ -259,13 +259,12 @@ class Learner:
 
     def _update_normalisers(self, by_group: list[list[Batch]], steps: int) -> None:
         """`steps` is how many of the run's steps the batches hold."""
-        each = zip(self.algorithms, self._statistics, by_group, self._demonstrations, strict=True)
-        for algorithm, statistics, batches, demonstrations in each:
+        each = zip(self.algorithms, self._statistics, by_group, strict=True)
+        for algorithm, statistics, batches in each:
             if not (batches and algorithm.policy.spec.norm_obs):
                 continue
-            options = algorithm.options
-            if steps and demonstrations and options.imitation == "bc" and not options.env_reward:
-                continue  # a policy that only clones is fitted to the demonstrations' statistics
+            if steps and any(each.replaces_loss for each in algorithm.transforms):
+                continue  # the policy is fitted to the demonstrations' statistics
             if algorithm.on_tensors:
                 algorithm.call_graphed(statistics.set, algorithm.policy.normaliser)
             elif seen := _observations(batches):

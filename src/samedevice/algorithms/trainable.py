@@ -151,6 +151,8 @@ class Transform:
     """Changes what an algorithm learns from. One that learns itself is also a `Trainable`."""
 
     adds_loss = False
+    replaces_loss = False
+    """Whether the policy learns from this loss alone, and not from what it plays."""
 
     def begin_iteration(self, clock: Clock) -> None:
         """Called before the iteration's first rollout is collected."""

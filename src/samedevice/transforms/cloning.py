@@ -53,6 +53,10 @@ class Cloning(Transform):
         return self._algorithm.options.bc_coef != 0 or self._own_coef != 1
 
     @property
+    def replaces_loss(self) -> bool:  # type: ignore[override]
+        return not self._own_coef
+
+    @property
     def _own_coef(self) -> float:
         """The weight of the algorithm's loss. Beside GAIL, `env_reward` weighs a reward instead."""
         options = self._algorithm.options
