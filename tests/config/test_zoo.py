@@ -76,7 +76,7 @@ def test_a_block_trains_with_stable_baselines3s_defaults_where_it_is_silent(zoo)
     assert (options.activation, dict(options.net_arch)) == ("relu", {"pi": [8], "vf": [4, 4]})
     assert (options.gamma, options.batch_size, options.ent_coef) == (0.99, 64, 0)
     assert options.n_epochs == 1 and trainer.step()["mean_length"] <= 9
-    assert trainer.agent.policy.actor[0].bias.abs().max() > 0.1  # orthogonal layers have none
+    assert trainer.agent.policy.actor[0].bias.abs().min() > 0.001  # orthogonal layers have none
 
 
 def test_the_command_takes_the_block_of_its_environment(zoo):
