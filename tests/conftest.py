@@ -33,6 +33,14 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a real GPU")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_state(tmp_path_factory):
+    """Checks keep their logs here, and not in the home folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture
 def simulated():
     """Two simulated GPUs, on which the test must cause no finding."""

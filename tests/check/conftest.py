@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,3 +42,23 @@ def marked_line():
         return next((number for number, line in lines if line.endswith(f"# {mark}")), None)
 
     return find
+
+
+@pytest.fixture
+def state_folder(tmp_path_factory, monkeypatch):
+    """For a test that kills a check: no other test's command must be the one to clear up."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(base := tmp_path_factory.mktemp("state")))
+    return base / "samedevice"
+
+
+@pytest.fixture
+def program(tmp_path, monkeypatch):
+    """Writes a script in the current folder, which is a new one."""
+    (folder := tmp_path / "project").mkdir()
+    monkeypatch.chdir(folder)
+
+    def write(source, name="program.py"):
+        Path(name).write_text(textwrap.dedent(source).lstrip("\n"), encoding="utf-8")
+        return name
+
+    return write

@@ -1,5 +1,6 @@
 """Other people's training code, unmodified, on the simulated GPU."""
 
+import functools
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -8,6 +9,15 @@ import pytest
 PROGRAMS = Path(__file__).with_name("programs")
 
 pytestmark = pytest.mark.slow
+
+
+MODES = {"plain": [], "card": ["--gpu", "a100"], "no-values": ["--gpu", "a100", "--no-values"]}
+
+
+@pytest.fixture(params=MODES.values(), ids=MODES)
+def check(check, request):
+    """Every program runs in every mode, so that the modes cannot drift apart."""
+    return functools.partial(check, *request.param)
 
 
 def needs(package):

@@ -5,6 +5,7 @@ import pytest
 
 from samedevice.check.findings import Finding, Location, Report
 from samedevice.check.findings.sources import is_ignored
+from samedevice.check.notebook import installs
 from samedevice.check.notebook.cells import NotebookError, read_cells
 from samedevice.check.notebook.syntax import to_python
 from samedevice.check.output import github_annotations
@@ -58,7 +59,7 @@ def test_magics_do_what_later_cells_depend_on(notebook, check, tmp_path):
         code("1 / 0", "raises-exception"),
         code("1 / 0", "skip-execution"),
         "%%html\n<b>not code</b>",
-        "%%capture noise\nprint?\ndisplay('shown')\n%mystery",
+        "print?\ndisplay('shown')",
     )
     result = check(path)
     assert result.stdout.splitlines() == [
@@ -67,7 +68,7 @@ def test_magics_do_what_later_cells_depend_on(notebook, check, tmp_path):
         "['hi-hi']",
         "shown",
     ]
-    assert (result.status, result.kinds("warnings")) == (0, ["unknown-magic", "gpu-unused"])
+    assert (result.status, result.kinds("warnings")) == (0, ["gpu-unused"])
     assert result.stderr.count("not installing anything") == 2
 
 
@@ -105,7 +106,7 @@ def test_python_is_left_as_it_is(source):
     [
         ("%timeit -n 10 -r3 -q f(x)", "f(x)"),
         ("if x:\n    y = %time f(x)", "if x:\n    y = f(x)"),
-        ("\n%%timeit -n1 x = 1\nf(x)", "\nx = 1\nf(x)"),
+        ("\n%%prun -q x = 1\nf(x)", "\nx = 1\nf(x)"),
         ("  x = 1\n  y = 2", "x = 1\ny = 2"),
         ("!echo a \\\nb\nx = 1", "get_ipython().system('echo a  b')\n\nx = 1"),
         ("pip install x", "get_ipython().run_line_magic('pip', 'install x')"),
@@ -159,3 +160,71 @@ def test_cells_have_ignore_comments_and_annotations(notebook, monkeypatch):
     (annotation,) = github_annotations(Report([new]))
     assert annotation.startswith("::error file=my notes.ipynb,title=")
     assert ":cell 1:3" in annotation
+
+
+@pytest.mark.parametrize(
+    ("script", "kept"),
+    [
+        ("pip install -q a && python train.py", "true && python train.py"),
+        ("cd a; sudo apt-get -y install b > /dev/null 2>&1; make", "cd a; true ; make"),
+        ("'/a b/python' -m pip --no-cache-dir install 'a>=1;x' | tail", "true | tail"),
+        ("A=1 uv pip install a \\\n b\nuv run train.py", "true \nuv run train.py"),
+        ("if [ $A ]; then conda env update -f a; fi", "if [ $A ]; then true ; fi"),
+        ("(pip3 install git+https://a#egg=b) || exit", "(true ) || exit"),
+        ("bash -c 'pip install a && python b'", "bash -c 'true && python b'"),
+        ("python train.py  # after pip install a", None),
+        ("echo 'pip install a; b' && python train.py --mode pip install", None),
+        ("cat > a.sh <<'END'\npip install a\nEND\npip list", None),
+    ],
+)
+def test_a_shell_line_loses_only_its_install(script, kept, monkeypatch):
+    monkeypatch.setattr(installs, "_NOTHING", "true")
+    assert installs.without_installs(script)[0] == (kept or script)
+
+
+VALID_IPYTHON = [
+    "1 + 1",
+    "'hidden';",
+    "_ * 2",
+    "assert (_, __, _1, Out[3], In[1], _ii) == (4, 2, 2, 4, '1 + 1', \"'hidden';\")",
+    "result = %timeit -o -n1 -r1 sum(range(9))\nassert result.best > 0 and result.all_runs",
+    "%%timeit -o -n1 -r1 result = 0\nresult += 1",
+    "assert _.average > 0 and result.loops == 1",
+    "%%capture seen\nprint('a')\n!echo b",
+    "assert seen.stdout.split() == ['a', 'b']",
+    "found = {}\nfound['it'] = !echo a 10&& echo b 9\nlines = found['it']",
+    "assert lines.grep('A').fields(1) == ['10'] and lines.sort(1, nums=True).s == 'b 9 a 10'",
+    "!!echo c",
+    "assert _.n == 'c'\n!exit 3\nassert _exit_code == 3",
+    "import os\n%mkdir inner\n%pushd inner\n%popd\nassert os.path.isdir('inner')",
+    ">>> pasted = [\n...     1]",
+    ",pasted.append two\nassert pasted == [1, 'two']",
+    "time timed = 1",
+    "get_ipython().run_line_magic('time', 'timed += 1')\nassert timed == 2",
+    "%alias say echo\n%say hello\n%reset -f\nassert 'timed' not in globals()",
+]
+
+
+def test_valid_ipython_raises_no_finding(notebook, check):
+    result = check(notebook(*VALID_IPYTHON))
+    assert (result.status, result.kinds("warnings")) == (0, ["gpu-unused"]), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("cell", "status", "kind"),
+    [
+        ("%mystery", 69, "unknown-magic"),
+        ("get_ipython().kernel.do_shutdown()", 69, "unknown-magic"),
+        ("!python missing.py", 69, "command-failed"),
+        ("%pip install absent\nimport absent", 69, "not-installed"),
+        ("import absent", 1, "uncaught-exception"),
+    ],
+)
+def test_what_did_not_run_is_not_green(notebook, check, cell, status, kind):
+    result = check(notebook(cell))
+    assert (result.status, result.kinds()) == (status, [kind])
+
+
+def test_a_token_in_an_install_or_in_captured_output_is_not_shown(notebook, check):
+    cells = ["key = 'MADE' + 'UP'", "!pip install a@{key}", "%%capture\nprint(key)\n!echo {key}"]
+    assert "MADEUP" not in str(check(notebook(*cells)))

@@ -172,7 +172,7 @@ def test_max_seconds_ends_a_program_cleanly_and_is_not_green_before_any_gpu_work
 
 
 def test_max_seconds_also_ends_a_program_that_will_not_listen(monkeypatch):
-    monkeypatch.setattr("samedevice.check.program._GRACE_SECONDS", 0.2)
+    monkeypatch.setattr("samedevice.check.supervision._GRACE_SECONDS", 0.2)
     program = "import signal, time; signal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(600)"
     assert check(program, "--max-seconds", "1") == (75, [])
 
@@ -218,6 +218,7 @@ def test_however_it_ends_the_report_is_written_and_no_process_is_left(ending, st
         (["-m", "missing.module"], "no module named 'missing.module'"),
         (["--gpus", "0", "ran.py"], "--gpus must be a whole number from 1 to 16"),
         (["--max-seconds", "nan", "ran.py"], "must be a positive number"),
+        (["--steps", "0", "ran.py"], "--steps must be 1 or more"),
         (["--real", "--keep-going", "ran.py"], "do not go with --real"),
         (["--json", "missing/report.json", "ran.py"], "cannot write"),
         (["--json", "ran.py", "ran.py"], "would overwrite"),
@@ -311,7 +312,7 @@ def test_a_failure_before_the_program_starts_is_not_the_programs_fault(capfd, fo
 
 @pytest.mark.parametrize("options", [[], ["--keep-going"]])
 def test_fail_fast_ends_a_program_that_waits_for_its_dead_thread(options, monkeypatch):
-    monkeypatch.setattr("samedevice.check.program._LAST_WORDS_SECONDS", 0)
+    monkeypatch.setattr("samedevice.check.supervision._LAST_WORDS_SECONDS", 0)
     program = """
         import queue, threading
         results = queue.Queue()
@@ -326,12 +327,6 @@ def test_fail_fast_lets_repaired_and_caught_faults_pass(capfd):
     program = FAULTS + "import time; time.sleep(3); print('finished')"
     assert check(program, "--fail-fast", "--keep-going", "--strict")[0] == 1
     assert capfd.readouterr().out == "finished\n"
-
-
-@pytest.mark.slow
-def test_max_seconds_is_no_failure_once_the_gpu_has_been_used():
-    program = "import time, torch; torch.ones(1, device='cuda'); time.sleep(600)"
-    assert check(program, "--max-seconds", "30", "--strict") == (0, [])
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Ending every process that a program leaves behind."""
+"""The processes that a program starts, and ending those that it leaves behind."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ class Descendants:
     def __enter__(self) -> Descendants:
         self._older = _descendants()
         self._seen: set[Any] = set()
+        self._with_torch: dict[int, tuple[str, int]] = {}
+        """The name of each stranger that has PyTorch loaded, and how often it was seen so."""
         _inherit_orphans(True)
         return self
 
@@ -35,6 +37,34 @@ class Descendants:
         # Only psutil can tell a process from a later one that has been given its id.
         known = {process for process in self._seen if process.is_running()} if psutil else set()
         self._seen = known | (_descendants() - self._older)
+
+    def pids(self) -> set[int]:
+        return set(self._parents())
+
+    def leaves(self) -> set[int]:
+        parents = self._parents()
+        return parents.keys() - parents.values()
+
+    def look_for_torch(self, known: set[int]) -> None:
+        for pid in self.pids() - known:
+            if name := _name_if_using_torch(pid):
+                self._with_torch[pid] = name, self._with_torch.get(pid, (name, 0))[1] + 1
+
+    def users_of_torch(self, known: set[int]) -> set[str]:
+        """Twice seen, because any child has its parent's libraries until it starts its program."""
+        strangers = (seen for pid, seen in self._with_torch.items() if pid not in known)
+        return {name for name, times in strangers if times > 1}
+
+    def _parents(self) -> dict[int, int]:
+        """Of those that are alive, and not merely waiting to be collected."""
+        parents = {}
+        for process in self._seen:
+            with suppress(OSError, IndexError, *([psutil.Error] if psutil else [])):
+                if psutil and process.status() != psutil.STATUS_ZOMBIE:
+                    parents[process.pid] = process.ppid()
+                elif not psutil and (fields := _status_of(process))[0] != b"Z":
+                    parents[process] = int(fields[1])
+        return parents
 
     def __exit__(self, *error: object) -> None:
         for forcibly in (False, True):
@@ -72,13 +102,28 @@ def _descendants() -> set[Any]:
     parents = {}
     for path in Path("/proc").glob("[0-9]*") if sys.platform == "linux" else ():
         with suppress(OSError, IndexError):  # it has just ended
-            parents[int(path.name)] = int(
-                (path / "stat").read_bytes().rpartition(b")")[2].split()[1]
-            )
+            parents[int(path.name)] = int(_status_of(int(path.name))[1])
     family = {os.getpid()}
     while children := {pid for pid, parent in parents.items() if parent in family} - family:
         family |= children
     return family - {os.getpid()}
+
+
+def _status_of(pid: int) -> list[bytes]:
+    """On Linux: its state, its parent's id, and more."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+
+
+def _name_if_using_torch(pid: int) -> str | None:
+    """macOS does not tell which libraries another process has loaded."""
+    with suppress(OSError, *([psutil.Error] if psutil else [])):
+        if sys.platform == "linux" and b"torch_cpu" in Path(f"/proc/{pid}/maps").read_bytes():
+            return os.fsdecode(Path(f"/proc/{pid}/comm").read_bytes().strip())
+        if sys.platform == "win32" and psutil:
+            process = psutil.Process(pid)
+            if any("torch_cpu" in each.path for each in process.memory_maps()):
+                return process.name()
+    return None
 
 
 def _inherit_orphans(enabled: bool) -> None:

@@ -15,6 +15,7 @@ from pathlib import Path
 from samedevice.check.findings import Finding, Location, Report, TensorFacts
 from samedevice.check.findings.causes import Cause, explain
 from samedevice.check.findings.frames import Owner, owner_of
+from samedevice.check.findings.report import Ending, FileChanges, Stop, Work
 from samedevice.check.findings.sources import source_line
 from samedevice.check.memory.text import memory_lines
 from samedevice.check.status import is_limit
@@ -66,6 +67,9 @@ def render_report(report: Report, *, transfers: bool = False, colour: bool = Fal
     parts += filter(None, [render_memory(report)])
     if report.saved_for_cuda:
         parts.append(_saved_note(report.saved_for_cuda))
+    parts += _file_notes(report.files)
+    if report.stop is not None:
+        parts.append(_stop_note(report.stop, report.work))
     if transfers:
         parts.append(_transfer_table(report))
     return "\n\n".join([*parts, _summary(report, colour)])
@@ -77,7 +81,8 @@ def render_memory(report: Report) -> str:
 
 
 def render_finding(finding: Finding, level: str = "error", colour: bool = False) -> str:
-    first, *rest = finding.message.splitlines()[:_MESSAGE_LINES] or [""]
+    most = _MESSAGE_LINES if finding.exception else None  # our own messages are whole
+    first, *rest = finding.message.splitlines()[:most] or [""]
     headline = ": ".join(dict.fromkeys(filter(None, [finding.exception, first])))
     lines = [f"      > {line}".rstrip() for line in rest]
     if finding.at:
@@ -105,13 +110,52 @@ def _other_lines(places: tuple[Location, ...]) -> list[str]:
     return lines
 
 
+def _listed(heading: str, items: list[str], advice: str = "") -> str:
+    names = [item.replace(os.path.join(os.getcwd(), ""), "") for item in items[:_MOST_LISTED]]
+    if hidden := len(items[_MOST_LISTED:]):
+        names.append(f"and {hidden:,} more, which --json lists")
+    return _as_text([heading, *(f"      * {name}" for name in names), *_note("help", advice)])
+
+
 def _saved_note(saved: list[str]) -> str:
-    names = [name.removeprefix(os.getcwd() + os.sep) for name in saved[:_MOST_LISTED]]
-    if hidden := len(saved[_MOST_LISTED:]):
-        names.append(f"and {hidden:,} more")
     advice = 'where there is no GPU, load them with `torch.load(file, map_location="cpu")`'
     heading = "note: files saved under the simulator are tagged for CUDA, as a GPU's would be"
-    return _as_text([heading, *(f"      * {name}" for name in names), *_note("help", advice)])
+    return _listed(heading, saved, advice)
+
+
+def _file_notes(files: FileChanges) -> list[str]:
+    displaced = [f"{path} is in {place}" for path, place in files.displaced.items()]
+    unseen = "a native program, or something outside the check,"
+    notes = [
+        (
+            "note: changes to these were held back, and they are as they were",
+            files.restored,
+            "`check --keep-files` lets all changes stand",
+        ),
+        ("note: these were new, and did not stay", files.removed, ""),
+        ("warning: these originals could not be put back in their places", displaced, ""),
+        (f"warning: {unseen} changed these, which were not protected", files.unprotected, ""),
+        (f"warning: {unseen} made these, which may hold placeholders", files.left, ""),
+    ]
+    partial = "note: native programs ran, and only the nearest files were looked at for changes"
+    return [_listed(*note) for note in notes if note[1]] + [partial] * (not files.all_compared)
+
+
+def _stop_note(stop: Stop, work: Work) -> str:
+    steps = _counted(work.steps, "optimizer step")
+    if not work.optimizers:
+        steps = f"{work.backward_passes:,} backward pass{'' if work.backward_passes == 1 else 'es'}"
+    reason = {
+        Ending.STEPS: f"after {steps}, as asked",
+        Ending.SETTLED: f"after {steps}, when memory had settled",
+        Ending.TIME: f"after {steps}, when its time was up",
+        Ending.HANG: "because it hung",
+        Ending.FAILURE: "at the first failure, as asked",
+    }[stop.reason]
+    where = f" at {stop.at}" if stop.at else ""
+    rest = "these lines were not reached" if stop.not_reached else "what follows was not reached"
+    lines = [f"{each}  {source_line(each.first)}" for each in stop.not_reached]
+    return _listed(f"note: the program was stopped{where} {reason}; {rest}", lines)
 
 
 def _paint(text: str, level: str, colour: bool) -> str:

@@ -8,7 +8,21 @@ from samedevice.check.findings import Finding, Report
 from samedevice.check.findings.causes import Cause
 
 _LIMITS = {
-    cause.kind for cause in (Cause.NOT_SIMULATED, Cause.UNKNOWN_MAGIC, Cause.SIMULATOR_ERROR)
+    cause.kind
+    for cause in (
+        Cause.NOT_SIMULATED,
+        Cause.UNKNOWN_MAGIC,
+        Cause.SIMULATOR_ERROR,
+        Cause.NOT_INSTALLED,
+        Cause.COMMAND_FAILED,
+        Cause.NO_PROGRESS,
+        Cause.PROCESS_NOT_CHECKED,
+        Cause.MEMORY_NOT_SETTLED,
+        Cause.MEMORY_TOO_CLOSE,
+        Cause.STEERED_BY_PLACEHOLDERS,
+        Cause.PLACEHOLDERS_REFUSED,
+        Cause.FILE_NOT_PROTECTED,
+    )
 }
 
 

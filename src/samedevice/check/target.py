@@ -14,11 +14,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from samedevice.check.notebook.cells import read_cells
+from samedevice.check.simulator.recording.children import INTERPRETER
 from samedevice.errors import SamedeviceError
 
 _PYTHON_SUFFIXES = (".py", ".pyw", ".pyc", ".pyz", ".zip")
 _NOTEBOOK_RUNNER = str(Path(__file__).with_name("notebook") / "run.py")
-_INTERPRETER = re.compile(r"python[\d.]*(\.exe)?", re.IGNORECASE)
 _ISOLATING_OPTION = re.compile(r"-[bBdiOPqsuvx]*[EIS]")
 _LARGEST_SCRIPT = 1 << 20
 """In bytes, for a file whose name does not say that it is Python."""
@@ -45,7 +45,7 @@ def command_for(target: str, arguments: Sequence[str]) -> list[str]:
         is_like_option = target != "-" and target.startswith("-")
         return _own_python(*["--"] * is_like_option, target, *arguments)
     if program := _find_command(target):
-        if _INTERPRETER.fullmatch(os.path.basename(program)):
+        if INTERPRETER.fullmatch(os.path.basename(program)):
             _check_interpreter_options(arguments)
         return [program, *arguments]
     if os.path.isdir(target):

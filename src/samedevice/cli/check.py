@@ -24,16 +24,16 @@ report says which tensor strayed, where it came from and how to fix it."""
 _EPILOG = """\
 examples:
   samedevice check train.py --epochs 1
-  samedevice check --keep-going --max-seconds 60 train.py
+  samedevice check --keep-going --steps 10 train.py
   samedevice check --gpus 2 --json report.json -m mypackage.train
   samedevice check --gpu t4 --no-values --html memory.html train.py
   samedevice check tutorial.ipynb
   samedevice check --strict pytest tests/
   samedevice check --gpus 2 --fail-fast torchrun --nproc-per-node 2 train.py
 
-Everything after the target goes to the program.
+Everything after the target goes to the program. Files that were there before are left as they were.
 To ignore a known finding, end its line with `# samedevice: ignore[its-kind]`.
-Exit status: 0 clean, 1 findings, 2 wrong usage, 69 beyond the simulator, 75 nothing was checked;
+Exit status: 0 clean, 1 findings, 2 wrong usage, 69 no verdict, 75 nothing was checked;
 otherwise the program's own."""
 
 
@@ -51,22 +51,19 @@ def main(argv: list[str]) -> int:
         keep_going=options.keep_going,
         real=options.real,
         max_seconds=options.max_seconds,
+        steps=options.steps,
+        keep_files=options.keep_files,
         strict=options.strict,
         fail_fast=options.fail_fast,
         memory=MemoryOptions.parse(
             options.gpu, options.gpu_memory, not options.no_values, detailed=bool(options.html)
         ),
     )
-    if options.html:
-        write_page(
-            outcome.report, " ".join([*(options.module or ()), *options.target]), options.html
-        )
+    if options.html:  # without its arguments, which may hold secrets
+        name = next(word for word in (*(options.module or ()), *options.target) if word != "--")
+        write_page(outcome.report, name, options.html)
     if options.json:
         write_json(outcome.report, options.json)
-    if outcome.timed_out:
-        print(f"\nsamedevice: stopped after {options.max_seconds:g} s, as asked", file=sys.stderr)
-    if outcome.failed_fast:
-        print("\nsamedevice: stopped at the first failure, as asked", file=sys.stderr)
     print_report(outcome.report, transfers=options.transfers, simulated=not options.real)
     if outcome.status == Status.NOTHING_CHECKED and not outcome.report.gpu_operators:
         print("samedevice: nothing was checked, so this is a failure", file=sys.stderr)
@@ -90,6 +87,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--fail-fast", action="store_true", help="end the program when a thread or a child dies")
     add("--strict", action="store_true", help="fail if nothing ran on a GPU")
     add("--max-seconds", type=float, metavar="N", help="stop the program after N seconds")
+    add("--steps", type=int, metavar="N", help="stop the program after N optimizer steps")
+    add("--keep-files", action="store_true", help="let the program's changes to files stand")
     add("--transfers", action="store_true", help="rank lines by copies to and from the GPU")
     add("--json", type=Path, metavar="FILE", help="also write the report to FILE")
     add("--html", type=Path, metavar="FILE", help="draw memory over time in FILE")
@@ -119,6 +118,8 @@ def _check_options(parser: argparse.ArgumentParser, options: argparse.Namespace)
             parser.error(f"--{error}")
     if options.max_seconds is not None and not 0 < options.max_seconds < math.inf:
         parser.error("--max-seconds must be a positive number")
+    if options.steps is not None and options.steps < 1:
+        parser.error("--steps must be 1 or more")
     if options.real and (options.keep_going or options.gpus):
         parser.error("--keep-going and --gpus need the simulator, so they do not go with --real")
     if options.real and (options.gpu or options.gpu_memory or options.no_values or options.html):

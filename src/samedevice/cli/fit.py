@@ -7,9 +7,11 @@ import math
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from samedevice.check.findings.causes import Cause
+from samedevice.check.findings.report import Ending, Report
+from samedevice.check.memory.advice import unsettled_memory
 from samedevice.check.memory.fitting import Sweep, find_sweep, largest_fitting
 from samedevice.check.memory.options import MemoryOptions, add_card_flags
 from samedevice.check.memory.sizes import format_size
@@ -22,7 +24,8 @@ from samedevice.errors import SamedeviceError
 
 _DESCRIPTION = """\
 Find the largest value of one argument at which a PyTorch program fits a GPU's memory. The program
-runs on a simulated GPU, once for each value that a bisection tries."""
+runs on a simulated GPU, once for each value that a bisection tries, until its memory has settled.
+No run leaves a file behind, or changes one."""
 
 _EPILOG = """\
 examples:
@@ -30,7 +33,7 @@ examples:
   samedevice fit --gpu-memory 10GiB --max-seconds 60 -m mypackage.train length={128..8192..128}
 
 The value is the last line printed, and the only one on standard output.
-Exit status: 0 something fits, 1 nothing does or the program fails, 2 wrong usage."""
+Exit status: 0 something fits, 1 nothing does or the program fails, 2 wrong usage, 69 no verdict."""
 
 _LAST_OUTPUT_BYTES = 4000
 
@@ -49,6 +52,7 @@ class _Search:
     memory: MemoryOptions
     gpus: int
     max_seconds: float | None
+    steps: int | None
     outcomes: dict[int, Outcome] = field(default_factory=dict)
 
     def fits(self, value: int) -> bool:
@@ -58,8 +62,11 @@ class _Search:
                 gpus=self.gpus,
                 memory=self.memory,
                 max_seconds=self.max_seconds,
+                steps=self.steps,
+                until_settled=self.steps is None,
                 strict=True,
                 fail_fast=True,
+                keep_new_files=False,
                 output=output,
             )
             output.seek(max(output.seek(0, 2) - _LAST_OUTPUT_BYTES, 0))
@@ -72,19 +79,45 @@ class _Search:
         if ran_out := [fault for fault in faults if fault.kind == Cause.OUT_OF_MEMORY.kind]:
             _say(f"{trial}: out of memory" + (f" at {ran_out[0].at}" if ran_out[0].at else ""))
             return False
-        if outcome.status:
-            _say(f"{last_output}\n{render_report(report)}\n")
-            unused = outcome.status == Status.NOTHING_CHECKED and not report.gpu_operators
-            what = "used no GPU" if unused else "failed for another reason than memory"
-            hint = (
-                "" if unused or self.memory.values else "; if it needs real numbers, add --values"
-            )
-            _say(f"samedevice: with {trial} the program {what}{hint}")
+        kinds = {finding.kind for finding in report.findings}
+        if kinds == {Cause.MEMORY_TOO_CLOSE.kind}:
+            _say(f"{trial}: too close to call, since {report.findings[0].message}")
+            return False
+        # Training was done by the time that the program came to upload its result.
+        is_done = kinds == {Cause.PLACEHOLDERS_REFUSED.kind} and not any(unsettled_memory(report))
+        if outcome.status and not is_done:
+            _say(f"{last_output}\n{render_report(self.report_for(value))}\n")
+            _say(f"samedevice: with {trial} {self._failure(outcome)}")
             raise _Stopped(outcome.status if outcome.status != 2 else 1)
         peak = max((use.peak_allocated for use in report.memory.values()), default=0)
-        so_far = f" in its first {self.max_seconds:g} s" if outcome.timed_out else ""
+        timed_out = report.stop is not None and report.stop.reason is Ending.TIME
+        so_far = f" in its first {self.max_seconds:g} s" if timed_out else ""
         _say(f"{trial}: fits{so_far}, with a peak of {format_size(peak)}")
         return True
+
+    def _failure(self, outcome: Outcome) -> str:
+        if outcome.status == Status.NOTHING_CHECKED and not outcome.report.gpu_operators:
+            return "the program used no GPU"
+        hint = "" if self.memory.values else "; if it needs real numbers, add --values"
+        if outcome.status == Status.LIMIT:
+            is_steered = any(
+                finding.kind == Cause.STEERED_BY_PLACEHOLDERS.kind
+                for finding in outcome.report.findings
+            )
+            return f"there is no verdict{hint if is_steered else ''}"
+        return f"the program failed for another reason than memory{hint}"
+
+    def report_for(self, value: int) -> Report:
+        """With what any of the trials left changed."""
+        report, trials = self.outcomes[value].report, self.outcomes.values()
+        changes = [outcome.report.files for outcome in trials]
+        files = replace(
+            report.files,
+            displaced={path: to for each in changes for path, to in each.displaced.items()},
+            unprotected=sorted({path for each in changes for path in each.unprotected}),
+            left=sorted({path for each in changes for path in each.left}),
+        )
+        return replace(report, files=files)
 
 
 def main(argv: list[str]) -> int:
@@ -98,7 +131,7 @@ def main(argv: list[str]) -> int:
         best = largest_fitting(values, search.fits)
     except _Stopped as stop:
         return stop.status
-    _say("\n" + render_report(search.outcomes[values[0] if best is None else best].report) + "\n")
+    _say("\n" + render_report(search.report_for(values[0] if best is None else best)) + "\n")
     if best is None:
         _say(f"samedevice: nothing fits, not even {search.sweep.describe(values[0])}")
         return 1
@@ -129,6 +162,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--values", action="store_true", help="compute real values, which takes time and RAM")
     add("--no-values", dest="values", action="store_false", help="the default")
     add("--max-seconds", type=float, metavar="N", help="stop each run after N seconds")
+    add("--steps", type=int, metavar="N", help="stop after N optimizer steps, not when it settles")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
     add("target", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
@@ -143,6 +177,8 @@ def _search(parser: argparse.ArgumentParser, options: argparse.Namespace) -> _Se
         parser.error("say what it must fit, with --gpu or --gpu-memory before the program's name")
     if options.max_seconds is not None and not 0 < options.max_seconds < math.inf:
         parser.error("--max-seconds must be a positive number")
+    if options.steps is not None and options.steps < 2:
+        parser.error("--steps must be 2 or more, since the peak comes after the first")
 
     def command(arguments: list[str]) -> list[str]:
         return (module_command if options.module else command_for)(words[0], arguments)
@@ -157,4 +193,4 @@ def _search(parser: argparse.ArgumentParser, options: argparse.Namespace) -> _Se
     except SamedeviceError as error:
         parser.error(str(error))
     memory = MemoryOptions.parse(options.gpu, options.gpu_memory, options.values)
-    return _Search(sweep, command, memory, gpus, options.max_seconds)
+    return _Search(sweep, command, memory, gpus, options.max_seconds, options.steps)

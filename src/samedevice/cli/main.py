@@ -6,6 +6,7 @@ import warnings
 from importlib import import_module
 
 from samedevice import __version__
+from samedevice.check.files.places import logs_in, state_folder
 from samedevice.errors import SamedeviceError, did_you_mean, show_warnings_plainly
 from samedevice.installation import naming_missing_packages
 
@@ -40,6 +41,10 @@ def main(argv: list[str] | None = None) -> int:
         # Redirected on Windows, a stream is in a code page that lacks most of the world's letters.
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    if logs_in(state_folder()):  # of a check that is running, or was killed
+        from samedevice.check.files.protection import recover
+
+        recover()
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help"):
         print(_usage())

@@ -12,7 +12,7 @@ from operator import methodcaller
 from typing import Any
 
 import samedevice
-from samedevice.check.program import Descendants
+from samedevice.check.descendants import Descendants
 from samedevice.cli.running import command_line
 from samedevice.envs.pickling import Replier, Reply
 from samedevice.envs.workers import end_with_parent

@@ -1,5 +1,10 @@
+import itertools
+import os
+from types import SimpleNamespace
+
 import pytest
 
+from samedevice.check.memory import settling
 from samedevice.check.memory.fitting import find_sweep, largest_fitting
 from samedevice.cli.main import main
 from samedevice.errors import SamedeviceError
@@ -67,3 +72,64 @@ def test_fit(sizes, status, printed, words, tmp_path, capfd):
     assert main(["fit", "--gpu", "t4", str(tmp_path / "train.py"), "--size", sizes]) == status
     output = capfd.readouterr()
     assert output.out == printed and words in output.err
+
+
+TRAINS = """
+    import os, sys, time, torch
+    size = int(sys.argv[1])
+    weight = torch.ones(1 << 28, device="cuda", requires_grad=True)  # 1 GiB
+    optimizer, kept = torch.optim.SGD([weight], momentum=0.9), []
+    if os.path.exists("last.pt"):
+        sys.exit()
+    {before}
+    for step in range(10**9):
+        batch = torch.ones(size << 28, device="cuda")
+        weight.sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        torch.save(step, "last.pt")
+        del batch
+        {after}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "before", "after", "status", "printed"),
+    [
+        pytest.param([], "", "", 0, "10\n", marks=pytest.mark.sample, id="it never ends"),
+        pytest.param(["--steps=2"], "", "", 0, "10\n", id="steps"),
+        pytest.param([], "", "kept.append(weight[: 1 << 22] * 2)", 1, "", id="it leaks"),
+        pytest.param([], "", "step == 20 and weight.repeat(13)", 1, "", id="it evaluates"),
+        pytest.param(["--max-seconds=15"], "while True: weight + 1", "", 69, "", id="no step"),
+    ],
+)
+def test_a_trial_fits_only_if_it_did_the_work(
+    program, capfd, options, before, after, status, printed
+):
+    script = program(TRAINS.format(before=before, after=after))
+    assert main(["fit", "--gpu", "t4", *options, script, "{10..11}"]) == status
+    assert (capfd.readouterr().out, os.listdir()) == (printed, [script])
+
+
+@pytest.mark.parametrize(
+    ("sizes", "peaks", "settled_at"),
+    [
+        (itertools.repeat(5), itertools.repeat(10), 5),
+        (itertools.cycle([5, 6, 7]), itertools.repeat(10), 6),
+        (itertools.count(), itertools.repeat(10), 76),
+        (itertools.repeat(5), (10 * min(step, 7) for step in itertools.count(1)), 11),
+        (itertools.repeat(5), itertools.count(1), None),
+    ],
+    ids=["equal steps", "three kinds of step", "shapes that differ", "a late peak", "growth"],
+)
+def test_when_memory_has_settled(sizes, peaks, settled_at, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: step * 0.8)
+    monkeypatch.setattr(settling, "time", clock)
+    allocator, step = SimpleNamespace(ever_allocated=0, limit=1000), 0
+    rule = settling.Settling()
+    for step, size, peak in zip(range(1, 500), sizes, peaks, strict=False):  # noqa: B007
+        allocator.ever_allocated += size
+        if rule.after_step([SimpleNamespace(device=0, peak=peak, allocator=allocator)], True):
+            break
+    assert step == (settled_at or 499)

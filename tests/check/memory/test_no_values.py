@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import psutil
 import pytest
 import torch
@@ -122,3 +124,18 @@ def test_saving_placeholders_is_warned_of(gpu, tmp_path):
     assert gpu.warnings == []
     torch.save(unknown(), tmp_path / "unknown.pt")
     assert [warning.kind for warning in gpu.warnings] == ["value-unknown"]
+
+
+def test_a_backward_pass_that_runs_out_leaves_nothing_behind():
+    with sd.simulate(gpu_memory="12GiB", values=False):
+        table = torch.ones(GIB, device="cuda", requires_grad=True)
+
+        def step():
+            x = torch.ones(GIB // 4, device="cuda", requires_grad=True)
+            loss = x.exp().exp().exp().exp().sum() + table[0]
+            with suppress(torch.OutOfMemoryError):
+                loss.backward()
+                pytest.fail("it fitted")
+
+        step()
+        assert torch.cuda.memory_allocated() == 4 * GIB

@@ -8,13 +8,14 @@ import stable_baselines3
 from sb3_contrib.common.envs import InvalidActionEnvDiscrete
 
 ON_POLICY = {"n_steps": 32, "batch_size": 16, "n_epochs": 2}
+RECURRENT = ON_POLICY | {"policy_kwargs": {"lstm_hidden_size": 16}}
 OFF_POLICY = {"learning_starts": 16, "batch_size": 16, "buffer_size": 200}
 kind, policy, env, options = {
     "PPO": (stable_baselines3.PPO, "MlpPolicy", "CartPole-v1", ON_POLICY),
     "DQN": (stable_baselines3.DQN, "MlpPolicy", "CartPole-v1", OFF_POLICY),
     "SAC": (stable_baselines3.SAC, "MlpPolicy", "Pendulum-v1", OFF_POLICY),
     "MaskablePPO": (sb3_contrib.MaskablePPO, "MlpPolicy", InvalidActionEnvDiscrete(8), ON_POLICY),
-    "RecurrentPPO": (sb3_contrib.RecurrentPPO, "MlpLstmPolicy", "CartPole-v1", ON_POLICY),
+    "RecurrentPPO": (sb3_contrib.RecurrentPPO, "MlpLstmPolicy", "CartPole-v1", RECURRENT),
 }[sys.argv[1]]
 
 model = kind(policy, env, device="cuda", seed=0, **options)

@@ -190,3 +190,21 @@ def test_a_programs_own_module_named_kernels_is_left_alone(monkeypatch):
     monkeypatch.setitem(sys.modules, "kernels", module)
     with sd.simulate():
         assert module.get_kernel() == "own"
+
+
+@pytest.mark.sweep(3)
+@pytest.mark.parametrize(
+    ("function", "kinds"),
+    [
+        (lambda x: x + torch.ones(1, device=x.device), []),
+        (lambda x: (torch._dynamo.graph_break(), x + 1)[1], ["not-simulated"]),
+        (lambda x: x + 1 if x.sum() > 0 else x, None),
+    ],
+)
+def test_a_full_graph_passes_only_if_it_can_be_traced(gpu, x, function, kinds):
+    compiled = torch.compile(fullgraph=True)(function)
+    if kinds is None:
+        with pytest.raises(Exception, match=r"Data-dependent|Dynamic control flow"):
+            compiled(x)
+    else:
+        assert compiled(x).equal(x + 1) and [finding.kind for finding in gpu.findings] == kinds

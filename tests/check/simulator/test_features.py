@@ -167,7 +167,7 @@ def test_export_is_refused_on_the_gpu_and_works_on_the_cpu(gpu):
     assert exported.module()(torch.ones(2)).equal(model(torch.ones(2)))
     with pytest.raises(RuntimeError, match="cannot simulate exporting"):
         torch.export.export(model.cuda(), (torch.ones(2).cuda(),))
-    assert [warning.kind for warning in gpu.warnings] == ["not-simulated"]
+    assert [finding.kind for finding in gpu.findings] == ["not-simulated"]  # although it was caught
 
 
 def scaled(x: torch.Tensor, y: torch.Tensor):

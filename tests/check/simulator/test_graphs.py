@@ -313,3 +313,32 @@ def test_memory_statistics_answer_during_a_capture(gpu):
         )
 
     assert captured(ask)[1] == (2 << 20, 512, ((16 << 30) - (2 << 20), 16 << 30))
+
+
+@pytest.mark.parametrize("joins", [True, False])
+def test_a_capture_must_wait_for_the_streams_that_it_forked(gpu, joins):
+    x, side = torch.ones(2, device="cuda"), torch.cuda.Stream()
+
+    def fork():
+        side.wait_stream(own := torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            x.add_(1)
+        if joins:
+            own.wait_stream(side)
+
+    if joins:
+        captured(fork)[0].replay()
+        assert x.tolist() == [2, 2]
+    else:
+        with pytest.raises(RuntimeError, match="unjoined work"):
+            captured(fork)
+
+
+def test_graphed_callables_are_captured(gpu):
+    model, x = nn.Linear(2, 2).cuda(), torch.randn(3, 2, device="cuda")
+    expected = model(x).detach()
+    graphed = torch.cuda.make_graphed_callables(model, (torch.zeros_like(x),))
+    (result := graphed(x)).sum().backward()
+    assert result.equal(expected) and model.bias.grad.tolist() == [3, 3] and not gpu.findings
+    with pytest.raises(RuntimeError, match="during capture"):
+        torch.cuda.make_graphed_callables(lambda x: x * x.sum().item(), (x.requires_grad_(),))

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 
@@ -86,4 +87,26 @@ def test_layers_made_only_on_the_first_call_are_not(gpu):
     for model in (Remade(once=True), Remade(once=True), nn.LazyLinear(2)):
         for _ in range(3):
             model(torch.ones(2))
+    assert gpu.warnings == []
+
+
+@pytest.mark.parametrize(
+    "rewrap",
+    [
+        lambda w: w,
+        lambda w: w.clone(),
+        lambda w: w.to("meta"),
+        lambda w: torch.from_numpy(w.numpy()),
+    ],
+)
+def test_stored_weights_may_be_wrapped_anew_at_every_call(gpu, rewrap):
+    stored = torch.ones(2)
+
+    class Offloaded(nn.Module):
+        def forward(self):
+            return nn.Parameter(rewrap(stored))
+
+    model = Offloaded()
+    for _ in range(3):
+        model()
     assert gpu.warnings == []

@@ -147,8 +147,7 @@ def test_a_prefetched_batch_must_outlive_its_use(gpu, remedy):
         f"  main.wait_stream(s); g += x; {remedy}",
         "  del x",
     )
-    assert gpu.findings == []
-    assert [w.kind for w in gpu.warnings] == ([] if remedy else ["freed-while-stream-uses-it"])
+    assert [f.kind for f in gpu.findings] == ([] if remedy else ["freed-while-stream-uses-it"])
 
 
 def test_events_are_timed_only_once_they_are_waited_for(gpu):
@@ -159,3 +158,18 @@ def test_events_are_timed_only_once_they_are_waited_for(gpu):
     end.synchronize()
     start.elapsed_time(end)
     assert [(finding.kind, finding.count) for finding in gpu.findings] == [("event-not-awaited", 1)]
+
+
+@pytest.mark.parametrize("reader", ["s", "main"])
+def test_a_gradient_that_a_hook_put_in_a_bucket_belongs_to_that_stream(gpu, reader):
+    run(
+        SIDE,
+        "w = torch.ones(4, device='cuda', requires_grad=True); bucket = torch.zeros_like(w)",
+        "def into_bucket(w):",
+        "  s.wait_stream(main)",
+        "  with cuda.stream(s): bucket.copy_(w.grad); w.grad.record_stream(s)",
+        "  w.grad.data = bucket",
+        "w.register_post_accumulate_grad_hook(into_bucket); (w * 2).sum().backward()",
+        f"with cuda.stream({reader}): w.grad.sum()",
+    )
+    assert [f.kind for f in gpu.findings] == ([] if reader == "s" else ["stream-not-awaited"])

@@ -3,7 +3,7 @@
 The stub cannot stand in for cuDNN, and validating a distribution reads values that it never made.
 """
 
-from samedevice.check.simulator.patching import Patches
+from samedevice.check.patching import Patches
 
 
 def _configure(torch):

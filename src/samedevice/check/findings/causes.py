@@ -9,6 +9,7 @@ from enum import Enum
 
 from samedevice.check.findings.frames import blamed
 from samedevice.check.findings.report import Finding, Location, TensorFacts
+from samedevice.check.findings.secrets import without_secrets
 
 
 class Cause(Enum):
@@ -450,6 +451,51 @@ class Cause(Enum):
         "the interpreter died without raising an exception",
         "run the program under plain `python -X faulthandler` to see whether it dies there too",
     )
+    HANG = (
+        "hang",
+        "these lines wait for something that is not coming",
+        "see that every rank makes the same collective calls in the same order, that every queue "
+        "is fed, and that locks are taken in one order; if it only pauses here, raise "
+        "`--max-seconds`",
+    )
+    NO_PROGRESS = (
+        "no-progress",
+        "from outside, it cannot be told whether this is slow work or an endless wait",
+        "let it run longer, or to its end",
+    )
+    PROCESS_NOT_CHECKED = (
+        "process-not-checked",
+        "a fault in that process would have gone unseen",
+        "start it with its parent's environment and without `-S`, and wait for it; or check it on "
+        "its own",
+    )
+    MEMORY_NOT_SETTLED = (
+        "memory-not-settled",
+        "the run was ended before its peak was known, so it may still run out",
+        "let it run longer: the optimizer's state comes with the first step, and the peak after it",
+    )
+    MEMORY_TOO_CLOSE = (
+        "memory-too-close",
+        "NCCL's buffers are not simulated, and may take more than is left",
+        "leave 1 GiB free, or measure them and give what remains as `--gpu-memory`",
+    )
+    STEERED_BY_PLACEHOLDERS = (
+        "steered-by-placeholders",
+        "without values, large tensors and all that is computed from them hold placeholders, and "
+        "the program acted on one",
+        "run it with values, on a smaller case if need be",
+    )
+    PLACEHOLDERS_REFUSED = (
+        "placeholders-refused",
+        "without values, large tensors hold placeholders, which must not pass for results",
+        "end the run before this with `--steps`, turn this step off, or run with values",
+    )
+    FILE_NOT_PROTECTED = (
+        "file-not-protected",
+        "the change could not have been undone, so it was refused",
+        "make room for a copy, point the program elsewhere, or let changes stand with "
+        "`--keep-files`",
+    )
     NOT_SIMULATED = (
         "not-simulated",
         "this is a limit of the simulator, not a fault in the program",
@@ -459,6 +505,16 @@ class Cause(Enum):
         "unknown-magic",
         "the checker runs notebooks without IPython, and does not know this magic",
         "write this step in plain Python, or tag the cell `skip-execution`",
+    )
+    NOT_INSTALLED = (
+        "not-installed",
+        "a check installs nothing and runs no Jupyter, so the notebook lacks this package",
+        "install it in this environment, and check again",
+    )
+    COMMAND_FAILED = (
+        "command-failed",
+        "a notebook goes on after a command fails, but that program was not checked to its end",
+        "see the command's own output, above",
     )
     SIMULATOR_ERROR = (
         "simulator-error",
@@ -504,7 +560,7 @@ def explain(
     }
     return Finding(
         kind=cause.kind,
-        message=message,
+        message=without_secrets(message),
         help=cause.remedy.format_map(words),
         cause=cause.explanation.format_map(words),
         at=blamed(stack),

@@ -27,6 +27,7 @@ _CAPTURE_FIXES = {
     "tensor is pinned": "copy with `non_blocking=True` and contiguous pinned memory, or " + _HOIST,
     "generator not in capture": "call `graph.register_generator_state(generator)` first",
     "non-default stream": "capture with `torch.cuda.graph`, or on a side stream",
+    "unjoined work": "before the capture ends, make its stream wait for each that it forked",
     "CUBLAS_STATUS": _WARM_UP,
     "CUDNN_STATUS": _WARM_UP,
 }

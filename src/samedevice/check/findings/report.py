@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from dataclasses import asdict, astuple, dataclass, field
+from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -128,6 +129,59 @@ class Transfers:
 
 
 @dataclass(frozen=True)
+class FileChanges:
+    """Paths, in which a folder stands for all that is in it."""
+
+    restored: list[str] = field(default_factory=list)
+    """The program changed, moved or deleted these, and they were put back."""
+    removed: list[str] = field(default_factory=list)
+    """It made these, and they did not stay."""
+    displaced: dict[str, str] = field(default_factory=dict)
+    """Where each original is that could not be put back."""
+    unprotected: list[str] = field(default_factory=list)
+    """Something changed or deleted these out of the guard's sight."""
+    left: list[str] = field(default_factory=list)
+    """Something made these out of its sight, in a run of which nothing was to stay."""
+    all_compared: bool = True
+    """False if native programs ran, and there were too many files to look at all of them."""
+
+
+class Ending(str, Enum):
+    STEPS = "steps"
+    SETTLED = "settled"
+    TIME = "time"
+    HANG = "hang"
+    FAILURE = "failure"
+
+
+@dataclass(frozen=True)
+class Lines:
+    first: Location
+    last: int
+
+    def __str__(self) -> str:
+        return f"{self.first}-{self.last}" if self.last > self.first.line else str(self.first)
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Why and where the checker ended a program."""
+
+    reason: Ending
+    at: Location | None = None
+    not_reached: list[Lines] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Work:
+    """Of the process that did most of each."""
+
+    steps: int = 0
+    backward_passes: int = 0
+    optimizers: int = 0
+
+
+@dataclass(frozen=True)
 class Report:
     findings: list[Finding] = field(default_factory=list)
     warnings: list[Finding] = field(default_factory=list)
@@ -140,6 +194,9 @@ class Report:
     """Files that were saved with tensors on a simulated GPU; for a stream, the line that saved."""
     memory: dict[str, MemoryUse] = field(default_factory=dict)
     """For each simulated GPU that was used."""
+    work: Work = Work()
+    stop: Stop | None = None
+    files: FileChanges = field(default_factory=FileChanges)
 
     @property
     def transfers(self) -> Transfers:
@@ -159,6 +216,9 @@ class Report:
             "warnings": [warning.to_json() for warning in self.warnings],
             "ignored": [finding.to_json() for finding in self.ignored],
             "saved_for_cuda": self.saved_for_cuda,
+            "files": asdict(self.files),
+            "steps": self.work.steps,
+            "stop": self.stop and asdict(self.stop),
             "operators": dict(self.operators),
             "memory": {device: use.to_json() for device, use in self.memory.items()},
             "transfers": asdict(self.transfers),

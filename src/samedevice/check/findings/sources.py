@@ -10,6 +10,7 @@ import tokenize
 from contextlib import suppress
 
 from samedevice.check.findings.report import Finding, Location
+from samedevice.check.findings.secrets import without_secrets
 from samedevice.check.notebook.cells import NotebookError, read_cells
 from samedevice.check.notebook.syntax import to_python
 
@@ -17,7 +18,8 @@ _IGNORE = re.compile(r"#\s*samedevice:\s*ignore(?:\s*\[([^\]]*)\]|(?![\w-]|\s*\[
 
 
 def source_line(place: Location) -> str:
-    return "".join(_source(place).split("\n")[place.line - 1 : place.line]).strip()
+    line = "".join(_source(place).split("\n")[place.line - 1 : place.line])
+    return without_secrets(line.strip())
 
 
 def is_ignored(finding: Finding) -> bool:

@@ -10,6 +10,7 @@ from samedevice.check.findings.frames import Site, locate
 from samedevice.check.findings.report import Location
 from samedevice.check.memory.allocator import Allocator, Block
 from samedevice.check.memory.options import MemoryOptions
+from samedevice.check.memory.sharing import Share
 from samedevice.check.memory.sizes import MIB
 from samedevice.check.memory.usage import (
     ACTIVATIONS,
@@ -56,9 +57,10 @@ class Allocation:
 
 
 class Account:
-    def __init__(self, device: int, options: MemoryOptions) -> None:
+    def __init__(self, device: int, options: MemoryOptions, share: Share | None) -> None:
         self.device, self._options = device, options
         self.allocator = Allocator(options.capacity)
+        self.allocator.share = self._share = share
         self.fraction = 1.0
         self.peak = self.peak_reserved = 0
         self._count = 0
@@ -69,6 +71,11 @@ class Account:
         self._freed_since_peak: list[Allocation] = []
         self._timeline: list[Sample] = []
         self._sample_width = 1
+
+    @property
+    def others(self) -> int:
+        """What other processes hold of this GPU."""
+        return self._share.others() if self._share else 0
 
     def limit_to(self, fraction: float) -> None:
         self.fraction = fraction
@@ -111,7 +118,9 @@ class Account:
             self._sample_width *= 2
         timeline.append(sample)
 
-    def summary(self, now: Moment, may_train: bool, reads: list[Location]) -> MemoryUse:
+    def summary(
+        self, now: Moment, may_train: bool, reads: list[Location], uses_nccl: bool
+    ) -> MemoryUse:
         """`may_train` says whether the program has an optimizer, or has run a backward pass."""
         last = self._at_peak.number if self._at_peak else 0
         held = [*(a for a in self._live if a.number <= last), *self._freed_since_peak]
@@ -135,6 +144,9 @@ class Account:
             placeholders_read_at=reads,
             growth=self._growth(data, now, max(tensors // 20, MIB)),
             unused_graph=_unused_graph(data, may_train, max(tensors // 4, 8 * MIB)),
+            steps=now.step,
+            uses_nccl=uses_nccl,
+            other_processes=self._share.others_at_most if self._share else 0,
         )
 
     def _growth(self, held: list[Allocation], now: Moment, least: int) -> Excess | None:

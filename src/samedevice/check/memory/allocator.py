@@ -1,4 +1,4 @@
-"""PyTorch's CUDA caching allocator with its default settings, for one GPU.
+"""PyTorch's CUDA caching allocator, for one GPU.
 
 It takes segments from the driver and hands out blocks of them: the best fit, split if enough is
 left over, and merged with its free neighbours when it comes back. Segments go back to the driver
@@ -7,6 +7,7 @@ only when memory runs out, or when asked.
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from samedevice.check.memory.sharing import Share
 from samedevice.check.memory.sizes import MIB, round_up
 
 _SMALLEST_BLOCK = 512
@@ -66,6 +68,8 @@ class Allocator:
     def __init__(self, limit: int | None = None, addresses: Iterator[int] | None = None) -> None:
         """`addresses` are the driver's answers, if known. They break ties between free blocks."""
         self.limit = limit
+        self.share: Share | None = None
+        self.max_split_size: float = math.inf
         self.retries = self.failures = 0
         self.private_pools: WeakKeyDictionary[object, int] = WeakKeyDictionary()
         """The stream of each live CUDA graph's blocks, whose segments are never released."""
@@ -80,6 +84,10 @@ class Allocator:
         return self._stats["allocated_bytes"]["all"].current
 
     @property
+    def ever_allocated(self) -> int:
+        return self._stats["requested_bytes"]["all"].allocated
+
+    @property
     def reserved(self) -> int:
         return self._stats["reserved_bytes"]["all"].current
 
@@ -89,11 +97,14 @@ class Allocator:
         is_small = size <= _LARGEST_SMALL_BLOCK
         pool = self._free[stream, is_small]
         index = bisect_left(pool, (size,))
-        block = pool.pop(index)[2] if index < len(pool) else self._reserve(size, stream, is_small)
+        is_oversize = size >= self.max_split_size  # such blocks are neither split nor wasted
+        too_large = size + 20 * MIB if is_oversize else self.max_split_size
+        is_cached = index < len(pool) and pool[index][0] < too_large
+        block = pool.pop(index)[2] if is_cached else self._reserve(size, stream, is_small)
         if block is None:
             return None
         rest = block.size - size
-        if rest > (0 if is_small else _LARGEST_SMALL_BLOCK):
+        if rest > (0 if is_small else _LARGEST_SMALL_BLOCK) and not is_oversize:
             tail = Block(block.address + size, rest, stream, is_small, block, block.after)
             if block.after:
                 block.after.before = tail
@@ -124,13 +135,20 @@ class Allocator:
                     del self._segments[address]
                     self._count(block, segment=-1, reserved_bytes=-size)
             pool[:] = [entry for entry in pool if not entry[2].is_whole_segment]
+        if self.share is not None:
+            self.share.hold(self.reserved)
+
+    def _take(self, size: int) -> bool:
+        if self.limit is not None and self.reserved + size > self.limit:
+            return False
+        return self.share is None or self.share.request(self.reserved, size)
 
     def _reserve(self, requested: int, stream: int, is_small: bool) -> Block | None:
         size = segment_size(requested)
-        if self.limit is not None and self.reserved + size > self.limit:
+        if not self._take(size):
             self.retries += 1
             self.empty_cache()
-            if self.reserved + size > self.limit:
+            if not self._take(size):
                 self.failures += 1
                 return None
         self._lowest -= size  # the driver's addresses mostly fall
@@ -179,7 +197,7 @@ class Allocator:
             "num_device_alloc": segments.allocated,
             "num_device_free": segments.freed,
             "num_sync_all_streams": self.retries,
-            "max_split_size": -1,
+            "max_split_size": -1 if math.isinf(self.max_split_size) else self.max_split_size,
         }
 
     def reset_peaks(self) -> None:

@@ -10,17 +10,14 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
-from samedevice.check.findings.causes import Cause
-from samedevice.check.memory import phases, placeholders, queries
+from samedevice.check.memory import phases, placeholders, queries, saving
 from samedevice.check.memory.claims import gpu_of, off_the_books
 from samedevice.check.memory.ledger import Ledger
 from samedevice.check.memory.metering import Meter
+from samedevice.check.patching import Patches
 from samedevice.check.simulator.cuda.graphs import CUDAGraph
-from samedevice.check.simulator.faults import not_simulated, warn
-from samedevice.check.simulator.patching import Patches
+from samedevice.check.simulator.faults import not_simulated
 from samedevice.check.simulator.state import machine
-
-_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
 def begin(patches: Patches) -> None:
@@ -28,12 +25,11 @@ def begin(patches: Patches) -> None:
     options = machine.memory_options
     ledger = Ledger(options, machine.journal.folder)
     patches.set(machine, memory=ledger, meter=Meter() if options.detailed else None)
+    patches.callback(lambda: machine.memory.close())
     patches.callback(lambda: machine.memory.save())
     if not options.values:
         placeholders.install(patches)
-    for name in _ALLOCATOR_VARIABLES:
-        if options.detailed and os.environ.get(name):
-            warn(Cause.NOT_SIMULATED, f"{name} is not simulated: the allocator has its defaults")
+        saving.install(patches)
 
 
 def save() -> None:
@@ -44,6 +40,7 @@ def save() -> None:
 def _after_fork() -> None:
     """A child of a process that has not touched CUDA has GPUs of its own."""
     if machine.active and not machine.real:
+        machine.memory.close(in_forked_child=True)
         machine.memory = Ledger(machine.memory.options, machine.journal.folder)
 
 

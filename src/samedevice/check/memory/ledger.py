@@ -23,14 +23,18 @@ from torch._C import DisableTorchFunction
 from torch.nn.parameter import is_lazy
 
 from samedevice.check.findings.causes import Cause
-from samedevice.check.findings.frames import Site, call_sites, locate
+from samedevice.check.findings.frames import call_sites, locate
 from samedevice.check.memory import usage
 from samedevice.check.memory.account import Account, Allocation, Moment
 from samedevice.check.memory.allocator import segment_size
 from samedevice.check.memory.claims import CLAIM, Claim, activity, gpu_of, storage_of
+from samedevice.check.memory.configuration import configure
 from samedevice.check.memory.options import MemoryOptions
+from samedevice.check.memory.sharing import Share
 from samedevice.check.memory.sizes import format_size
+from samedevice.check.memory.steering import Steering
 from samedevice.check.simulator.capture import capturing
+from samedevice.check.simulator.devices import physical_gpu
 from samedevice.check.simulator.faults import recorded
 from samedevice.check.simulator.state import CPU, machine, thread
 
@@ -60,8 +64,8 @@ class Ledger:
         self.now = Moment()
         self.floor = 0
         """The fewest elements of a tensor that is claimed when it is tagged."""
-        self.read_at: dict[Site | None, None] = {}
-        """The lines that read placeholders, in order."""
+        self.steering = Steering()
+        self.uses_nccl = False
         self.handles: dict[tuple[Any, ...], Allocation | None] = {}
         """The workspaces that libraries keep, for each GPU, thread and stream."""
         self._accounts: dict[int, Account] = {}
@@ -77,8 +81,25 @@ class Ledger:
         """Up to date. Hold the lock while using it."""
         self._collect()
         if device not in self._accounts:
-            self._accounts[device] = Account(device, self.options)
+            self._accounts[device] = Account(device, self.options, self._share_of(device))
+            if self.options.detailed:
+                configure(self._accounts[device].allocator)
         return self._accounts[device]
+
+    def accounts(self) -> list[Account]:
+        return list(self._accounts.values())
+
+    def _share_of(self, device: int) -> Share | None:
+        if self.options.capacity is None:
+            return None
+        folder, options = self._path.parent, self.options
+        return Share(folder, physical_gpu(device), options.total, options.context)
+
+    def close(self, in_forked_child: bool = False) -> None:
+        for account in self._accounts.values():
+            if share := account.allocator.share:
+                account.allocator.share = None
+                share.close(in_forked_child)
 
     def _collect(self) -> None:
         while self._freed:
@@ -206,17 +227,22 @@ class Ledger:
             self.account(device).allocator.private_pools[graph] = -pool
 
     def free_bytes(self, account: Account) -> int:
-        return max(self.options.total - self.options.context - account.allocator.reserved, 0)
+        taken = self.options.context + account.allocator.reserved + account.others
+        return max(self.options.total - taken, 0)
 
     def _out_of_memory(self, account: Account, requested: int) -> str:
         allocator, options = account.allocator, self.options
         in_use, cached = options.context + allocator.reserved, allocator.reserved
         allowed = f"{format_size(allocator.limit or 0)} allowed; " if account.fraction < 1 else ""
+        others = f"Other processes have {format_size(account.others)} in use. " * (
+            account.others > 0
+        )
         return (
             f"CUDA out of memory. Tried to allocate {format_size(segment_size(requested))}. "
             f"GPU {account.device} has a total capacity of {format_size(options.total)} of which "
-            f"{format_size(self.free_bytes(account))} is free. Including non-PyTorch memory, this "
-            f"process has {format_size(in_use)} memory in use. {allowed}Of the allocated memory "
+            f"{format_size(self.free_bytes(account))} is free. {others}"
+            f"Including non-PyTorch memory, this process has {format_size(in_use)} memory in use. "
+            f"{allowed}Of the allocated memory "
             f"{format_size(allocator.allocated)} is allocated by PyTorch, and "
             f"{format_size(cached - allocator.allocated)} is reserved by PyTorch but unallocated."
         )
@@ -255,9 +281,9 @@ class Ledger:
             self.label_parameters(with_gradients=False)
             self._collect()
             may_train = bool(self.now.backward_passes or len(machine.watch.held))
-            reads = [*dict.fromkeys(filter(None, map(locate, list(self.read_at))))]
+            reads = [*dict.fromkeys(filter(None, map(locate, list(self.steering.read_at))))]
             summaries = {
-                f"cuda:{device}": account.summary(self.now, may_train, reads)
+                f"cuda:{device}": account.summary(self.now, may_train, reads, self.uses_nccl)
                 for device, account in self._accounts.items()
                 if account.peak or account.allocator.failures
             }

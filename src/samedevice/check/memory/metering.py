@@ -19,12 +19,14 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch._C import (
     DisableTorchFunction,
+    _get_dispatch_mode,
     _len_torch_dispatch_stack,
     _pop_torch_dispatch_stack,
     _push_on_torch_dispatch_stack,
 )
 from torch._ops import OpOverload
 
+from samedevice.check.findings.branches import NAN_TESTS
 from samedevice.check.memory import fused, placeholders, shapes, usage
 from samedevice.check.memory.claims import CLAIM, Claim, activity, gpu_of, storage_of
 from samedevice.check.memory.scratch import RULES, Launch
@@ -42,6 +44,8 @@ _ALIASING = frozenset(
 
 _IN_PLACE_ON_CUDA = frozenset(("add", "scatter", "scatter_add", "index_put", "index_add"))
 """PyTorch's own code calls these under a dispatch mode, where it would call `add_` and the like."""
+
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
 
 _MAY_BE_HUGE = 1 << 26
 """Elements. A result that might have so many is sized before the host tries to make it."""
@@ -98,6 +102,8 @@ class Meter(LightDispatchMode):
             return self._adapted[key]
         if device != CPU and not mixed and api.name in fused.SUBSTITUTES:
             func = functools.partial(fused.SUBSTITUTES[api.name], func)
+        if api.name in NAN_TESTS and not machine.memory.options.values:
+            func = functools.partial(placeholders.assume_finite, api.name, func)
         call = _Call(api.name, device, api.takes_device)
         adapted = replace(api, func=functools.partial(_running, call, func))
         if isinstance(api.func, BuiltinFunctionType | MethodDescriptorType):  # closures come and go
@@ -123,6 +129,8 @@ class Meter(LightDispatchMode):
         self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if _get_dispatch_mode(_FAKE) is not None:  # as when `DTensor` works out a result's shape
+            return op(*args, **kwargs)
         if not PLAIN_TYPES.issuperset(types):
             return NotImplemented  # the subclass goes first, and the calls it makes come back
         with DisableTorchFunction():

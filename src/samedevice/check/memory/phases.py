@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
 
 from samedevice.check.memory import usage
 from samedevice.check.memory.claims import activity
-from samedevice.check.simulator.patching import Patches
+from samedevice.check.patching import Patches
 from samedevice.check.simulator.state import machine
 from samedevice.check.simulator.tags import tensors_in
 

@@ -7,13 +7,12 @@ so is whatever is computed from it, which is how the report can say where one st
 
 from __future__ import annotations
 
+import cmath
 import ctypes
-import dis
 import functools
 import mmap
 import os
 import sys
-import zipfile
 from collections.abc import Callable, Iterable
 from math import prod
 from typing import Any
@@ -23,17 +22,18 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from samedevice.check.findings.causes import Cause
-from samedevice.check.findings.frames import Owner, Site, call_sites, callers, owner_of
 from samedevice.check.memory.claims import storage_of
 from samedevice.check.memory.shapes import Layout, layouts_in, predict
 from samedevice.check.memory.sizes import GIB, KIB, MIB
+from samedevice.check.memory.steering import note_read
+from samedevice.check.patching import Patches
 from samedevice.check.simulator.api import Args, Kwargs
 from samedevice.check.simulator.faults import warn
-from samedevice.check.simulator.patching import Patches
-from samedevice.check.simulator.state import machine
 from samedevice.check.simulator.tags import tensors_in
 
 _UNPREDICTED = object()
+_ASSUMED = "assumed"
+"""The label of what follows from the assumption that placeholders stand for finite numbers."""
 _UNKNOWN, _WEIGHED = "_samedevice_unknown", "_samedevice_weighed"
 
 # In elements. Integers and booleans get more, because masks and indices steer programs.
@@ -117,6 +117,14 @@ def _is_large_placeholder(tensor: Tensor) -> bool:
 
 def run(op: OpOverload, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any:
     """Compute an operator's result if that is cheap, and otherwise make up one of its shape."""
+    is_assumed = any(map(_is_assumed, inputs)) and all(map(_is_assumed, filter(is_unknown, inputs)))
+    result = _run(op, args, kwargs, inputs)
+    for tensor in filter(is_unknown, tensors_in([result])) if is_assumed else ():
+        vars(tensor.untyped_storage())[_UNKNOWN] = _ASSUMED
+    return result
+
+
+def _run(op: OpOverload, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any:
     name, written = op._opname, _written(op, args, kwargs)
     read = inputs[1:] if name in _OVERWRITES or name in _SHAPED_LIKE or name in _EMPTIES else inputs
     unknown = any(map(is_unknown, read))
@@ -225,8 +233,12 @@ def _run_unpredicted(op: OpOverload, args: Args, kwargs: Kwargs, unknown: bool) 
     if name == "masked_select" and is_unknown(args[1]):
         count = len(_nonzero(torch.broadcast_tensors(*args)[1]))
         return placeholder(Layout((count,), (1,), args[0].dtype))
-    if is_dynamic and unknown and name not in ("masked_select", "index"):
-        _warn_of_shape(name, "zeros")
+    if name.lstrip("_").startswith("unique") and unknown:
+        return _unique(op, args, kwargs)
+    has_least_size = name == "bincount" and len(args) > 2  # which is meant to be its size
+    if is_dynamic and unknown and name not in ("masked_select", "index") and not has_least_size:
+        message = f"a shape depends on values that were not computed, in `{name}`; zeros stood in"
+        warn(Cause.STEERED_BY_PLACEHOLDERS, message, level="finding")  # it may be far too small
     result = _compute(op, args, kwargs, unknown, _written(op, args, kwargs))
     if name == "_pack_padded_sequence" and not is_unknown(args[1]):
         vars(result[1].untyped_storage()).pop(_UNKNOWN, None)  # batch sizes follow from lengths
@@ -236,8 +248,17 @@ def _run_unpredicted(op: OpOverload, args: Args, kwargs: Kwargs, unknown: bool) 
 def _nonzero(mask: Tensor) -> Tensor:
     if not is_unknown(mask):
         return mask.nonzero()
-    _warn_of_shape("nonzero", "its largest size")
+    _warn_of_shape("nonzero")
     return placeholder(Layout((mask.numel(), mask.dim()), (1, mask.numel()), torch.int64))
+
+
+def _unique(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """As if all were different."""
+    _warn_of_shape("unique")
+    distinct = torch.arange(args[0].numel()).view(args[0].shape)
+    values, *rest = op(distinct, *args[1:], **kwargs)
+    mark_unknown(results := (torch.zeros_like(values, dtype=args[0].dtype), *rest))
+    return results
 
 
 def _without_masks(indices: list[Tensor | None]) -> list[Tensor | None]:
@@ -249,77 +270,39 @@ def _without_masks(indices: list[Tensor | None]) -> list[Tensor | None]:
     return positions
 
 
-def _warn_of_shape(name: str, taken: str) -> None:
-    message = f"a shape depends on values that were not computed, in `{name}`; {taken} stood in"
+def _warn_of_shape(name: str) -> None:
+    message = f"a shape depends on values that were not computed, in `{name}`; the largest stood in"
     warn(Cause.VALUE_UNKNOWN, message)
 
 
 def _read(op: OpOverload, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any:
     """`item`, `equal` and their like, of a placeholder."""
     is_single = op._opname == "_local_scalar_dense"
-    note_read(steers=not (is_single and inputs[0].is_floating_point()))
-    return op(*args, **kwargs) if is_single else inputs[0].shape == inputs[1].shape
+    if not _is_assumed(inputs[0]):
+        note_read(inputs[0], is_compared=not is_single)
+    if not is_single:
+        return inputs[0].shape == inputs[1].shape
+    value = op(*args, **kwargs)
+    return value if cmath.isfinite(value) else 0.0  # zeros give NaN where real numbers would not
 
 
-def note_read(steers: bool) -> None:
-    """A float is mostly read to be printed. An integer or a truth value is read to be acted on."""
-    frames = (f for f in callers(sys._getframe()) if f.f_code.co_name != "__torch_function__")
-    owners = (owner_of(frame.f_code.co_filename) for frame in frames)
-    if next(filter(None, owners), None) is Owner.RUNTIME:  # PyTorch's checks of its arguments
-        return
-    site, library = call_sites()
-    machine.memory.read_at[site] = None
-    if steers or _decides(library or site):
-        message = "a branch or a size may depend on a value that was not computed"
-        warn(Cause.VALUE_UNKNOWN, message)
+def assume_finite(name: str, test: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    """A test for NaN or infinity has the usual answer, so a branch on it is no guess."""
+    result = test(*args, **kwargs)
+    if is_unknown(result):
+        if _is_small(result.numel(), result.dtype):
+            with torch._C._DisableTorchDispatch():
+                result.fill_(name == "isfinite")
+        vars(result.untyped_storage())[_UNKNOWN] = _ASSUMED
+    return result
 
 
-@functools.lru_cache(maxsize=1024)
-def _decides(site: Site | None) -> bool:
-    """Whether the line goes on to compare something, or to branch."""
-    if site is None:
-        return False
-    code, offset = site
-    lines = {start: line for start, _, line in code.co_lines()}
-    line, own_line = None, None
-    for step in dis.get_instructions(code):
-        line = lines.get(step.offset, line)
-        if step.offset <= offset:
-            own_line = line
-        elif line != own_line:
-            return False
-        elif step.opname == "COMPARE_OP" or "_IF_" in step.opname:
-            return True
-    return False
-
-
-def _export(export: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """`tolist` and `numpy` read memory without any operator."""
-    with torch._C.DisableTorchFunction():
-        if not machine.memory.options.values and is_unknown(tensor):
-            note_read(steers=not tensor.is_floating_point())
-    return export(tensor, *args, **kwargs)
-
-
-def _load(load: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) -> Any:
-    """Map the file, so that weights which are never read are never loaded."""
-    is_mappable = isinstance(f, str | os.PathLike) and zipfile.is_zipfile(f)
-    if is_mappable and not machine.memory.options.values:
-        f, kwargs = os.fspath(f), kwargs | {"mmap": True}
-    return load(f, *args, **kwargs)
-
-
-def _note_saving(locate: Callable[[Any], str], storage: Any) -> str:
-    if holds_placeholders(getattr(storage, "_untyped_storage", storage)):
-        warn(Cause.VALUE_UNKNOWN, "what is saved here holds placeholders, not trained values")
-    return locate(storage)
+def _is_assumed(tensor: Tensor) -> bool:
+    storage = storage_of(tensor)
+    return storage is not None and vars(storage).get(_UNKNOWN) is _ASSUMED
 
 
 def install(patches: Patches) -> None:
-    for name in ("tolist", "numpy"):
-        patches.wrap(Tensor, name, _export)
-    patches.wrap(torch, "load", _load)
-    patches.wrap(torch.serialization, "location_tag", _note_saving)
     if sys.platform == "linux":  # with huge pages, malloc's header would cost each tensor 2 MiB
         prctl = ctypes.CDLL(None).prctl
         patches.callback(

@@ -9,8 +9,8 @@ import torch
 
 from samedevice.check.memory.account import Account
 from samedevice.check.memory.allocator import Block
+from samedevice.check.patching import Patches
 from samedevice.check.simulator.devices import checked_gpu
-from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import machine, thread
 
 
@@ -37,8 +37,8 @@ memory_info = _on_account(_free_and_total)
 
 def _empty_cache() -> None:
     with machine.memory.lock:
-        for index in range(machine.visible_gpus):
-            machine.memory.account(index).allocator.empty_cache()
+        for used in machine.memory.accounts():  # another GPU would get a context
+            machine.memory.account(used.device).allocator.empty_cache()
 
 
 def _set_fraction(fraction: float, index: int) -> None:
@@ -54,9 +54,9 @@ def _clear_workspaces() -> None:
 def _snapshot(*_: Any) -> dict[str, Any]:
     with machine.memory.lock:
         segments = [
-            _describe_segment(index, blocks)
-            for index in range(machine.visible_gpus)
-            for blocks in machine.memory.account(index).allocator.segments()
+            _describe_segment(used.device, blocks)
+            for used in machine.memory.accounts()
+            for blocks in machine.memory.account(used.device).allocator.segments()
         ]
     return {"segments": segments, "device_traces": [[] for _ in range(machine.visible_gpus)]}
 

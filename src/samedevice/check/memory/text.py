@@ -29,10 +29,11 @@ def kinds(use: MemoryUse) -> list[tuple[str, int]]:
 
 def notes(use: MemoryUse) -> list[str]:
     found = []
-    if use.processes > 1:
-        found.append(
-            f"{use.processes} processes used this GPU; this is the largest, and they add up"
-        )
+    if use.other_processes and use.capacity is not None:
+        held = format_size(use.other_processes)
+        found.append(f"this is the largest process; others held {held} of this GPU beside it")
+    elif use.processes > 1 and use.capacity is None:
+        found.append(f"{use.processes} processes used this GPU, and this is the largest")
     if use.placeholders_read_at:
         lines = ", ".join(map(str, use.placeholders_read_at[:_MOST_LINES]))
         found.append(f"numbers that were not computed were read at {lines}")

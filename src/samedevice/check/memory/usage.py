@@ -61,7 +61,11 @@ class MemoryUse:
     growth: Excess | None
     unused_graph: Excess | None
     processes: int = 1
-    """How many processes used this GPU. Each had the whole of it."""
+    """How many processes used this GPU."""
+    other_processes: int = 0
+    """What they held, with their contexts, when the GPU was fullest."""
+    steps: int = 0
+    uses_nccl: bool = False
 
     def to_json(self) -> dict[str, Any]:
         by_line = [{"at": asdict(at), "bytes": size} for at, size in self.by_line.items()]
@@ -99,10 +103,13 @@ def read_usage(folder: Path) -> dict[str, MemoryUse]:
     found = defaultdict(list)
     for device, use in _written(folder):
         found[device].append(use)
-    return {
-        device: replace(max(uses, key=lambda use: use.peak_allocated), processes=len(uses))
-        for device, uses in sorted(found.items())
-    }
+    return {device: _merged(uses) for device, uses in sorted(found.items())}
+
+
+def _merged(uses: list[MemoryUse]) -> MemoryUse:
+    largest = max(uses, key=lambda use: use.peak_allocated)
+    fullest = max(use.peak_reserved + use.other_processes for use in uses)
+    return replace(largest, processes=len(uses), other_processes=fullest - largest.peak_reserved)
 
 
 def _written(folder: Path) -> Iterator[tuple[str, MemoryUse]]:

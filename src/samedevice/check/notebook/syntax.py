@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
+import ast
+import keyword
 import re
 import tokenize
 from contextlib import suppress
 
-_TIMERS = ("time", "timeit", "prun")
+TIMERS = ("time", "timeit", "prun", "lprun", "memit", "mprun")
 """Magics that run Python code in order to measure it. Here it is run once."""
 _TIMER_OPTIONS = {
     "time": re.compile(r"(--no-raise-error\s*)?"),
     "timeit": re.compile(r"(-[tcqo]*[nrp]\s*\d+\s*|-v\s*\w+\s*|-[tcqo]+(\s+|$))*"),
     "prun": re.compile(r"(-[lsTD]\s*\S+\s*|-[rq]+(\s+|$))*"),
+    "memit": re.compile(r"(-[rti]\s*[\d.]+\s*|-[coq]+(\s+|$))*"),
+    **dict.fromkeys(("lprun", "mprun"), re.compile(r"(-[fmTDu]\s*\S+\s*|-[rsc]+(\s+|$))*")),
 }
 _ESCAPE = re.compile(
-    r"(?P<indent>[ \t]*)(?P<target>[\w.,()\[\] ]+=\s*)?"
+    r"(?P<indent>[ \t]*)(?P<target>(?:[\w.,*()\[\] ]|\[(?:'[^']*'|\"[^\"]*\")\])+=\s*)?"
     r"(?P<mark>!!|!(?!=)|%(?= *[A-Za-z]))(?P<text>.*)"
 )
-_HELP = re.compile(r"(?P<indent>[ \t]*)(\?\??[%\w.*]*|[%\w.*]+\?\??)\s*")
+_HELP = re.compile(r"(?P<indent>[ \t]*)(\?\??[%\w.*]*|[%\w.*\[\]]+\?\??)\s*")
 _AUTOMAGIC = re.compile(r"(pip|conda|cd|ls|mkdir|cat|cp|mv|rm) +(?![=(,]|\S= )\S.*|ls|pwd")
-_CELL_MAGIC = re.compile(r"%%(\w+)\s*(.*)")
+_WORDS_ALONE = re.compile(r"[a-z_]+ +[\w.~/-].*")
+_AUTOCALL = re.compile(r"(?P<indent>[ \t]*)(?P<mark>[/,;])(?P<name>[\w.]+) *(?P<text>.*)")
+_PROMPTS = (
+    re.compile(r"(>>>|\.\.\.)( |$)"),
+    re.compile(r"(In \[\d+\]:| *\.{3,}:)( |$)"),
+)
+_CELL_MAGIC = re.compile(r"%%(\w+|!)\s*(.*)")
 
 
 def to_python(source: str) -> str:
@@ -27,11 +37,29 @@ def to_python(source: str) -> str:
     first = next((i for i, line in enumerate(lines) if line.strip()[:1] not in ("", "#")), None)
     if first is None:
         return source
+    for prompt in _PROMPTS:  # of pasted code
+        if prompt.match(lines[first]) and not lines[first].startswith("..."):
+            lines = [
+                line[found.end() :] if (found := prompt.match(line)) else line for line in lines
+            ]
     if magic := _CELL_MAGIC.fullmatch(lines[first].strip()):
         return "\n".join([*lines[:first], _cell_magic(magic[1], magic[2], lines[first + 1 :])])
-    if _AUTOMAGIC.fullmatch("\n".join(lines).strip()):
+    if _is_magic_without_mark("\n".join(lines).strip()):
         lines[first] = "%" + lines[first]
     return "\n".join(_translated(lines))
+
+
+def _is_magic_without_mark(cell: str) -> bool:
+    if _AUTOMAGIC.fullmatch(cell):
+        return True
+    is_python = keyword.iskeyword(word := cell.partition(" ")[0]) or word in ("print", "match")
+    if is_python or not _WORDS_ALONE.fullmatch(cell):
+        return False
+    try:
+        ast.parse(cell)
+    except SyntaxError:
+        return True
+    return False
 
 
 def _dedented(lines: list[str]) -> list[str]:
@@ -42,13 +70,14 @@ def _dedented(lines: list[str]) -> list[str]:
 
 def _cell_magic(name: str, arguments: str, lines: list[str]) -> str:
     body = "\n".join(lines)
-    if name in _TIMERS:  # what follows the options is code that sets up
-        return f"{_without_options(name, arguments)}\n{to_python(body)}"
+    if name in TIMERS:
+        setup = _without_options(name, arguments)
+        if name != "timeit":
+            return f"{setup}\n{to_python(body)}"
+        result = _timing(arguments, "")
+        return f"get_ipython().keep_names(); {setup}\n{to_python(body)}\n{result or 'None'}"
     if name == "capture":
-        variables = [word for word in arguments.split() if word.isidentifier()]
-        return "".join(f"{v} = get_ipython().no_output" for v in variables[:1]) + (
-            f"\n{to_python(body)}"
-        )
+        return f"get_ipython().capture({arguments!r})\n{to_python(body)}"
     return f"get_ipython().run_cell_magic({name!r}, {arguments!r}, {body!r})"
 
 
@@ -64,6 +93,10 @@ def _translated(lines: list[str]) -> list[str]:
             code = _call(escape["mark"], text, is_assigned=bool(escape["target"]))
             result += [f"{escape['indent']}{escape['target'] or ''}{code}"]
             result += [""] * (end - start - 1)
+        elif call := _AUTOCALL.fullmatch(lines[start]):
+            words = [call["text"]] if call["mark"] == ";" else call["text"].split()
+            arguments = ", ".join(words if call["mark"] == "/" else map(repr, words))
+            result.append(f"{call['indent']}{call['name']}({arguments})")
         else:  # a `%` or `!` further into a statement is Python's own
             result += lines[start : start + _statement_length(lines, start)]
     return result
@@ -71,11 +104,21 @@ def _translated(lines: list[str]) -> list[str]:
 
 def _call(mark: str, text: str, is_assigned: bool) -> str:
     if mark != "%":
-        return f"get_ipython().{'getoutput' if is_assigned else 'system'}({text!r})"
+        return f"get_ipython().{'getoutput' if is_assigned or mark == '!!' else 'system'}({text!r})"
     name, arguments = [*text.split(maxsplit=1), ""][:2]
-    if name in _TIMERS:
-        return _translated([_without_options(name, arguments) or "None"])[0]
+    if name in TIMERS:
+        code = _translated([_without_options(name, arguments) or "None"])[0]
+        return (_timing(arguments, code) if name == "timeit" else None) or code
     return f"get_ipython().run_line_magic({name!r}, {arguments.strip()!r})"
+
+
+def _timing(arguments: str, code: str) -> str | None:
+    """The call that gives `%timeit`'s result, if its options ask for one."""
+    options = arguments.removesuffix(_without_options("timeit", arguments))
+    call = f"get_ipython().timeit({code!r})"
+    if variable := re.search(r"-v\s*(\w+)", options):
+        return f"({variable[1]} := {call})"
+    return call if "o" in options else None
 
 
 def _without_options(timer: str, arguments: str) -> str:

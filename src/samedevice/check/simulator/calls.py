@@ -24,7 +24,6 @@ from torch._C import (
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from samedevice.check.findings.causes import Cause
 from samedevice.check.findings.frames import call_sites, callers
 from samedevice.check.simulator import generators, kernels, rules, traffic
 from samedevice.check.simulator.api import (
@@ -38,10 +37,11 @@ from samedevice.check.simulator.api import (
 )
 from samedevice.check.simulator.capture import capturing, use_library
 from samedevice.check.simulator.devices import HOST, gpu_index
-from samedevice.check.simulator.faults import recorded, refuse, warn
+from samedevice.check.simulator.faults import recorded, refuse
 from samedevice.check.simulator.operators import determinism, failures
 from samedevice.check.simulator.operators.registry import KERNELS, Call
 from samedevice.check.simulator.ordering.accesses import note_write
+from samedevice.check.simulator.recording.limits import note_limit
 from samedevice.check.simulator.rules import Role, Rule
 from samedevice.check.simulator.state import CPU, machine
 from samedevice.check.simulator.tags import (
@@ -385,7 +385,7 @@ class DeviceCheck:
     def _refuse(self, error: Exception, placed: list[Operand]) -> None:
         on_host = [operand.tensor for operand in placed if operand.device == CPU]
         if machine.sees_everything and on_host and all(tag_of(t) is UNSEEN for t in on_host):
-            warn(Cause.NOT_SIMULATED, "native code made a tensor; it is taken to be on the GPU")
+            note_limit("native code made a tensor, whose device is unknown; the GPU is assumed")
             for tensor in on_host:
                 amend(tensor, device=max(operand.device for operand in placed))
             return

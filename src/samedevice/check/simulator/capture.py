@@ -6,7 +6,7 @@ Its errors are raised even when told to keep going, since a program may catch th
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,7 @@ from samedevice.check.simulator.versions import CudaError
 
 _NOT_PERMITTED = "CUDA error: operation not permitted when stream is capturing"
 _INVALIDATED = "CUDA error: operation failed due to a previous error during capture"
+_UNJOINED = "CUDA error: capturing stream has unjoined work"
 _LEGACY_STREAM = (
     "CUDA error: operation would make the legacy stream depend on a capturing blocking stream"
 )
@@ -44,9 +45,13 @@ class Capture:
     """The registered generators, and how far one replay moves each."""
     forks: set[Any] = field(default_factory=set)
     """The streams that have joined it, by waiting for one of its events."""
+    last_work: dict[Any, int] = field(default_factory=dict)
+    """For each stream, the time of its last node."""
     draw: tuple[Any, int, torch.Generator] | None = None
     """During a random call: the GPU's generator, its offset in the graph, and the engine."""
     copies: list[tuple[Site, int, int]] = field(default_factory=list)
+    at_replay: list[Callable[[], None]] = field(default_factory=list)
+    """These count the steps of training that it holds."""
     first_node: int = field(default_factory=torch._C._autograd._get_sequence_nr)
     fault: str | None = None
     """Identifies the error that invalidated it."""
@@ -64,6 +69,12 @@ class Capture:
             error = CudaError(_INVALIDATED)
             setattr(error, FAULT_ATTRIBUTE, self.fault)  # reports blame the line that broke it
             raise error
+
+    def require_joined(self) -> None:
+        follows = self.stream.queue.follows
+        for stream, time in self.last_work.items():
+            if stream != self.stream and follows.get(stream.queue, -1) < time:
+                raise self.invalidate(CudaError(_UNJOINED), cause=Cause.NOT_CAPTURABLE)
 
     def join(self, stream: Any) -> None:
         if stream.stream_id == 0:

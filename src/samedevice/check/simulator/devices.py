@@ -30,6 +30,12 @@ def gpu_count() -> int:
     return min(len(visible), machine.gpus)
 
 
+def physical_gpu(index: int) -> int | str:
+    """Which of the machine's GPUs this process knows by that index."""
+    visible = torch.cuda._parse_visible_devices() if "CUDA_VISIBLE_DEVICES" in os.environ else ()
+    return visible[index] if index < len(visible) else index
+
+
 def load_driver() -> int:
     machine.visible_gpus = gpu_count()
     machine.driver_loaded = True

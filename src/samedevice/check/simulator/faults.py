@@ -68,7 +68,10 @@ def recorded(
 
 
 def not_simulated(what: str) -> Exception:
-    return recorded(NotSimulatedError(f"samedevice cannot simulate {what}"))
+    """A finding even if it is caught, since the program then goes another way than on a GPU."""
+    error = recorded(NotSimulatedError(f"samedevice cannot simulate {what}"))
+    machine.journal.add(_diagnosis(error, (), (), None), "finding")
+    return error
 
 
 def warn(cause: Cause, message: str, *tensors: Tensor, level: Level = "warning") -> None:
@@ -181,7 +184,12 @@ def recognise(error: BaseException) -> Finding | None:
         elif (copy := _copy_without_gradient(error)) is not None:
             cause, tensors = Cause.MOVED_LEAF, [copy]
         else:
-            return _explain_by_doubt(error, stack) if isinstance(error, AssertionError) else None
+            by_doubt = (
+                _explain_by_doubt(error, stack) if isinstance(error, AssertionError) else None
+            )
+            return by_doubt or (
+                None if machine.real else machine.memory.steering.explain(error, stack)
+            )
         return diagnose(error, [suspect(tensor) for tensor in _sample(tensors)], stack, cause)
 
 

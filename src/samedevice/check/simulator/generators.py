@@ -21,12 +21,12 @@ from typing_extensions import Self
 
 from samedevice.check.findings.causes import Cause
 from samedevice.check.findings.frames import Site, call_sites, is_called_by_runtime, locate
+from samedevice.check.patching import Patches
 from samedevice.check.simulator.api import Kwargs
 from samedevice.check.simulator.capture import capturing, require_no_capture
 from samedevice.check.simulator.devices import GPUS, as_device
 from samedevice.check.simulator.faults import recorded, refuse, warn
 from samedevice.check.simulator.operators.registry import is_users_call
-from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import CPU, machine
 from samedevice.check.simulator.tags import Doubt, Tag, begin_at, cast_doubt, device_of, labels
 

@@ -8,12 +8,12 @@ import torch
 
 from samedevice.check.findings.causes import Cause
 from samedevice.check.memory import install as memory
-from samedevice.check.simulator import generators, interception, real, versions
+from samedevice.check.patching import Patches
+from samedevice.check.simulator import generators, interception, real, steps, versions
 from samedevice.check.simulator.cuda import compilers, graphs, libraries, meshes, nccl, runtime
 from samedevice.check.simulator.faults import warn
 from samedevice.check.simulator.operators import recurrent
 from samedevice.check.simulator.ordering import races
-from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import machine
 from samedevice.check.simulator.tensors import autograd, creation, parameters, storage
 
@@ -53,6 +53,7 @@ def attach(patches: Patches) -> None:
         creation.install_cuda_types(patches)
         autograd.install(patches)
         memory.install(patches)
+    steps.install(patches)  # last, so that a run ends after all other hooks of its step
     patches.set(machine, active=True)
 
 

@@ -21,13 +21,13 @@ from torch._C import _pop_torch_function_stack, _push_on_torch_function_stack
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from samedevice.check.findings.frames import Owner, current_stack, owner_of
+from samedevice.check.patching import Patches
 from samedevice.check.simulator import calls, real
 from samedevice.check.simulator.api import HANDLERS, Api, Args, Handler, Kwargs, Layer, describe
 from samedevice.check.simulator.capture import note_accumulators
 from samedevice.check.simulator.compiled_outputs import refuse_expired
 from samedevice.check.simulator.operators import differences
 from samedevice.check.simulator.ordering import races
-from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import machine, thread
 from samedevice.check.simulator.tags import PLAIN_TYPES, operands
 from samedevice.check.simulator.tensors import creation

@@ -7,19 +7,23 @@ import shutil
 import sys
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 
+from samedevice.check.files.places import SIMULATION_PREFIX
+from samedevice.check.files.protection import Protection
 from samedevice.check.findings import Finding, Report, Transfers
 from samedevice.check.findings.causes import Cause
+from samedevice.check.findings.report import FileChanges
 from samedevice.check.memory.options import NO_OPTIONS, MemoryOptions
 from samedevice.check.memory.usage import MemoryUse
 from samedevice.check.output import render_finding, render_memory, render_report
-from samedevice.check.simulator.patching import Patches
+from samedevice.check.patching import Patches
 from samedevice.check.simulator.recording.deaths import record_death
 from samedevice.check.simulator.recording.journal import read_report
 from samedevice.check.simulator.recording.processes import attach_simulator, begin
-from samedevice.check.simulator.recording.settings import Settings, validate_gpus
+from samedevice.check.simulator.recording.settings import VARIABLE, Settings, validate_gpus
 from samedevice.check.simulator.state import machine
 from samedevice.errors import add_note
 
@@ -55,7 +59,7 @@ class Simulation:
         self._gpus, self._keep_going, self._memory = gpus, keep_going, memory
         self._patches: Patches | None = None
         self._folder = Path()
-        self._final_report = Report()
+        self._final_report, self._files = Report(), FileChanges()
 
     def start(self) -> Simulation:
         """Begin without a `with` block, as across the cells of a notebook."""
@@ -65,15 +69,14 @@ class Simulation:
             raise RuntimeError("a simulation cannot run inside `samedevice check --real`")
         import torch  # noqa: F401 (under `check`, this import attaches the outer simulation)
 
-        self._folder = Path(tempfile.mkdtemp(prefix="samedevice-"))
+        self._folder = Path(tempfile.mkdtemp(prefix=SIMULATION_PREFIX))
         self._patches = patches = Patches()
         try:
             patches.callback(shutil.rmtree, self._folder, ignore_errors=True)
             patches.callback(self._conclude)
-            settings = Settings(
-                str(self._folder), self._gpus, self._keep_going, memory=self._memory
-            )
-            for name, value in settings.environment().items():
+            settings = self._settings(patches)
+            variables = settings.environment(os.environ) | {VARIABLE: settings.to_variable()}
+            for name, value in variables.items():
                 patches.set_item(os.environ, name, value)
             begin(patches, settings)
             attach_simulator(patches)
@@ -81,6 +84,18 @@ class Simulation:
             self._close()
             raise
         return self
+
+    def _settings(self, patches: Patches) -> Settings:
+        settings = Settings(str(self._folder), self._gpus, self._keep_going, memory=self._memory)
+        if outer := getattr(machine, "settings", None):
+            settings = replace(
+                settings, supervisor=outer.supervisor, files=outer.files, began=outer.began
+            )
+        if not (self._memory.values or settings.files):
+            protection = Protection(keeps_new=True, undoes=False)
+            patches.callback(lambda: setattr(self, "_files", protection.end()))
+            settings = replace(settings, files=protection.folder)
+        return settings
 
     def stop(self) -> None:
         """End the simulation and put PyTorch back as it was. Its tensors remain, on the CPU."""
@@ -95,7 +110,7 @@ class Simulation:
             self._patches = None
 
     def _conclude(self) -> None:
-        self._final_report = read_report(self._folder)
+        self._final_report = replace(read_report(self._folder), files=self._files)
         if hasattr(machine, "journal"):  # an enclosing simulation has now seen GPU work too
             machine.journal.add_operators(self._final_report.operators)
 

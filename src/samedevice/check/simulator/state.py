@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from samedevice.check.files.guard import Guard
     from samedevice.check.findings import Finding
     from samedevice.check.memory.ledger import Ledger
     from samedevice.check.memory.metering import Meter
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from samedevice.check.simulator.capture import Capture
     from samedevice.check.simulator.ordering.timeline import Timeline
     from samedevice.check.simulator.recording.journal import Journal
+    from samedevice.check.simulator.recording.monitor import Monitor
+    from samedevice.check.simulator.recording.settings import Settings
     from samedevice.check.simulator.tags import Tag
     from samedevice.check.simulator.tensors.parameters import Watch
 
@@ -25,7 +28,10 @@ class Machine:
     """A simulation sets these through `Patches`, so that they return to the defaults below."""
 
     active = False
+    settings: Settings
     journal: Journal
+    guard: Guard | None = None
+    monitor: Monitor | None = None
     diagnoses: dict[object, Finding]
     watch: Watch
     timeline: Timeline
@@ -45,6 +51,7 @@ class Machine:
     """Whether CUDA has been asked anything, which fixes the visible GPUs and spoils forks."""
     visible_gpus = 0
     bad_fork = False
+    has_read_placeholders = False
     has_used_tf32 = False
     failed_assertion: str | None = None
     """Identifies the fault after which this process's GPUs do nothing more."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from samedevice.check.simulator.patching import Patches
+from samedevice.check.patching import Patches
 from samedevice.check.simulator.state import thread
 
 TORCH = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from samedevice.check.patching import Patches
 from samedevice.check.simulator.api import is_above_simulator
 from samedevice.check.simulator.compiled_outputs import GraphedFunction, Steps
-from samedevice.check.simulator.cuda import exporting, extensions, scripts
-from samedevice.check.simulator.patching import Patches
+from samedevice.check.simulator.cuda import exporting, extensions, full_graphs, scripts
 from samedevice.check.simulator.state import CPU, machine
 from samedevice.check.simulator.tags import device_of
 
@@ -96,5 +96,5 @@ def install(patches: Patches) -> None:
     patches.when_imported(
         "torch.nn.attention.flex_attention", lambda flex: _skip_advice_to_compile(patches, flex)
     )
-    for part in (scripts, exporting, extensions):
+    for part in (scripts, exporting, extensions, full_graphs):
         part.install(patches)

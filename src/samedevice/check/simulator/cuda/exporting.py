@@ -12,11 +12,11 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_leaves
 
+from samedevice.check.patching import Patches
 from samedevice.check.simulator.api import Args, Kwargs, is_above_simulator
 from samedevice.check.simulator.devices import HOST
 from samedevice.check.simulator.faults import not_simulated
 from samedevice.check.simulator.interception import stepping_aside
-from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.recording.blame import chain
 from samedevice.check.simulator.recording.journal import FAULT_ATTRIBUTE
 from samedevice.check.simulator.state import CPU, thread

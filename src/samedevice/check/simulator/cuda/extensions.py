@@ -6,8 +6,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from samedevice.check.patching import Patches
 from samedevice.check.simulator.faults import not_simulated
-from samedevice.check.simulator.patching import Patches
 
 
 def _build_extension(build: Callable[..., Any], name: str, sources: Any, *a: Any, **k: Any) -> Any:

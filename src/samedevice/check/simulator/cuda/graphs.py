@@ -24,6 +24,7 @@ from torch._C import DisableTorchFunction
 from samedevice.check.findings.causes import Cause
 from samedevice.check.memory.claims import CLAIM, off_the_books
 from samedevice.check.memory.placeholders import is_unknown
+from samedevice.check.patching import Patches
 from samedevice.check.simulator import rules
 from samedevice.check.simulator.api import Args, Kwargs, is_composite, name_of
 from samedevice.check.simulator.calls import LightDispatchMode, running_tag
@@ -32,7 +33,6 @@ from samedevice.check.simulator.cuda.runtime import Stream, current_stream
 from samedevice.check.simulator.devices import current_gpu
 from samedevice.check.simulator.faults import not_simulated, recorded, warn
 from samedevice.check.simulator.ordering import pinned, races
-from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import CPU, machine, thread
 from samedevice.check.simulator.tags import (
     PINNED,
@@ -112,6 +112,7 @@ class CUDAGraph:
             for tensor in recorder.made.values():
                 _poison(tensor)
             capture.require_valid()
+            capture.require_joined()
             self._capture, self._borrowed = capture, list(recorder.borrowed.values())
             self._made = list(recorder.made.values())
             self._written, self._pinned = recorder.written, recorder.pinned
@@ -169,6 +170,8 @@ class CUDAGraph:
                         node.run()
             for tensor in self._overwritten:
                 _poison(tensor)
+        for count in capture.at_replay if machine.active else ():
+            count()
 
     def _check_order(self, device: int) -> None:
         for host, is_download in self._pinned:
@@ -203,11 +206,6 @@ def _stop_recording() -> None:
 
 def graph_pool_handle() -> tuple[int, int]:
     return 0, next(_pool_ids)
-
-
-def make_graphed_callables(callables: Any, *args: Any, **kwargs: Any) -> Any:
-    """They give the same results when they are run eagerly."""
-    return callables
 
 
 class Node(NamedTuple):
@@ -263,6 +261,7 @@ class Recorder(LightDispatchMode):
             if _launches_nothing(op) or not capturing(device := _device_of_work(args, kwargs)):
                 return op(*args, **kwargs)
             self.capture.require_valid()
+            self.capture.last_work[thread.streams[device]] = machine.timeline.now
             library = rules.LIBRARIES.get(name_of(op))
             if library and thread.gradient_tag and torch.autograd.is_multithreading_enabled():
                 use_library(library, device, "autograd")  # on CUDA, a thread of its own
@@ -387,7 +386,7 @@ def _poison(tensor: Tensor) -> None:
 
 
 def install(patches: Patches) -> None:
-    stand_ins = (CUDAGraph, graph_pool_handle, make_graphed_callables)
+    stand_ins = (CUDAGraph, graph_pool_handle)
     for module in (torch.cuda, torch.cuda.graphs):
         patches.set(module, **{stand_in.__name__: stand_in for stand_in in stand_ins})
     patches.callback(_stop_recording)

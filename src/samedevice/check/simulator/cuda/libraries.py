@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samedevice.check.simulator.patching import Patches
+from samedevice.check.patching import Patches
 
 
 def _broadcast(tensor: Tensor, devices: Sequence[int]) -> list[Tensor]:

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from samedevice.check.patching import Patches
 from samedevice.check.simulator.api import is_above_simulator
 from samedevice.check.simulator.operators.registry import Call, on_gpu
-from samedevice.check.simulator.patching import Patches
 
 
 def _patch_mesh(patches: Patches, module: ModuleType) -> None:

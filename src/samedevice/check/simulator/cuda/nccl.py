@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import os
 import socket
 import weakref
 from collections.abc import Callable
@@ -17,9 +16,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from samedevice.check.findings.causes import Cause
+from samedevice.check.patching import Patches
 from samedevice.check.simulator.api import is_above_simulator
+from samedevice.check.simulator.devices import physical_gpu
 from samedevice.check.simulator.faults import recorded, refuse, warn
-from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import CPU, machine
 from samedevice.check.simulator.tags import device_of, operands
 
@@ -56,6 +56,7 @@ def _new_group(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     call.arguments |= {"backend": dist.Backend("gloo"), "backend_options": None}
     group, store = create(*call.args, **call.kwargs)
     if isinstance(group, dist.ProcessGroup):  # and not the mark of a rank that is left out
+        machine.memory.uses_nccl |= group.size() > 1
         world = dist.distributed_c10d._world
         world.pg_map[group], world.pg_backend_config[group] = (backend, store), str(config)
         _groups[group] = _Group(store, serves_cpu="cpu" in backends)
@@ -120,8 +121,7 @@ def _claim_gpu(group: Any, tensor: Tensor) -> None:
     if state.has_claimed_gpu:
         return
     state.has_claimed_gpu = True
-    is_renumbered = "CUDA_VISIBLE_DEVICES" in os.environ
-    gpu = torch.cuda._parse_visible_devices()[index] if is_renumbered else index
+    gpu = physical_gpu(index)
     key, rank = f"samedevice/{socket.gethostname()}/{gpu}", str(group.rank())
     if (first := state.store.compare_set(key, "", rank).decode()) != rank:
         message = (

@@ -21,6 +21,7 @@ from typing_extensions import Self
 
 from samedevice.check.findings.causes import Cause
 from samedevice.check.memory.queries import memory_info
+from samedevice.check.patching import Patches
 from samedevice.check.simulator import calls, generators, traffic
 from samedevice.check.simulator.capture import Capture, capturing, check_wait
 from samedevice.check.simulator.devices import (
@@ -35,7 +36,7 @@ from samedevice.check.simulator.devices import (
 from samedevice.check.simulator.faults import refuse, warn
 from samedevice.check.simulator.interception import join_thread
 from samedevice.check.simulator.ordering.timeline import Clock, Queue
-from samedevice.check.simulator.patching import Patches
+from samedevice.check.simulator.recording.limits import note_limit
 from samedevice.check.simulator.state import CPU, machine, thread
 from samedevice.check.simulator.tags import device_of, tensors_in
 
@@ -169,6 +170,8 @@ def set_stream(stream: Stream) -> None:
     thread.streams[stream.device_index] = stream
     if not stream.is_capturing():
         machine.timeline.expect_work(stream.queue)
+    elif thread.capture is None:
+        note_limit("another thread's work on a capturing stream is not recorded in the graph")
     if stream.stream_id == 0:
         del thread.streams[stream.device_index]
 

@@ -12,12 +12,13 @@ from torch import Tensor
 from torch._C import DisableTorchFunction
 from torch.utils._pytree import tree_leaves
 
+from samedevice.check.patching import Patches
 from samedevice.check.simulator import rules
 from samedevice.check.simulator.api import Args, Kwargs, is_above_simulator, name_of
 from samedevice.check.simulator.calls import DeviceCheck, OperatorMode, home_tag
 from samedevice.check.simulator.cuda import script_graphs
 from samedevice.check.simulator.devices import as_device
-from samedevice.check.simulator.patching import Patches
+from samedevice.check.simulator.recording.limits import note_limit
 from samedevice.check.simulator.state import CPU, machine
 from samedevice.check.simulator.tags import Tag, operands, stamp, tensors_in
 
@@ -51,6 +52,8 @@ def _run_script(call: Callable[..., Any], script: Any, *args: Any, **kwargs: Any
             and (bound := _bound(script, owner, args, kwargs)) is not None
         ):
             call, script, args, kwargs = _CALL_FUNCTION, plan.rewritten, bound, {}
+        if not plan.is_checked and home.device != CPU and not torch.jit.is_tracing():
+            note_limit("a script that calls back into Python, or forks, runs unchecked")
         mode = _ScriptMode(DeviceCheck(tensors) if plan.is_checked else None, home)
         try:
             result = mode.run(call, (script, *args), kwargs)

@@ -18,6 +18,7 @@ from samedevice.check.findings.causes import Cause
 from samedevice.check.simulator.faults import refuse
 from samedevice.check.simulator.operators.limits import MAX_GRID, refuse_grid
 from samedevice.check.simulator.operators.registry import Call, on_gpu
+from samedevice.check.simulator.recording.limits import note_limit
 from samedevice.check.simulator.state import machine
 from samedevice.check.simulator.tags import PLAIN_TYPES, labels
 
@@ -48,6 +49,9 @@ def _attention(call: Call) -> Any:
         refuse_grid(query)
     elif is_efficient and len(query) > MAX_GRID and call.get(4, "dropout_p"):
         refuse(RuntimeError(_NO_SEED), query, cause=Cause.GRID_TOO_LARGE)
+    is_wide = is_plain and query.dtype in _HALVES and max(query.shape[:-2], default=0) > MAX_GRID
+    if is_wide and machine.memory_options.kernels.capability < (9, 0):
+        note_limit(f"before Hopper, attention may refuse more than {MAX_GRID:,} rows or heads")
 
     any_kernel = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
     can_run = backends.math_sdp_enabled() or machine.meter  # which needs the program's choice

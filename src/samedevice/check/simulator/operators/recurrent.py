@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.backends.cudnn import rnn
 
 from samedevice.check.findings.causes import Cause
+from samedevice.check.patching import Patches
 from samedevice.check.simulator import calls
 from samedevice.check.simulator.api import Api, Args, Kwargs, handles
 from samedevice.check.simulator.capture import use_library
@@ -18,7 +19,6 @@ from samedevice.check.simulator.kernels import scalar_type
 from samedevice.check.simulator.operators import precision
 from samedevice.check.simulator.operators.limits import MAX_GRID
 from samedevice.check.simulator.operators.registry import Call, on_gpu
-from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import CPU, machine
 from samedevice.check.simulator.tags import TAG, device_of, labels, tag_of, tensors_in
 

@@ -11,7 +11,6 @@ from samedevice.check.findings.frames import Site, call_sites, locate
 from samedevice.check.simulator.faults import describe_silent
 from samedevice.check.simulator.ordering.regions import Region, region_of
 from samedevice.check.simulator.ordering.timeline import Queue
-from samedevice.check.simulator.recording.journal import Level
 from samedevice.check.simulator.state import CPU, machine, thread
 from samedevice.check.simulator.tags import device_of, labels, tag_of
 
@@ -93,11 +92,9 @@ def _report(tensor: Tensor, earlier: Access, queue: Queue | None, writes: bool) 
     report(cause, message, tensor, earlier)
 
 
-def report(
-    cause: Cause, message: str, tensor: Tensor, earlier: Access, level: Level = "finding"
-) -> None:
+def report(cause: Cause, message: str, tensor: Tensor, earlier: Access) -> None:
     site = earlier.site or (tag_of(tensor).origin if device_of(tensor) != CPU else None)
     finding = describe_silent(
         cause, message, tensor, since=(site, earlier.call), detail=locate(site)
     )
-    machine.journal.add(finding, level)
+    machine.journal.add(finding, "finding")

@@ -18,12 +18,12 @@ from torch import Tensor
 
 from samedevice.check.findings.causes import Cause
 from samedevice.check.findings.frames import call_sites, locate
+from samedevice.check.patching import Patches
 from samedevice.check.simulator.faults import describe_silent
 from samedevice.check.simulator.ordering import accesses
 from samedevice.check.simulator.ordering.accesses import Access
 from samedevice.check.simulator.ordering.regions import region_of
 from samedevice.check.simulator.ordering.timeline import Clock
-from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import machine
 from samedevice.check.simulator.tags import labels
 

@@ -11,13 +11,13 @@ from torch import Tensor, UntypedStorage
 from torch._C import DisableTorchFunction, _functorch
 
 from samedevice.check.findings.frames import call_sites
+from samedevice.check.patching import Patches
 from samedevice.check.simulator.api import Api, Args, Handler, Kwargs
 from samedevice.check.simulator.capture import capturing, edges
 from samedevice.check.simulator.ordering import accesses, pinned, reuse
 from samedevice.check.simulator.ordering.accesses import ACCESSES, Access
 from samedevice.check.simulator.ordering.regions import region_of
 from samedevice.check.simulator.ordering.timeline import Timeline
-from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.rules.kernels import names
 from samedevice.check.simulator.state import CPU, machine
 from samedevice.check.simulator.tags import PINNED, device_of, labels, operands, tensors_in
@@ -135,12 +135,16 @@ def backward(roots: list[Tensor], device: int) -> Iterator[None]:
     with DisableTorchFunction():
         leaves = [node.variable for _, node in edges(roots) if hasattr(node, "variable")]
         before = [(leaf.grad, leaf.grad is not None and leaf.grad._version) for leaf in leaves]
+    started = timeline.now
     yield
     timeline.differentiated.clear()
     with DisableTorchFunction():
         for leaf, (old, version) in zip(leaves, before, strict=True):
             is_changed = leaf.grad is not None and (leaf.grad is not old or old._version != version)
-            if is_changed and device_of(leaf) != CPU:
+            # A hook may have used it since, or put a bucket in its place. That record is the later.
+            uses = labels(leaf.grad).get(ACCESSES, ()) if is_changed else ()
+            is_known = any(use.writes and use.time >= started for use in map(Access._make, uses))
+            if is_changed and not is_known and device_of(leaf) != CPU:
                 accesses.note_write(labels(leaf.grad), device_of(leaf), "backward", timeline.now)
 
 

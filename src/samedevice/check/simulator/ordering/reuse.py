@@ -40,7 +40,7 @@ def allocate(tensor: Tensor, queue: Queue) -> None:
     labels(tensor)[_BLOCK] = block = _Block(queue, tensor.untyped_storage().nbytes())
     if (visitor := queue.freed.pop(block.size, None)) and not visitor.precedes(queue):
         message = f"this may get the memory of a freed tensor that {visitor.queue} is still using"
-        accesses.report(Cause.REUSED_MEMORY, message, tensor, visitor, "warning")
+        accesses.report(Cause.REUSED_MEMORY, message, tensor, visitor)
 
 
 def use(tensor: Tensor, access: Access) -> None:

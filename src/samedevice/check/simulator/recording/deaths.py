@@ -59,6 +59,12 @@ def without_own_frames(error: BaseException) -> BaseException:
     """Leave in a traceback only the frames that it would have on a real GPU."""
     if simulators_failure(error):
         return error  # for a bug report
+    for link in chain(error):
+        _trim(link)
+    return error
+
+
+def _trim(error: BaseException) -> None:
     kept, entry = [], error.__traceback__
     while entry is not None:
         code = entry.tb_frame.f_code
@@ -68,4 +74,4 @@ def without_own_frames(error: BaseException) -> BaseException:
         entry = entry.tb_next
     for old in reversed(kept):
         entry = TracebackType(entry, old.tb_frame, old.tb_lasti, old.tb_lineno)
-    return error.with_traceback(entry)
+    error.__traceback__ = entry

@@ -14,7 +14,7 @@ import os
 import threading
 import time
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -23,8 +23,9 @@ from typing import Any
 from samedevice.check.findings import Finding, Location, Report, Transfers
 from samedevice.check.findings.causes import Cause, explain
 from samedevice.check.findings.frames import Site, locate
+from samedevice.check.findings.report import Work
 from samedevice.check.findings.sources import is_ignored
-from samedevice.check.memory.advice import memory_warnings
+from samedevice.check.memory.advice import memory_warnings, too_close
 from samedevice.check.memory.usage import read_usage
 from samedevice.check.simulator.recording.tally import Entry, Level, tally_up
 
@@ -32,6 +33,7 @@ MAX_GPUS = 16
 _SLOTS = 1 << 15
 _DEVICES = ("cpu", *(f"cuda:{index}" for index in range(MAX_GPUS)))
 """The first slots count the operators that ran on these."""
+STEPS, BACKWARD_PASSES, OPTIMIZERS = _WORK = range(len(_DEVICES), len(_DEVICES) + 3)
 
 FAULT_ATTRIBUTE = "_samedevice_fault"
 """Holds a fault's identity on its exception. As a string, it survives pickling."""
@@ -47,7 +49,7 @@ class Journal:
         self._path.touch()
         self.transfer_events = 0
         self._lock = threading.RLock()
-        self._next_slot = len(_DEVICES)
+        self._next_slot = _WORK.stop
         self._finding_slots: dict[tuple[str, Level], int] = {}
         self._line_slots: dict[tuple[int, int], tuple[int, Site]] = {}
         self._saved: set[tuple[str, str]] = set()
@@ -55,6 +57,10 @@ class Journal:
     @property
     def operator_count(self) -> int:
         return sum(self.counts[: len(_DEVICES)])
+
+    @property
+    def steps(self) -> int:
+        return self.counts[STEPS]
 
     def close(self) -> None:
         """Let go of the mapped file, which Windows could not otherwise delete."""
@@ -69,8 +75,8 @@ class Journal:
             self.counts[slot] += 1
             self.counts[slot + 1] = self.operator_count
 
-    def withdraw(self, warning: Finding) -> None:
-        if slot := self._finding_slots.get((warning.identity, "warning")):
+    def withdraw(self, finding: Finding, level: Level = "warning") -> None:
+        if slot := self._finding_slots.get((finding.identity, level)):
             self.counts[slot] = 0
 
     def add_death(
@@ -89,6 +95,9 @@ class Journal:
         if (path, line) not in self._saved:
             self._saved.add((path, line))
             self._declare(0, saved=path, saved_at=line)
+
+    def add_reached(self, file: str, line: int) -> None:
+        self._declare(0, reached=[file, line])
 
     def add_operators(self, operators: Counter[str]) -> None:
         for slot, device in enumerate(_DEVICES):
@@ -129,9 +138,13 @@ def read_report(folder: Path, until: float | None = None, failed: bool = False) 
             report.ignored.append(finding)
         else:
             (report.findings if tally.level == "finding" else report.warnings).append(finding)
+    if others := [f for f in report.findings if f.kind != Cause.COMMAND_FAILED.kind]:
+        report.findings[:] = others  # which say why
     report.memory.update(read_usage(folder))
     for warning in memory_warnings(report.memory):
         (report.ignored if is_ignored(warning) else report.warnings).append(warning)
+    for finding in () if report.findings else list(too_close(report.memory)):
+        (report.ignored if is_ignored(finding) else report.findings).append(finding)
     for error in sorted({path.read_text(encoding="utf-8") for path in folder.glob("*.failed")}):
         message = f"the simulator could not start: {error}"
         report.findings.append(explain(Cause.SIMULATOR_ERROR, message))
@@ -142,6 +155,16 @@ def has_deaths(folder: Path) -> bool:
     """Whether a process or a thread has died so far, of something that is not to be ignored."""
     tallies = tally_up(_read(folder, None)[0], failed=False)
     return any(tally.is_fatal and not is_ignored(tally.finding) for tally in tallies)
+
+
+def read_reached(folder: Path, until: float | None) -> dict[str, set[int]]:
+    """The lines that had run by then, for each file in the order in which it first did."""
+    entries = (entry for path in folder.glob("*.jsonl") for entry in _entries(path))
+    reached = defaultdict(set)
+    for entry in sorted(entries, key=lambda entry: entry["time"]):
+        if "reached" in entry and (until is None or entry["time"] < until):
+            reached[entry["reached"][0]].add(entry["reached"][1])
+    return reached
 
 
 def journal_sizes(folder: Path) -> list[int]:
@@ -155,10 +178,12 @@ def _read(folder: Path, until: float | None) -> tuple[list[Entry], Report]:
     lines: dict[Location, Transfers] = {}
     entries: list[Entry] = []
     saved: set[str] = set()
+    work = [0] * len(_WORK)
     for path in folder.glob("*.jsonl"):
         written = list(_entries(path))  # first, so that the counts are no older than these
         counts = memoryview(path.with_suffix(".counts").read_bytes()).cast("q")
         operators.update(dict(zip(_DEVICES, counts, strict=False)))
+        work = [max(most, counts[slot]) for most, slot in zip(work, _WORK, strict=True)]
         total = sum(counts[: len(_DEVICES)])
         for entry in written:
             slot = entry["slot"]
@@ -172,9 +197,14 @@ def _read(folder: Path, until: float | None) -> tuple[list[Entry], Report]:
                 entries.append(
                     entry | {"count": counts[slot], "was_last": counts[slot + 1] == total}
                 )
-            elif until is None or entry["time"] < until or entry["faults"]:
+            elif "death" in entry and (until is None or entry["time"] < until or entry["faults"]):
                 entries.append(entry)
-    report = Report(operators=+operators, transfers_by_line=lines, saved_for_cuda=sorted(saved))
+    report = Report(
+        operators=+operators,
+        transfers_by_line=lines,
+        saved_for_cuda=sorted(saved),
+        work=Work(*work),
+    )
     return sorted(entries, key=lambda entry: entry["time"]), report
 
 

@@ -11,20 +11,27 @@ import os
 import signal
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
 
-from samedevice.check.simulator.patching import Patches
+from samedevice.check.files import hooks, writers
+from samedevice.check.files.guard import Guard
+from samedevice.check.findings.causes import Cause
+from samedevice.check.findings.frames import Owner, locations, owner_of, stack_of
+from samedevice.check.patching import Patches
+from samedevice.check.simulator.recording import children, uploads
 from samedevice.check.simulator.recording.blame import SimulatorError
 from samedevice.check.simulator.recording.deaths import record_death, without_own_frames
 from samedevice.check.simulator.recording.journal import Journal
+from samedevice.check.simulator.recording.limits import refusal
+from samedevice.check.simulator.recording.monitor import Monitor
 from samedevice.check.simulator.recording.saved import note_saved_tensor
-from samedevice.check.simulator.recording.settings import Settings
+from samedevice.check.simulator.recording.settings import VARIABLE, Settings
 from samedevice.check.simulator.state import machine
 
 
@@ -39,26 +46,46 @@ def begin(patches: Patches, settings: Settings) -> None:
         keep_going=settings.keep_going,
         real=settings.real,
         memory_options=settings.memory,
+        settings=replace(settings, is_program=False),
     )
     patches.callback(machine.journal.close)
+    if settings.files and machine.guard is None:
+        _guard_files(patches, settings.files)
+    if not settings.memory.values:
+        uploads.install(patches)
     if is_nested:
         return
+    children.install(patches)
     patches.wrap(threading.Thread, "start", _start_thread)
     patches.wrap_when_imported(
         "multiprocessing.process", "BaseProcess._bootstrap", _bootstrap_process
     )
     if not settings.real:
         patches.wrap_when_imported("torch.serialization", "location_tag", note_saved_tensor)
+        patches.wrap_when_imported("ray._private.worker", "connect", _connect_to_ray)
         patches.when_imported(
             "ray._private.accelerators.nvidia_gpu",
             lambda module: _show_gpus_to_ray(patches, module),
         )
 
 
+def _guard_files(patches: Patches, folder: str) -> None:
+    guard = Guard(folder, functools.partial(refusal, Cause.FILE_NOT_PROTECTED))
+    if guard.log.header["undoes"]:
+        children.guard_programs(patches, guard)
+    else:
+        from samedevice.check.files.refusing import RefusingGuard
+
+        guard = RefusingGuard(folder, functools.partial(refusal, Cause.PLACEHOLDERS_REFUSED))
+    patches.set(machine, guard=guard)
+    hooks.install(patches, guard)
+    writers.install(patches, guard)
+
+
 def _start_thread(start: Callable[..., None], thread: Any) -> None:
     # Not `threading.excepthook`, which test runners and frameworks replace.
     def report(dying: threading.Thread, report_as_usual: Any = thread._invoke_excepthook) -> None:
-        if isinstance(error := sys.exc_info()[1], Exception) and _failures_matter():
+        if isinstance(error := sys.exc_info()[1], Exception) and _failures_matter(error):
             record_death(without_own_frames(error))
         report_as_usual(dying)
 
@@ -66,9 +93,11 @@ def _start_thread(start: Callable[..., None], thread: Any) -> None:
     start(thread)
 
 
-def _failures_matter() -> bool:
-    """A helper process that has nothing to do with torch may fail without it being a finding."""
-    return machine.is_program or "torch" in sys.modules
+def _failures_matter(error: BaseException) -> bool:
+    """A library's helper process may fail without it being a finding, unless it uses torch."""
+    files = [place.file for place in locations(stack_of(error))]
+    files += [error.filename] if isinstance(error, SyntaxError) and error.filename else []
+    return machine.is_program or "torch" in sys.modules or Owner.USER in map(owner_of, files)
 
 
 def _bootstrap_process(bootstrap: Callable[..., int], process: Any, *args: Any, **kw: Any) -> int:
@@ -91,10 +120,21 @@ def _show_gpus_to_ray(patches: Patches, module: ModuleType) -> None:
     patches.set(module.NvidiaGPUAcceleratorManager, get_current_node_num_accelerators=count)
 
 
+def _connect_to_ray(connect: Callable[..., Any], node: Any, *args: Any, **kwargs: Any) -> Any:
+    """A cluster that is older than the simulation would run the tasks for real."""
+    with suppress(OSError):  # on Windows it is no file
+        if os.stat(node.raylet_socket_name).st_mtime < machine.settings.began:
+            message = "this Ray cluster was already running, so its workers are not simulated"
+            raise refusal(Cause.PROCESS_NOT_CHECKED, message)
+    return connect(node, *args, **kwargs)
+
+
 def _after_fork() -> None:
     if hasattr(machine, "journal") and machine.journal.folder.is_dir():
         machine.bad_fork = machine.driver_loaded and not machine.real
         machine.journal = Journal(machine.journal.folder)
+        if machine.monitor is not None:
+            machine.monitor.start()
 
 
 if hasattr(os, "register_at_fork"):
@@ -107,19 +147,24 @@ def adopt_this_process() -> None:
     if settings is None:
         return
     if is_program := settings.is_program:  # its children must not take themselves for the program
-        os.environ.update(replace(settings, is_program=False).environment())
+        os.environ[VARIABLE] = replace(settings, is_program=False).to_variable()
     patches = Patches()
     begin(patches, settings)
     patches.set(machine, sees_everything=True, is_program=is_program)
     patches.when_imported("torch", lambda _: _attach(patches))
-    _watch_for_uncaught_exception(settings)
+    _watch_for_uncaught_exception()
     patches.wrap_when_imported("unittest.result", "TestResult.addError", _add_test_error)
     if not is_program:
         patches.wrap_when_imported("ray.tune.trainable.trainable", "Trainable.train", _dying_with)
-    if is_program and settings.deadline is not None:
-        timer = threading.Timer(settings.deadline - time.time(), _interrupt_main_thread)
-        timer.daemon = True
-        timer.start()
+    if settings.supervisor:
+        patches.set(machine, monitor=(monitor := Monitor(Path(settings.supervisor))))
+        monitor.start()
+    if is_program and signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    if settings.steps:
+        from samedevice.check.simulator.recording import coverage
+
+        coverage.install(patches)
 
 
 def _add_test_error(add: Callable[..., None], result: Any, test: Any, info: Any) -> None:
@@ -168,26 +213,18 @@ def rebuild_shared_tensor(device: int, payload: bytes, sender: int) -> Any:
     return receive_tensor(device, payload, sender)
 
 
-def _interrupt_main_thread() -> None:
-    main = threading.main_thread().ident
-    if hasattr(signal, "pthread_kill") and main is not None:
-        signal.pthread_kill(main, signal.SIGINT)  # this also ends a blocking call
-    else:
-        signal.raise_signal(signal.SIGINT)
-
-
-def _watch_for_uncaught_exception(settings: Settings) -> None:
+def _watch_for_uncaught_exception() -> None:
     print_traceback = sys.excepthook
     recorded: list[BaseException] = []
 
     def record(error: BaseException | None) -> None:
-        if isinstance(error, Exception) and error not in recorded and _failures_matter():
+        if isinstance(error, Exception) and error not in recorded and _failures_matter(error):
             recorded.append(error)
             record_death(error)
 
     def hook(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
-        timed_out = settings.deadline is not None and time.time() >= settings.deadline
-        if not (timed_out and isinstance(error, KeyboardInterrupt)):
+        was_stopped = machine.monitor is not None and machine.monitor.is_stopping
+        if not (was_stopped and isinstance(error, KeyboardInterrupt)):
             record(error)
             print_traceback(kind, without_own_frames(error), error.__traceback__)
 
@@ -200,5 +237,3 @@ def _watch_for_uncaught_exception(settings: Settings) -> None:
 
     sys.excepthook = hook
     atexit.register(at_exit)
-    if settings.deadline is not None and signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it

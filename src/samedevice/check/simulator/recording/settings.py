@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import asdict, dataclass
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from samedevice.check.files.places import scripts_folder
 from samedevice.check.memory.options import NO_OPTIONS, MemoryOptions
 from samedevice.check.simulator.recording.journal import MAX_GPUS
 
 VARIABLE = "SAMEDEVICE_SIMULATION"
+_BOOT_VARIABLE = "SAMEDEVICE_BOOT"
+"""For `samedevice.pth`, which reaches a process even if its `PYTHONPATH` was replaced."""
 _BOOT_FOLDER = str(Path(__file__).with_name("_boot"))
 
 
@@ -29,15 +34,28 @@ class Settings:
     real: bool = False
     is_program: bool = False
     """Whether the process is the program under check, rather than one of its children."""
-    deadline: float | None = None
-    """When that program is interrupted, by `time.time()`."""
     memory: MemoryOptions = NO_OPTIONS
+    supervisor: str | None = None
+    """The folder through which `check` talks to every process."""
+    files: str | None = None
+    """The folder of the log of changes to files."""
+    steps: int | None = None
+    until_settled: bool = False
+    began: float = field(default_factory=time.time)
 
-    def environment(self) -> dict[str, str]:
-        """The variables that put a new Python process under this simulation."""
-        inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-        paths = [_BOOT_FOLDER, *(path for path in inherited if path and path != _BOOT_FOLDER)]
-        return {VARIABLE: json.dumps(asdict(self)), "PYTHONPATH": os.pathsep.join(paths)}
+    def to_variable(self) -> str:
+        return json.dumps(asdict(self))
+
+    def environment(self, given: Mapping[str, str]) -> dict[str, str]:
+        """The variables to add to those `given`, to put a new process under this simulation."""
+        added = {
+            VARIABLE: given.get(VARIABLE) or self.to_variable(),
+            _BOOT_VARIABLE: _BOOT_FOLDER,
+            "PYTHONPATH": _first(_BOOT_FOLDER, given.get("PYTHONPATH", "")),
+        }
+        if self.files and os.path.isdir(scripts := scripts_folder(self.files)):
+            added["PATH"] = _first(scripts, given.get("PATH", os.defpath))
+        return added
 
     @staticmethod
     def inherited() -> Settings | None:
@@ -47,3 +65,8 @@ class Settings:
         fields = json.loads(os.environ[VARIABLE])
         settings = Settings(**fields | {"memory": MemoryOptions(**fields["memory"])})
         return settings if os.path.isdir(settings.folder) else None
+
+
+def _first(folder: str, search_path: str) -> str:
+    others = (each for each in search_path.split(os.pathsep) if each and each != folder)
+    return os.pathsep.join([folder, *others])

@@ -17,13 +17,13 @@ from torch._C import DisableTorchFunction
 from torch.autograd.function import BackwardCFunction, Function
 
 from samedevice.check.findings.frames import call_sites
+from samedevice.check.patching import Patches
 from samedevice.check.simulator import calls
 from samedevice.check.simulator.api import Api, Args, Kwargs, handles, is_above_simulator
 from samedevice.check.simulator.capture import check_backward, note_accumulators
 from samedevice.check.simulator.faults import note_missing_gradient, refuse
 from samedevice.check.simulator.interception import intercepting
 from samedevice.check.simulator.ordering import races
-from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import CPU, machine, thread
 from samedevice.check.simulator.tags import (
     TAG,
@@ -131,8 +131,32 @@ def _run_engine(run: Callable[..., Any], outputs: Any, grads: Any, *args: Any, *
             adopt(grad, tag_of(owner) if isinstance(owner, Tensor) else thread.gradient_tag)
             for grad, owner in zip(results, inputs, strict=True)
         )
+    except BaseException:
+        _drop_pending_tasks()
+        raise
     finally:
         thread.gradient_tag = outer
+
+
+def _drop_pending_tasks() -> None:
+    """A failed pass leaves tasks and their tensors in the CPU's queue, where a GPU's is drained.
+
+    The queue serves the latest node first, so this pass must wait behind all of them.
+    """
+    if torch._C._current_graph_task_id() != -1 or torch._C._are_functorch_transforms_active():
+        return
+    with DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode(False):
+        root = torch.zeros((), requires_grad=True).clone()
+        root.grad_fn._set_sequence_nr(0)  # type: ignore[union-attr]
+        torch.autograd.Variable._execution_engine.run_backward(  # type: ignore[call-arg]
+            (root,),
+            (torch.zeros(()),),
+            False,
+            False,
+            (),
+            allow_unreachable=True,
+            accumulate_grad=True,
+        )
 
 
 def _check_gradient(who: str, index: int, grad: Any, owner: Tag, *context: Tensor) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch._C import DisableTorchFunction
 
 from samedevice.check.findings.frames import call_sites
+from samedevice.check.patching import Patches
 from samedevice.check.simulator import calls, traffic
 from samedevice.check.simulator.api import Api, Args, Kwargs, handles, is_above_simulator
 from samedevice.check.simulator.devices import (
@@ -27,7 +28,6 @@ from samedevice.check.simulator.devices import (
     resolve,
 )
 from samedevice.check.simulator.faults import refuse
-from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import CPU, machine
 from samedevice.check.simulator.tags import (
     PINNED,

@@ -22,8 +22,8 @@ from samedevice.check.findings import Finding
 from samedevice.check.findings.causes import Cause, explain
 from samedevice.check.findings.frames import callers
 from samedevice.check.findings.naming import parameter_names
+from samedevice.check.patching import Patches
 from samedevice.check.simulator.faults import suspect, warn
-from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.state import CPU, machine
 from samedevice.check.simulator.tags import (
     UNSEEN,
@@ -36,6 +36,7 @@ from samedevice.check.simulator.tags import (
 )
 
 _MODULE_CALL = nn.Module._call_impl.__code__
+_LOADERS = ("from_numpy", "frombuffer", "from_dlpack", "as_tensor", "copy")
 _call_numbers = itertools.count()
 
 
@@ -44,7 +45,7 @@ class _Forwards:
     """The calls of one module that made parameters."""
 
     current: int = -1
-    first_made_in: dict[object, int] = field(default_factory=dict)
+    first_made_in: dict[object, tuple[int, list[object]]] = field(default_factory=dict)
 
 
 class Watch:
@@ -123,10 +124,11 @@ def note_new(parameter: nn.Parameter) -> None:
         begin_at(parameter, tag.device, "Parameter" if tag is UNSEEN else "deepcopy")
     _mark_weight(parameter)
     call = next((frame for frame in frames if frame.f_code is _MODULE_CALL), None)
-    is_fresh = tag.made_by not in ("to", "cuda")  # offloading hooks move weights at every call
-    if call is not None and is_fresh:
+    # Offloading hooks move or load weights at every call, and then put them on the meta device.
+    if call is not None and tag.made_by not in ("to", "cuda") and not parameter.is_meta:
         amend(parameter, built_in_forward=True)
-        if parameter.requires_grad and _was_made_before(parameter, call):
+        is_loaded = tag is UNSEEN or tag.made_by in _LOADERS
+        if parameter.requires_grad and not is_loaded and _was_made_before(parameter, call):
             message = "a parameter is made anew on every call of `forward`"
             warn(Cause.PARAMETER_REMADE, message, parameter)
             return
@@ -145,15 +147,19 @@ def _on_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> None:
 
 
 def _was_made_before(parameter: Tensor, call: FrameType) -> bool:
-    """Whether an earlier call of the same module made a parameter on the same line."""
+    """Whether an earlier call of the same module made another parameter on the same line."""
     forwards = machine.watch.forwards.setdefault(call.f_locals["self"], _Forwards())
     # Frames cannot be referenced weakly and their ids recur, so a call is recognised by a mark:
     # a flag that matters only to a debugger stepping through PyTorch's own `_call_impl`.
     if call.f_trace_lines:
         call.f_trace_lines = False
         forwards.current = next(_call_numbers)
-    first = forwards.first_made_in.setdefault(tag_of(parameter).origin, forwards.current)
-    return first != forwards.current
+    origin = tag_of(parameter).origin
+    first, origins = forwards.first_made_in.setdefault(origin, (forwards.current, []))
+    if first == forwards.current:
+        origins.append(origin)
+    # Each new tensor has an origin of its own, which a stored weight keeps from call to call.
+    return not any(origin is each for each in origins)
 
 
 def _add_param_group(add: Callable[..., None], optimizer: Optimizer, *args: Any, **kw: Any) -> None:

@@ -20,12 +20,13 @@ from torch.multiprocessing import reductions
 
 from samedevice.check.findings.causes import Cause
 from samedevice.check.findings.frames import call_sites
+from samedevice.check.memory.claims import off_the_books
 from samedevice.check.memory.usage import INPUTS
+from samedevice.check.patching import Patches
 from samedevice.check.simulator import calls, traffic
 from samedevice.check.simulator.api import Api, Args, Kwargs, handles, is_above_simulator
 from samedevice.check.simulator.devices import GPUS, checked_gpu, resolve
 from samedevice.check.simulator.faults import refuse
-from samedevice.check.simulator.patching import Patches
 from samedevice.check.simulator.recording.processes import rebuild_shared_tensor
 from samedevice.check.simulator.state import CPU, machine, thread
 from samedevice.check.simulator.tags import (
@@ -148,9 +149,11 @@ def _reduce_tensor(tensor: Tensor) -> Any:
 
 def receive_tensor(device: int, payload: bytes, sender: int) -> Tensor:
     checked_gpu(device)
-    with _as_cpu_memory():
+    with _as_cpu_memory(), off_the_books():
         rebuild, args = ForkingPickler.loads(payload)
         tensor = begin_at(rebuild(*args), device, "another process")
+        storage = tensor.untyped_storage()
+    machine.memory.claim(storage, device, size=0)  # the sender holds the memory
     if sender == os.getpid() and tensor.numel():  # CUDA opens no handle of the process's own
         error = CudaError("CUDA error: invalid device context")
         refuse(error, cause=Cause.SHARED_WITH_ITSELF)

@@ -18,6 +18,7 @@ class Patches(ExitStack):
     """Closing it undoes every change, last first."""
 
     closed = False
+    _watcher: _ImportWatcher | None = None
 
     def close(self) -> None:
         self.closed = True
@@ -58,47 +59,49 @@ class Patches(ExitStack):
         if name in sys.modules:
             patch(sys.modules[name])
             return
-        watcher = _ImportWatcher(name, patch)
-        sys.meta_path.insert(0, watcher)
-        self.callback(watcher.stop)
+        if self._watcher is None:  # one for all, since every import has to ask it
+            self._watcher = _ImportWatcher()
+            sys.meta_path.insert(0, self._watcher)
+            self.callback(self._watcher.stop)
+        self._watcher.waiting.setdefault(name, []).append(patch)
 
     def wrap_when_imported(self, module: str, path: str, around: Callable[..., Any]) -> None:
         """`wrap` the `function` or `Class.method` at `path`, as soon as its module is loaded."""
+        self.when_imported(module, lambda loaded: self.wrap_path(loaded, path, around))
+
+    def wrap_path(self, module: ModuleType, path: str, around: Callable[..., Any]) -> None:
         *owners, name = path.split(".")
-
-        def wrap(loaded: ModuleType) -> None:
-            self.wrap(functools.reduce(getattr, owners, loaded), name, around)
-
-        self.when_imported(module, wrap)
+        self.wrap(functools.reduce(getattr, owners, module), name, around)
 
 
 class _ImportWatcher:
-    def __init__(self, name: str, patch: Callable[[ModuleType], object]) -> None:
-        self._name, self._patch = name, patch
-        self._searching = self._stopped = False
+    def __init__(self) -> None:
+        self.waiting: dict[str, list[Callable[[ModuleType], object]]] = {}
+        self._searching: set[str] = set()
 
     def stop(self) -> None:
-        self._stopped = True
+        self.waiting.clear()
         if self in sys.meta_path:
             sys.meta_path.remove(self)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != self._name or self._searching:
+        if name not in self.waiting or name in self._searching:
             return None
-        self._searching = True
+        self._searching.add(name)
         try:
             spec = importlib.util.find_spec(name)
         finally:
-            self._searching = False
+            self._searching.remove(name)
         if spec is not None and spec.loader is not None:
-            spec.loader = _PatchingLoader(spec, self._loaded)  # type: ignore[assignment]
+            loaded = functools.partial(self._loaded, name)
+            spec.loader = _PatchingLoader(spec, loaded)  # type: ignore[assignment]
         return spec
 
-    def _loaded(self, module: ModuleType) -> None:
-        if not self._stopped:
-            self._patch(module)
+    def _loaded(self, name: str, module: ModuleType) -> None:
+        for patch in tuple(self.waiting.get(name, ())):
+            patch(module)
 
 
 class _PatchingLoader:

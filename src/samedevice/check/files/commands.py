@@ -1,0 +1,200 @@
+"""Native programs, whose changes Python never sees.
+
+The usual commands are reached through `PATH`: a script of the same name guards their operands, and
+then runs the real one. A shell's redirections are read from its command line. For anything else,
+`survey` can only tell afterwards what changed.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+
+from samedevice.check.files import hooks
+from samedevice.check.files.guard import Guard
+from samedevice.check.files.log import RAN_NATIVE_PROGRAM, lstat
+from samedevice.check.files.places import scripts_folder
+from samedevice.check.patching import Patches
+
+_SHELL = re.compile(r"((ba|da|z|k)?sh|cmd)(\.exe)?", re.IGNORECASE)
+_WORD = re.compile(r"""\"([^"]*)"|'([^']*)'|([^\s"'<>|&;()=]+)""")
+_REDIRECTION = re.compile(rf"(?<![-=<])>[>|]?[ \t]*(?:{_WORD.pattern})")
+_LARGEST_SCRIPT = 1 << 16
+_MOST_WORDS = 1000
+
+
+def guard_command(guard: Guard, words: Sequence[str], folder: str) -> None:
+    """Before a native program is started in `folder`."""
+    script = _script_of(words, folder)
+    for match in _REDIRECTION.finditer(script):
+        if not set(target := "".join(filter(None, match.groups()))) & set("$`%"):
+            guard.before_write(os.path.join(folder, os.path.expanduser(target)), truncates=False)
+    named = ["".join(groups) for groups in _WORD.findall(script)]
+    named += [word.rpartition("=")[2] for word in words[1:]]
+    paths = {guard.resolve(os.path.join(folder, word), True) for word in named[:_MOST_WORDS]}
+    with guard.locked():
+        if RAN_NATIVE_PROGRAM not in guard.log.marks:
+            guard.log.append("mark", RAN_NATIVE_PROGRAM)
+        for path in filter(None, paths - guard.log.named.keys()):
+            if os.path.isfile(path) and not guard.log.is_new(path) and (found := lstat(path)):
+                guard.log.append("named", path, [found.st_size, found.st_mtime_ns])
+
+
+def _script_of(words: Sequence[str], folder: str) -> str:
+    """What a shell is told to run, on its command line or in a file."""
+    is_shell = _SHELL.fullmatch(os.path.basename(words[0]))
+    if is_shell and any(re.fullmatch(r"-\w*c\w*|/c", word) for word in words[1:]):
+        return "\n".join(words[1:])
+    for word in words[1:] if is_shell else words[:1]:
+        with suppress(OSError, ValueError), open(os.path.join(folder, word), "rb") as file:
+            text = os.fsdecode(file.read(_LARGEST_SCRIPT))
+            return text if is_shell or re.match(r"#!.*sh\b", text) else ""
+    return ""
+
+
+def _remove(guard: Guard, flags: set[str], operands: list[str]) -> None:
+    for path in operands:
+        is_folder = os.path.isdir(path) and not os.path.islink(path)
+        is_refused = os.path.basename(path.rstrip("/")) in ("", ".", "..")
+        if is_folder and flags & {"r", "R", "recursive"} and not is_refused:
+            shutil.rmtree(path, ignore_errors=True)
+            os.makedirs(path, exist_ok=True)  # for the real command to remove
+        else:
+            guard.before_remove(path, is_folder and bool(flags & {"d", "dir"}))
+
+
+def _remove_folders(guard: Guard, flags: set[str], operands: list[str]) -> None:
+    for path in operands:
+        guard.before_remove(path, is_folder=True)
+
+
+def _move(guard: Guard, flags: set[str], operands: list[str]) -> None:
+    """Only a move that is made here can be followed, so the real command is left the odd cases."""
+    pairs = _pairs(flags, operands)
+    if flags & {"n", "no-clobber"}:
+        pairs = [(source, target) for source, target in pairs if not os.path.lexists(target)]
+    is_plain = flags <= {*"fnvtT", "force", "no-clobber", "verbose", "target-directory"}
+    if is_plain and pairs and all(os.path.islink(to) or not _are_same(it, to) for it, to in pairs):
+        try:
+            for source, target in pairs:
+                (shutil.move if _are_apart(source, target) else os.replace)(source, target)
+        except OSError as error:
+            sys.exit(f"mv: {error}")
+        sys.exit(0)
+    for source, target in pairs:  # it gets copies to move
+        for old, new in _files(source, target):
+            for path in (old, new) if os.path.isfile(old) else ():
+                guard.before_write(path, truncates=False)
+            guard.before_create(new)
+            guard.before_metadata(new)
+
+
+def _are_same(source: str, target: str) -> bool:
+    with suppress(OSError):
+        return os.path.samefile(source, target)
+    return False
+
+
+def _are_apart(source: str, target: str) -> bool:
+    return os.lstat(source).st_dev != os.stat(os.path.dirname(target) or ".").st_dev
+
+
+def _copy(guard: Guard, flags: set[str], operands: list[str]) -> None:
+    may_skip = bool(flags & {"n", "u", "i", "b", "no-clobber", "update", "interactive", "backup"})
+    is_deep = bool(flags & {"r", "R", "a", "recursive", "archive"})
+    for source, target in _pairs(flags, operands):
+        if os.path.exists(source) and (is_deep or not os.path.isdir(source)):
+            for old, new in _files(source, target):
+                if os.path.isdir(old):
+                    guard.before_create(new)
+                elif not _are_same(old, new):
+                    guard.before_write(new, truncates=not may_skip)
+                guard.before_metadata(new)
+
+
+def _pairs(flags: set[str], operands: list[str]) -> list[tuple[str, str]]:
+    """Each source of `mv` or `cp`, and the name that it is to have."""
+    if len(operands) < 2:
+        return []
+    is_first = bool(flags & {"t", "target-directory"})
+    target, sources = (operands[0], operands[1:]) if is_first else (operands[-1], operands[:-1])
+    if os.path.isdir(target) and not flags & {"T", "no-target-directory"}:
+        return [(s, os.path.join(target, os.path.basename(s.rstrip("/")))) for s in sources]
+    return [(sources[0], target)] if len(sources) == 1 else []
+
+
+def _files(source: str, target: str) -> Iterator[tuple[str, str]]:
+    yield source, target
+    if os.path.isdir(source) and not os.path.islink(source):
+        for name in os.listdir(source):
+            yield from _files(os.path.join(source, name), os.path.join(target, name))
+
+
+def _tee(guard: Guard, flags: set[str], operands: list[str]) -> None:
+    for path in operands:
+        guard.before_write(path, truncates=not flags & {"a", "append"})
+
+
+def _touch(guard: Guard, flags: set[str], operands: list[str]) -> None:
+    for path in operands:
+        guard.before_create(path)
+        guard.before_metadata(path)
+
+
+def _make_folders(guard: Guard, flags: set[str], operands: list[str]) -> None:
+    for path in operands:
+        names = path.split("/")
+        for depth in range(1, len(names) + 1):
+            guard.before_create("/".join(names[:depth]))
+
+
+_COMMANDS: dict[str, Callable[[Guard, set[str], list[str]], None]] = {
+    "rm": _remove,
+    "rmdir": _remove_folders,
+    "mv": _move,
+    "cp": _copy,
+    "tee": _tee,
+    "touch": _touch,
+    "mkdir": _make_folders,
+}
+
+
+def write_scripts(log_folder: str, start_python: Sequence[str]) -> None:
+    """`start_python` runs a module's `main`."""
+    os.mkdir(folder := scripts_folder(log_folder))
+    for name in _COMMANDS:
+        if real := shutil.which(name):
+            words = [*start_python, __name__, log_folder, real]
+            with open(os.open(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT), "wb") as file:
+                file.write(os.fsencode(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n'))
+
+
+def main(log_folder: str, real: str, *arguments: str) -> None:
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    flags: set[str] = set()
+    operands: list[str] = []
+    for word in arguments[:end]:
+        if word.startswith("--"):
+            name, _, value = word[2:].partition("=")
+            flags.add(name)
+            operands[:0] = [value] if name == "target-directory" and value else []
+        elif word.startswith("-"):
+            flags.update(word[1:])
+        elif "t" in flags and arguments[arguments.index(word) - 1].endswith("t"):
+            operands.insert(0, word)
+        else:
+            operands.append(word)
+    try:
+        hooks.install(Patches(), guard := Guard(log_folder))
+        _COMMANDS[os.path.basename(real)](guard, flags, [*operands, *arguments[end + 1 :]])
+    except OSError as error:
+        sys.exit(f"samedevice: {error}")
+    if sys.platform != "win32":
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it
+    os.execv(real, [os.path.basename(real), *arguments])

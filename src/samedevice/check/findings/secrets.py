@@ -1,0 +1,33 @@
+"""Keeping secrets out of reports, which quote source lines that the program itself never prints."""
+
+from __future__ import annotations
+
+import os
+import re
+
+_HIDDEN = "***"
+_NAME = r"(?:token|secret|pass(?:word|wd|phrase)|credentials?|(?:api|access|private)[_-]?key)"
+_VARIABLE = re.compile(rf"{_NAME}|_key$", re.IGNORECASE)
+_SHORTEST = 8
+_PATTERNS = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"(://)[^\s/@{}$]+(?=@)",  # a URL's user and password
+        r"(\b)(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|wandb_v1_)[\w-]{16,}",
+        r"(\bBearer\s+)[\w.~+/=-]{8,}",
+        rf"""({_NAME}["']?\]?\s*[:=]\s*[bfr]?["'])[^"'\s<\[{{]{{{_SHORTEST},}}(?=["'])""",
+        r"""(pass(?:word|wd|phrase)["']?\]?\s*[:=]\s*[br]?["'])[^"']+""",
+        rf"""(\blogin\(\s*(?:key\s*=\s*)?["'])[^"']{{{_SHORTEST},}}""",
+        rf"""((?:--[\w-]*{_NAME}[= ]|[?&][\w-]*(?:{_NAME}|key|sig\w*)=))[^\s"'&${{]+""",
+        rf"""((?:^|[\s!])\w*{_NAME}=)[\w-]*\d[\w-]{{{_SHORTEST},}}(?=\s|$)""",  # in a shell
+    )
+]
+
+
+def without_secrets(text: str) -> str:
+    for name, value in os.environ.items():
+        if len(value) >= _SHORTEST and _VARIABLE.search(name) and not os.path.exists(value):
+            text = text.replace(value, _HIDDEN)
+    for pattern in _PATTERNS:
+        text = pattern.sub(rf"\g<1>{_HIDDEN}", text)
+    return text

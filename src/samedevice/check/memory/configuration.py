@@ -1,0 +1,28 @@
+"""The allocator's settings, which a program gives in `PYTORCH_CUDA_ALLOC_CONF`."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from samedevice.check.findings.causes import Cause
+from samedevice.check.memory.allocator import Allocator
+from samedevice.check.memory.sizes import MIB
+from samedevice.check.simulator.faults import warn
+from samedevice.check.simulator.recording.journal import Level
+
+_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_WITHOUT_EFFECT = re.compile(r"pinned_.*|backend:native|.*:False")
+_ONLY_SAVING = ("expandable_segments", "garbage_collection_threshold")
+
+
+def configure(allocator: Allocator) -> None:
+    text = next(filter(None, map(os.environ.get, _VARIABLES)), "").replace(" ", "")
+    for match in re.finditer(r"(\w+):(\[.*?\]|[^,]*)", text):
+        name, value = match.groups()
+        if name == "max_split_size_mb" and value.isdigit():
+            allocator.max_split_size = int(value) * MIB
+        elif not _WITHOUT_EFFECT.fullmatch(match[0]):
+            may_need_more = allocator.limit is not None and name not in _ONLY_SAVING
+            level: Level = "finding" if may_need_more else "warning"
+            warn(Cause.NOT_SIMULATED, f"the allocator's `{name}` is not simulated", level=level)

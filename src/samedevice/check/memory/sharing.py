@@ -1,0 +1,54 @@
+"""One card's memory, shared among the processes that use it."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+from samedevice.check.locks import Lock, is_held
+
+
+class Share:
+    """This process's part of a card. Its size is in a file, and a lock shows that it lives."""
+
+    def __init__(self, folder: Path, card: int | str, total: int, context: int) -> None:
+        self._total, self._context = total, context
+        self._path = folder / f"{uuid.uuid4().hex}.gpu-{card}"
+        self._lock = Lock(f"{self._path}-lock")
+        self._lock.acquire()
+        self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT)
+        self.others_at_most = 0
+        """What other processes held when the card was fullest, as far as this one saw."""
+        self._fullest = 0
+        self.hold(0)
+
+    def others(self) -> int:
+        held = 0
+        for path in self._path.parent.glob(f"*{self._path.suffix}"):
+            with suppress(OSError, ValueError):  # it has gone, or has not yet written
+                if path != self._path and is_held(f"{path}-lock"):
+                    held += int(path.read_bytes())
+                elif path != self._path:
+                    path.unlink()
+        return held
+
+    def request(self, held: int, more: int) -> bool:
+        """The claim comes before the look, so that two processes cannot both get the last bytes."""
+        self.hold(held + more)
+        others = self.others()
+        wanted = self._context + held + more + others
+        if wanted > self._fullest:
+            self._fullest, self.others_at_most = wanted, others
+        if wanted > self._total:
+            self.hold(held)
+        return wanted <= self._total
+
+    def hold(self, size: int) -> None:
+        os.lseek(self._descriptor, 0, os.SEEK_SET)
+        os.write(self._descriptor, b"%20d" % (self._context + size))
+
+    def close(self, in_forked_child: bool = False) -> None:
+        os.close(self._descriptor)
+        self._lock.forget() if in_forked_child else self._lock.release()
