@@ -130,3 +130,10 @@ def test_a_shell_script_that_hides_the_failure_still_has_its_finding(check, fold
     (folder / "train.py").write_text(FAULTY)
     result = check("sh", "-c", '"$0" train.py; true', sys.executable)
     assert (result.status, result.kinds()) == (1, ["device-mismatch"])
+
+
+@posix_only
+def test_a_pipe_does_not_hide_that_the_program_gave_up(check, folder):
+    (folder / "train.py").write_text("import sys, torch; torch.ones(1).cuda(); sys.exit('no data')")
+    result = check("sh", "-c", '"$0" train.py | cat', sys.executable)
+    assert (result.status, result.kinds()) == (69, ["command-failed"])

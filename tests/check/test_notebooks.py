@@ -194,6 +194,7 @@ VALID_IPYTHON = [
     "assert seen.stdout.split() == ['a', 'b']",
     "found = {}\nfound['it'] = !echo a 10&& echo b 9\nlines = found['it']",
     "assert lines.grep('A').fields(1) == ['10'] and lines.sort(1, nums=True).s == 'b 9 a 10'",
+    "typed: list = !echo d\nassert typed == ['d']",
     "!!echo c",
     "assert _.n == 'c'\n!exit 3\nassert _exit_code == 3",
     "import os\n%mkdir inner\n%pushd inner\n%popd\nassert os.path.isdir('inner')",

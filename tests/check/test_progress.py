@@ -159,6 +159,9 @@ def test_a_deadlock_is_found_with_no_time_limit(impatient, program, capfd):
     [
         "threading.Timer(4, done.set).start(); done.wait()",
         "time.sleep(4)",
+        "import concurrent.futures as f, multiprocessing as m\nif __name__ == '__main__':\n"
+        "  f.ProcessPoolExecutor(1, m.get_context('spawn')).submit(exec, "
+        "'import time\\nwhile time.process_time() < 4: pass', {}).result()",
         "done.wait(4)",
         pytest.param(
             "subprocess.run(['sleep', '4'])",

@@ -84,6 +84,7 @@ COMMANDS = {
     line: shell(line)
     for line in (
         *("rm -rf {}", "rm {}", "rmdir {}", "mv {} {}", "mv -n {} {}", "cp {} {}", "cp -a d/e f"),
+        *("cp -P {} {}", "cp -b {} {}", "mv -b {} {}"),
         *("mkdir -p {}", "touch {}", "echo new > {}", "echo new >> {}", "echo new | tee {}"),
     )
 }

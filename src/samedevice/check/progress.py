@@ -13,6 +13,7 @@ from typing import Any
 
 from samedevice.check.findings import Finding, Location
 from samedevice.check.findings.causes import Cause, explain
+from samedevice.check.findings.frames import blamed
 from samedevice.check.findings.sources import source_line
 from samedevice.check.simulator.recording.monitor import PAUSED, STATE, Control
 from samedevice.check.simulator.recording.threads import Doing
@@ -90,18 +91,22 @@ class Interval:
             or (pid in self.busy() and any(t["doing"] == Doing.TORCH for t in _own_threads(state)))
         }
 
+    def working(self) -> set[int]:
+        """The processes that used the processor, for whatever."""
+        return {
+            pid
+            for pid, state in self.last.states.items()
+            if state["cpu_seconds"] - self.first.states.get(pid, state)["cpu_seconds"]
+            > _BUSY * self.seconds
+        }
+
     def busy(self) -> set[int]:
-        """Those that run the user's code and used the processor, for whatever."""
-        found = set()
-        for pid, state in self.last.states.items():
-            used = state["cpu_seconds"] - self.first.states.get(pid, state)["cpu_seconds"]
-            if _is_users(state) and used > _BUSY * self.seconds:
-                found.add(pid)
-        return found
+        """Those of them that run the user's code."""
+        return {pid for pid in self.working() if _is_users(self.last.states[pid])}
 
     def is_deadlocked(self, has_native_children: bool) -> bool:
         """Whether every thread that matters waits for another, and nothing outside can wake it."""
-        if self.advancing() or self.busy() or self.last.silent:
+        if self.advancing() or self.working() or self.last.silent:
             return False
         states = self.last.states.values()
         if any(t["doing"] == Doing.NETWORK for state in states for t in state["threads"]):
@@ -127,7 +132,7 @@ class Interval:
             more = f" and {len(names) - 2} more" if len(names) > 2 else ""
             lines += [f"{'; '.join(names[:2])}{more}:", f"  {place}  {source_line(place)}"]
         lines += [f"process {pid} is in native code" for pid in sorted(self.last.silent)]
-        return replace(explain(cause, "\n".join(lines)), at=next(iter(who), None))
+        return replace(explain(cause, "\n".join(lines)), at=blamed([*reversed(who)]))
 
 
 def _is_users(state: State) -> bool:

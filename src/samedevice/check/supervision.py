@@ -180,7 +180,7 @@ class Run:
                 self.place = whole.place()
                 if whole.is_deadlocked(self._has_native_children()):
                     self.stall = whole.finding(Cause.HANG, "the program only waits")
-            elif whole.busy() or whole.last.silent:
+            elif whole.working() or whole.last.silent:
                 self.stall = whole.finding(Cause.NO_PROGRESS, f"time ran out, and {quiet}")
             else:
                 self.stall = whole.finding(Cause.HANG, f"the program only waits, and {quiet}")

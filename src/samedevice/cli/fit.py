@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import NoReturn
 
 from samedevice.check.findings.causes import Cause
 from samedevice.check.findings.report import Ending, Report
@@ -89,11 +90,34 @@ class _Search:
             _say(f"{last_output}\n{render_report(self.report_for(value))}\n")
             _say(f"samedevice: with {trial} {self._failure(outcome)}")
             raise _Stopped(outcome.status if outcome.status != 2 else 1)
+        if report.work.optimizers and not report.work.steps:
+            self._give_up(value, "the program made an optimizer, and ended without a step")
         peak = max((use.peak_allocated for use in report.memory.values()), default=0)
         timed_out = report.stop is not None and report.stop.reason is Ending.TIME
         so_far = f" in its first {self.max_seconds:g} s" if timed_out else ""
         _say(f"{trial}: fits{so_far}, with a peak of {format_size(peak)}")
         return True
+
+    def require_effect(self) -> None:
+        """That the largest value fits means nothing if it never reached the GPU."""
+        values = self.sweep.values
+        largest, smaller = values[-1], values[(len(values) - 1) // 2]
+        if smaller == largest:
+            return
+        fits = self.fits(smaller)
+        pairs = zip(self._demand(largest), self._demand(smaller), strict=True)
+        if not fits or not any(more > less for more, less in pairs):
+            self._give_up(largest, f"it needed no more memory than {self.sweep.describe(smaller)}")
+
+    def _demand(self, value: int) -> tuple[int, int]:
+        uses = self.outcomes[value].report.memory.values()
+        return sum(use.peak_allocated for use in uses), sum(use.distinct_bytes for use in uses)
+
+    def _give_up(self, value: int, why: str) -> NoReturn:
+        _say(f"\n{render_report(self.report_for(value))}\n")
+        _say(f"samedevice: with {self.sweep.describe(value)} there is no verdict: {why}.")
+        _say("It may have resumed a finished run, had no whole batch, or not used this argument.")
+        raise _Stopped(Status.LIMIT)
 
     def _failure(self, outcome: Outcome) -> str:
         if outcome.status == Status.NOTHING_CHECKED and not outcome.report.gpu_operators:
@@ -129,6 +153,8 @@ def main(argv: list[str]) -> int:
     values = search.sweep.values
     try:
         best = largest_fitting(values, search.fits)
+        if best == values[-1]:
+            search.require_effect()
     except _Stopped as stop:
         return stop.status
     _say("\n" + render_report(search.report_for(values[0] if best is None else best)) + "\n")

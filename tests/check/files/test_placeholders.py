@@ -50,6 +50,11 @@ def by_renaming(x, path):
     os.replace("draft", path)
 
 
+def holding(x):
+    (module := torch.nn.Identity()).weight = torch.nn.Parameter(x)
+    return module
+
+
 def after_removing(x, path):
     path.unlink()
     torch.save(x, path)
@@ -64,6 +69,8 @@ SAVES = {
     "tofile": lambda x, path: x.cpu().numpy().tofile(path),
     "safetensors": lambda x, path: save_file({"x": x}, path),
     "memory": by_way_of_memory,
+    "copy": lambda x, path: (torch.save(x, "last.pt"), shutil.copyfile("last.pt", path)),
+    "script": lambda x, path: torch.jit.script(holding(x)).save(str(path)),
     "rename": by_renaming,
     "remove": after_removing,
 }
@@ -76,9 +83,17 @@ def test_only_real_values_replace_a_file(best, save, is_known):
     with sd.simulate(values=False) as gpu:
         with refusal:
             save(torch.ones(3, device="cuda") if is_known else unknown(), best)
-        assert (best.read_bytes() == TRAINED) != is_known
+        assert (best.read_bytes() == TRAINED) != is_known or os.name == "nt"
     assert (best.read_bytes() == TRAINED) != is_known
     assert [finding.kind for finding in gpu.findings] == ["placeholders-refused"] * (not is_known)
+
+
+def test_a_file_that_was_open_before_the_placeholders_came_is_refused_at_the_end(best):
+    with pytest.raises(RuntimeError, match="placeholders over"), sd.simulate(values=False):
+        mapped = np.memmap(best, "u1", "r+")
+        mapped[:4] = unknown()[0, :4].cpu().numpy()
+        del mapped
+    assert best.read_bytes() == TRAINED
 
 
 @pytest.mark.parametrize("is_known", [False, True])

@@ -3,10 +3,12 @@
 import os
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -112,6 +114,8 @@ WRITERS = {
     "a.h5": "import h5py; h5py.File(path, 'w').close()",
     "a.png": "import cv2; cv2.imwrite(path, np.zeros((2, 2), 'u1'))",
     "a.parquet": "import pyarrow.parquet as pq, pyarrow; pq.write_table(pyarrow.table([]), path)",
+    "a.arrow": "import pyarrow as pa; f = pa.OSFile(path, 'w'); assert isinstance(f, pa.OSFile)",
+    "vocab.json": "import tokenizers as t; t.ByteLevelBPETokenizer().save_model('.')",
     "a.json": "import tokenizers as t; t.Tokenizer(t.models.BPE()).save(path)",
     "b.json": "with torch.profiler.profile() as p: x + x\np.export_chrome_trace(path)",
     "a.db": "import sqlite3; sqlite3.connect(path).executescript('create table t (x)')",
@@ -144,7 +148,7 @@ def test_native_writers(check, program):
 def elsewhere(request, tmp_path):
     if request.param == "beside the log":
         yield tmp_path
-    elif os.access("/dev/shm", os.W_OK):
+    elif sys.platform == "linux" and os.access("/dev/shm", os.W_OK):
         with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
             yield Path(name)
     else:
@@ -166,6 +170,45 @@ def test_a_hard_link_is_no_way_round(check, program, best):
     source = "import os; os.link('best.pt', 'last.pt'); open('last.pt', 'r+').write('!')"
     assert check(program(source)).status == 0
     assert best.read_text() == Path("older.pt").read_text() == TRAINED
+
+
+def test_a_database_is_not_left_with_a_journal_to_replay(check, program):
+    with closing(sqlite3.connect("runs.db")) as database:
+        database.executescript("pragma journal_mode=wal; create table t as select 'real'")
+    source = """
+        import os, sqlite3
+        (database := sqlite3.connect("runs.db")).executescript("delete from t")
+        os._exit(0)
+    """
+    assert check(program(source)).status == 0
+    with closing(sqlite3.connect("runs.db")) as database:
+        assert database.execute("select * from t").fetchall() == [("real",)]
+
+
+@posix_only
+@pytest.mark.parametrize(
+    "change",
+    [
+        "os.system('cp -l best.pt a.pt'); open('a.pt', 'w')",
+        "os.system('cp -sf program.py latest')",
+        "import numpy, safetensors.numpy as s; s.save_file({'x': numpy.ones(1)}, 'latest')",
+    ],
+)
+def test_links_and_their_targets_return(check, program, best, change):
+    os.symlink("best.pt", "latest")
+    assert check(program(f"import os; {change}")).status == 0
+    assert (os.readlink("latest"), best.read_text()) == ("best.pt", TRAINED)
+
+
+def test_a_write_as_python_shuts_down_is_made_and_held_back(check, program, best):
+    source = """
+        import io
+        class Log:
+            def __del__(self, open=io.open):
+                print(open("best.pt", "w").write("late"))
+        log = Log()
+    """
+    assert (check(program(source)).stdout.strip(), best.read_text()) == ("4", TRAINED)
 
 
 def test_caches_grow_but_lose_nothing(check, program, tmp_path):
@@ -219,7 +262,8 @@ def test_an_original_that_a_native_program_hid_in_a_new_folder_is_not_deleted(ch
 def test_a_shell_script_is_guarded(check, program, best):
     Path("log.txt").write_text("old")
     script = program('name=best; rm "$name".pt; "$1" -c "print(1)" > log.txt; cat log.txt', "a.sh")
-    assert check("sh", script, sys.executable).stdout == "1\n"
+    outer = program(f'sh {script} "$1"', "all.sh")
+    assert check("sh", outer, sys.executable, "-c", "config.yaml").stdout == "1\n"
     assert (best.read_text(), Path("log.txt").read_text()) == (TRAINED, "old")
 
 
@@ -240,9 +284,7 @@ def start(script):
 def test_a_killed_check_is_undone_at_once_and_its_program_ended(program, best, state_folder):
     running, child = start(program(WAITS))
     time.sleep(0.6)  # until the check has seen its program
-    for process in child.parents():
-        if "check" in process.cmdline():
-            process.kill()
+    next(process for process in child.parents() if "check" in process.cmdline()).kill()
     running.wait()
     wait_for(lambda: best.exists() and best.read_text() == TRAINED)
     wait_for(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
@@ -253,7 +295,8 @@ def test_work_done_since_a_kill_is_not_undone(program, best, state_folder, capsy
     everyone = [*running.children(recursive=True), running]
     for act in ("suspend", "kill"):
         for process in everyone:
-            getattr(process, act)()
+            with suppress(psutil.NoSuchProcess):  # on Windows, a launcher ends with its child
+                getattr(process, act)()
     psutil.wait_procs(everyone, 1)
     best.write_text("a second week")
     os.utime(best, (time.time() + 60,) * 2)

@@ -2,7 +2,7 @@ import pytest
 
 from samedevice.check.findings.secrets import without_secrets
 
-SECRET = "MADE4UP5abcdefghijklmnop"
+SECRET = "MADE4UP5abcdefgh"
 
 
 @pytest.mark.parametrize(
@@ -18,6 +18,12 @@ SECRET = "MADE4UP5abcdefghijklmnop"
         "!python train.py --hub-token {} --steps 3",
         "!HF_TOKEN={} python train.py",
         'client = Client("hf_{}")',
+        'os.environ.setdefault("WANDB_API_KEY", "{}")',
+        'KAGGLE_KEY = "{}"',
+        'parser.add_argument("--api-key", type=str, default="{}")',
+        'os.system("wandb login {}")',
+        'requests.get(url, auth=("me", "{}"))',
+        'notify("https://hooks.invalid/services/T0/B0/{}Q7zR8wX9")',
     ],
 )
 def test_a_secret_in_a_quoted_line_is_hidden(line):

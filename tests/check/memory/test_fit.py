@@ -133,3 +133,18 @@ def test_when_memory_has_settled(sizes, peaks, settled_at, monkeypatch):
         if rule.after_step([SimpleNamespace(device=0, peak=peak, allocator=allocator)], True):
             break
     assert step == (settled_at or 499)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rest", "words"),
+    [
+        pytest.param("", "no more memory than 2", marks=pytest.mark.sample),
+        ("torch.optim.SGD([weight])", "ended without a step"),
+    ],
+)
+def test_a_program_that_has_nothing_left_to_do_gets_no_answer(program, capfd, rest, words):
+    script = program(f"import torch\nweight = torch.ones(2, device='cuda')\n{rest}")
+    assert main(["fit", "--gpu", "t4", script, "{1..4}"]) == 69
+    output = capfd.readouterr()
+    assert output.out == "" and words in output.err

@@ -86,3 +86,8 @@ def test_a_size_that_may_be_too_small_leaves_no_verdict():
         assert math.isfinite(counts.float().log().sum().item()) and gpu.findings == []
         counts.repeat_interleave(counts)
     assert [finding.kind for finding in gpu.findings] == ["steered-by-placeholders"]
+
+
+def test_an_optimizer_that_a_placeholder_kept_idle_leaves_no_verdict(run):
+    body = "update()\nother = torch.optim.SGD([weight])\nif loss > 0:\n    other.step()"
+    assert run(body)[0] == ["steered-by-placeholders"]

@@ -31,7 +31,7 @@ _MOST_WORDS = 1000
 
 def guard_command(guard: Guard, words: Sequence[str], folder: str) -> None:
     """Before a native program is started in `folder`."""
-    script = _script_of(words, folder)
+    script = _with_called_scripts(_script_of(words, folder), folder, set())
     for match in _REDIRECTION.finditer(script):
         if not set(target := "".join(filter(None, match.groups()))) & set("$`%"):
             guard.before_write(os.path.join(folder, os.path.expanduser(target)), truncates=False)
@@ -48,13 +48,29 @@ def guard_command(guard: Guard, words: Sequence[str], folder: str) -> None:
 
 def _script_of(words: Sequence[str], folder: str) -> str:
     """What a shell is told to run, on its command line or in a file."""
-    is_shell = _SHELL.fullmatch(os.path.basename(words[0]))
-    if is_shell and any(re.fullmatch(r"-\w*c\w*|/c", word) for word in words[1:]):
-        return "\n".join(words[1:])
-    for word in words[1:] if is_shell else words[:1]:
-        with suppress(OSError, ValueError), open(os.path.join(folder, word), "rb") as file:
-            text = os.fsdecode(file.read(_LARGEST_SCRIPT))
-            return text if is_shell or re.match(r"#!.*sh\b", text) else ""
+    if not _SHELL.fullmatch(os.path.basename(words[0])):
+        text = _read(os.path.join(folder, words[0]))
+        return text if re.match(r"#!.*sh\b", text) else ""
+    for position, word in enumerate(words[1:], 2):
+        if re.fullmatch(r"-\w*c\w*|/c", word):
+            return "\n".join(words[position:])
+        if text := _read(os.path.join(folder, word)):
+            return text
+    return ""
+
+
+def _with_called_scripts(script: str, folder: str, seen: set[str]) -> str:
+    names = {name for groups in _WORD.findall(script) if (name := "".join(groups)).endswith(".sh")}
+    names, seen = names - seen, seen | names
+    called = (_with_called_scripts(_read(os.path.join(folder, n)), folder, seen) for n in names)
+    return "\n".join([script, *called])
+
+
+def _read(path: str) -> str:
+    with suppress(OSError, ValueError):
+        if os.path.isfile(path):  # and not a pipe, which only the shell may read
+            with open(path, "rb") as file:
+                return os.fsdecode(file.read(_LARGEST_SCRIPT))
     return ""
 
 
@@ -81,18 +97,33 @@ def _move(guard: Guard, flags: set[str], operands: list[str]) -> None:
         pairs = [(source, target) for source, target in pairs if not os.path.lexists(target)]
     is_plain = flags <= {*"fnvtT", "force", "no-clobber", "verbose", "target-directory"}
     if is_plain and pairs and all(os.path.islink(to) or not _are_same(it, to) for it, to in pairs):
-        try:
-            for source, target in pairs:
-                (shutil.move if _are_apart(source, target) else os.replace)(source, target)
-        except OSError as error:
-            sys.exit(f"mv: {error}")
-        sys.exit(0)
+        sys.exit(max([_rename(*pair, bool(flags & {"v", "verbose"})) for pair in pairs]))
     for source, target in pairs:  # it gets copies to move
         for old, new in _files(source, target):
-            for path in (old, new) if os.path.isfile(old) else ():
-                guard.before_write(path, truncates=False)
-            guard.before_create(new)
-            guard.before_metadata(new)
+            if os.path.isfile(old):
+                guard.before_replace(old, truncates=False)
+            _before_target(guard, flags, old, new, truncates=False)
+
+
+def _rename(source: str, target: str, is_verbose: bool) -> int:
+    try:
+        (shutil.move if _are_apart(source, target) else os.replace)(source, target)
+    except OSError as error:
+        print(f"mv: {error}", file=sys.stderr)
+        return 1
+    if is_verbose:
+        print(f"renamed {source!r} -> {target!r}")
+    return 0
+
+
+def _before_target(guard: Guard, flags: set[str], old: str, new: str, truncates: bool) -> None:
+    for path in (new, f"{new}~") if flags & {"b", "backup"} else (new,):
+        if os.path.isdir(old) and not os.path.islink(old):
+            guard.before_create(path)
+        else:
+            guard.before_replace(path, truncates)
+        guard.before_metadata(path, follow=False)
+        guard.before_metadata(path)
 
 
 def _are_same(source: str, target: str) -> bool:
@@ -106,16 +137,18 @@ def _are_apart(source: str, target: str) -> bool:
 
 
 def _copy(guard: Guard, flags: set[str], operands: list[str]) -> None:
-    may_skip = bool(flags & {"n", "u", "i", "b", "no-clobber", "update", "interactive", "backup"})
     is_deep = bool(flags & {"r", "R", "a", "recursive", "archive"})
+    always_writes = flags <= {*"rRafpvtT", "recursive", "archive", "force", "verbose", "preserve"}
     for source, target in _pairs(flags, operands):
-        if os.path.exists(source) and (is_deep or not os.path.isdir(source)):
+        if "parents" in flags:
+            target = os.path.join(os.path.dirname(target), source.lstrip("/"))
+            _make_folders(guard, flags, [os.path.dirname(target)])
+        if os.path.lexists(source) and (is_deep or not os.path.isdir(source)):
             for old, new in _files(source, target):
-                if os.path.isdir(old):
-                    guard.before_create(new)
-                elif not _are_same(old, new):
-                    guard.before_write(new, truncates=not may_skip)
-                guard.before_metadata(new)
+                if flags & {"l", "link"}:
+                    guard.before_link(old, new)
+                truncates = always_writes and not (os.path.islink(old) or _are_same(old, new))
+                _before_target(guard, flags, old, new, truncates)
 
 
 def _pairs(flags: set[str], operands: list[str]) -> list[tuple[str, str]]:

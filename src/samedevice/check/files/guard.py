@@ -8,6 +8,7 @@ import stat
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from io import FileIO
 
 from samedevice.check.files.log import Log, exclusively, lstat, thread
 from samedevice.check.files.places import (
@@ -62,10 +63,10 @@ class Guard:
             with self.locked():
                 self._note_if_absent(real)
 
-    def before_write(self, path: Path, truncates: bool = True, is_raw: bool = False) -> None:
+    def before_write(self, path: Path, truncates: bool = True, is_inspected: bool = False) -> None:
         """The program is given another file of the same name: empty, or else a copy.
 
-        `is_raw` says that Python opens it for bytes, which could be anything.
+        `is_inspected` says that any placeholders on their way into it will be announced.
         """
         if not (real := self.resolve(path, follow=True)):
             return
@@ -129,6 +130,26 @@ class Guard:
                 raise
             if self.log.is_new(new):
                 self.log.append("set", new, "stays", self._stays(new))
+
+    def before_replace(
+        self, path: Path, truncates: bool = True, is_inspected: bool = False
+    ) -> None:
+        """For native code that may either write through a symbolic link, or replace it."""
+        is_link = os.path.islink(path)
+        self.before_write(path, truncates and not is_link, is_inspected)
+        if is_link:
+            self.before_remove(path, is_folder=False)
+
+    def tie(self, companion: Path, path: Path) -> None:
+        """If `path` is put back, a new `companion` must not stay."""
+        main = self.resolve(path, follow=True)
+        if real := self.resolve(companion):
+            with self.locked():
+                if main in self.log.tree.homes and self.log.is_new(real):
+                    self.log.append("set", real, "stays", False)
+
+    def before_copy(self, source: Path, target: Path) -> None:
+        """Under a check, opening the target is all that matters."""
 
     def before_saving_placeholders(self, path: Path | None) -> None:
         """To that file, or else to an unknown place. Under a check, that will be undone."""
@@ -227,6 +248,6 @@ def _make_empty(path: str, mode: int) -> None:
     if stat.S_ISDIR(mode):
         os.mkdir(path)
     else:
-        open(path, "xb").close()
+        FileIO(path, "x").close()
     with suppress(OSError):  # some file systems have no modes
         os.chmod(path, stat.S_IMODE(mode))

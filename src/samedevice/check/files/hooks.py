@@ -69,11 +69,7 @@ def _open(guard: Guard, path: Any, mode: str | None, flags: int) -> None:
     if flags & os.O_EXCL or not is_for_writing or (flags & _NO_FOLLOW and os.path.islink(path)):
         guard.before_create(path)
     elif flags & os.O_CREAT or os.path.exists(path):
-        guard.before_write(path, bool(flags & os.O_TRUNC), is_raw=not _TEXT.search(path))
-
-
-_TEXT = re.compile(r"\.(txt|log|json|jsonl|csv|ya?ml|toml|md|html|py|png|jpe?g|svg|pdf)$")
-"""The audit event does not tell text from bytes, so the name has to."""
+        guard.before_write(path, bool(flags & os.O_TRUNC))
 
 
 def _truncate(guard: Guard, path: Any, length: int) -> None:
@@ -92,10 +88,13 @@ def _connect(guard: Guard, database: Any) -> None:
     if name not in ("", ":memory:"):
         for suffix in _SQLITE_FILES:
             guard.before_write(name + suffix, truncates=False)
+            if suffix:  # a journal would be replayed on the original
+                guard.tie(name + suffix, name)
 
 
 def _copy_on_windows(guard: Guard, source: str, target: str, flags: int) -> None:
     if os.path.isfile(source):
+        guard.before_copy(source, target)
         guard.before_write(target)
         guard.before_metadata(target)
 
@@ -114,6 +113,7 @@ def _handlers_for(guard: Guard) -> dict[str, Callable[..., None]]:
         "os.symlink": lambda source, path, folder: guard.before_create(_path(path, folder)),
         "os.link": lambda old, new, at, to: guard.before_link(_path(old, at), _path(new, to)),
         **dict.fromkeys(("os.chmod", "os.chown", "os.utime"), metadata),
+        "shutil.copyfile": guard.before_copy,
         "sqlite3.connect": functools.partial(_connect, guard),
         "_winapi.CopyFile2": functools.partial(_copy_on_windows, guard),
     }

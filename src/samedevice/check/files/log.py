@@ -14,6 +14,7 @@ import stat
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from io import FileIO  # `open` is gone by the time of the last `__del__`
 from typing import Any
 
 from samedevice.check.files.places import VAULT_PREFIX, ancestors
@@ -21,6 +22,8 @@ from samedevice.check.files.tree import Tree
 from samedevice.check.locks import holding
 
 PLACEHOLDERS_SAVED, RAN_NATIVE_PROGRAM = "placeholders saved", "ran a native program"
+REFUSED = "refused: "
+"""Marks. The last is followed by a path."""
 _INDEX = "index.txt"
 
 
@@ -82,8 +85,9 @@ class Log:
             self.append("moved" if has_moved else "unmoved")
 
     def append(self, *entry: Any) -> None:
-        with open(self.path, "ab") as file:  # the first break ends a line that was cut short
-            file.write(f"\n{json.dumps(entry)}\n".encode())
+        with FileIO(self.path, "a") as file:  # the first break ends a line that was cut short
+            if file.write(line := f"\n{json.dumps(entry)}\n".encode()) != len(line):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self.path)
         self._catch_up()
 
     def is_new(self, path: str) -> bool:
@@ -148,14 +152,14 @@ class Log:
         os.makedirs(vault, 0o700, exist_ok=True)
         slot = os.path.join(vault, f"{self._entries}-{os.path.basename(path)[-50:]}")
         # For people, in case the vault outlives its log, as on a container's mounted folder.
-        with open(os.path.join(vault, _INDEX), "ab") as index:
+        with FileIO(os.path.join(vault, _INDEX), "a") as index:
             index.write(os.fsencode(f"{os.path.basename(slot)}\t{self.tree.home_of(path)}\n"))
         return slot
 
     def _catch_up(self) -> None:
-        with open(self.path, "rb") as file:
+        with FileIO(self.path) as file:
             file.seek(self._offset)
-            for line in file:
+            for line in file.read().splitlines(keepends=True):
                 try:
                     entry = json.loads(line) if line.strip() else None
                 except ValueError:  # cut short, so what it announced was never begun

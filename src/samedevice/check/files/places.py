@@ -8,6 +8,7 @@ import site
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from types import FrameType
 
 VAULT_PREFIX = ".samedevice-"
 SIMULATION_PREFIX = "samedevice-simulation-"
@@ -15,12 +16,13 @@ SIMULATION_PREFIX = "samedevice-simulation-"
 
 _DEVICES = re.compile(r"/(proc|sys|dev(?!/shm/))/|\\\\\.\\")
 HUB_FOLDER = re.compile(r"[/\\](models|datasets)--")
-_BY_NAME = re.compile(rf"[/\\](__pycache__|torchinductor_[^/\\]*)([/\\]|$)|{HUB_FOLDER.pattern}")
-"""Python's and Inductor's caches, and the Hugging Face hub's layout, wherever they are."""
-_SELF_KEPT = """HF_HUB_CACHE HF_XET_CACHE TORCHINDUCTOR_CACHE_DIR TORCH_EXTENSIONS_DIR
-    TRITON_CACHE_DIR NUMBA_CACHE_DIR PYTHONPYCACHEPREFIX PIP_CACHE_DIR UV_CACHE_DIR"""
-_SELF_KEPT_IN_CACHE = "huggingface/hub huggingface/xet torch_extensions numba pip uv"
-_CACHES = "HF_HOME HF_DATASETS_CACHE TORCH_HOME KERAS_HOME NLTK_DATA MPLCONFIGDIR KAGGLEHUB_CACHE"
+"""The layout of the Hugging Face hub's cache, wherever that is."""
+_BY_NAME = re.compile(r"[/\\](__pycache__|torchinductor_[^/\\]*)([/\\]|$)")
+_SELF_KEPT = """HF_XET_CACHE TORCHINDUCTOR_CACHE_DIR TORCH_EXTENSIONS_DIR TRITON_CACHE_DIR
+    NUMBA_CACHE_DIR PYTHONPYCACHEPREFIX PIP_CACHE_DIR UV_CACHE_DIR"""
+_SELF_KEPT_IN_CACHE = "huggingface/xet torch_extensions numba pip uv"
+_CACHES = """HF_HOME HF_HUB_CACHE HF_DATASETS_CACHE TORCH_HOME KERAS_HOME NLTK_DATA MPLCONFIGDIR
+    KAGGLEHUB_CACHE"""
 _CACHES_AT_HOME = ".cache Library/Caches .triton .keras .minari .matplotlib nltk_data"
 
 
@@ -70,6 +72,13 @@ def is_in_vault(path: str) -> bool:
     return os.sep + VAULT_PREFIX in path
 
 
+def _is_called_by(package: str) -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not str(frame.f_globals.get("__name__")).startswith(package):
+        frame = frame.f_back
+    return frame is not None
+
+
 class Places:
     def __init__(self, working_folder: str) -> None:
         self._working_folder = working_folder
@@ -81,12 +90,14 @@ class Places:
     def is_self_kept(self, path: str) -> bool:
         """In a cache of downloads or compiled code, which its own tool keeps consistent."""
         self._follow_environment()
+        if HUB_FOLDER.search(path):
+            return _is_called_by("huggingface_hub")
         return bool(_BY_NAME.search(path)) or is_within(path, self._self_kept)
 
     def is_cached(self, path: str) -> bool:
         """In another cache. People keep checkpoints there too, so what is there is protected."""
         self._follow_environment()
-        return is_within(path, self._caches)
+        return bool(HUB_FOLDER.search(path)) or is_within(path, self._caches)
 
     def is_installed(self, path: str) -> bool:
         return is_within(path, self._packages)
@@ -103,7 +114,6 @@ class Places:
         self._self_kept = self._resolved(
             [named[name] for name in _SELF_KEPT.split()]
             + [os.path.join(cache, name) for name in _SELF_KEPT_IN_CACHE.split()]
-            + [named["HF_HOME"] and os.path.join(named["HF_HOME"], "hub")]
         )
         self._caches = self._resolved(
             [cache, *(named[name] for name in _CACHES.split())]

@@ -3,77 +3,89 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
+from contextlib import suppress
 
 from samedevice.check.files.guard import Guard, Path
-from samedevice.check.files.log import PLACEHOLDERS_SAVED, lstat
+from samedevice.check.files.log import PLACEHOLDERS_SAVED, REFUSED, lstat
 from samedevice.check.files.places import is_within
 from samedevice.check.files.undo import Undo
+
+_NO_ARRAYS = re.compile(r"\.(txt|log|jsonl?|csv|ya?ml|toml|md|html|py|png|jpe?g|svg|pdf)$")
+"""Python's audit event does not tell text from bytes, so the name has to."""
 
 
 class RefusingGuard(Guard):
     def __init__(self, folder: str, fail: Callable[[str], Exception]) -> None:
         super().__init__(folder, fail)
         self._with_placeholders: set[str] = set()
-        self._opened_raw: set[str] = set()
-        self._are_at_large = False
-        """Whether placeholders have become arrays or bytes, which cannot be followed."""
+        self._opaque: set[str] = set()
+        """Files that were opened for writing, and whose contents cannot be vouched for."""
+        self._at_large_since: int | None = None
+        """When placeholders first became an array or bytes, which cannot be followed."""
 
-    def before_write(self, path: Path, truncates: bool = True, is_raw: bool = False) -> None:
-        real = self.resolve(path, follow=True)
-        if real and (truncates or not os.path.lexists(real)):
-            super().before_write(real)
-            if is_raw:
-                self._opened_raw.add(real)
-            if is_raw and self._are_at_large:
-                self.before_saving_placeholders(real)
+    def before_write(self, path: Path, truncates: bool = True, is_inspected: bool = False) -> None:
+        if not (real := self.resolve(path, follow=True)):
+            return
+        is_opaque = not (is_inspected or _NO_ARRAYS.search(real))
+        if truncates or is_opaque or not os.path.lexists(real):
+            super().before_write(real, truncates)
+        if not is_opaque:
+            self._opaque.discard(real)
+            return
+        self._opaque.add(real)
+        if truncates and self._at_large_since is not None:
+            self.before_saving_placeholders(real)
 
     def before_link(self, source: Path, target: Path) -> None:
         self.before_create(target)
 
+    def before_copy(self, source: Path, target: Path) -> None:
+        if self.resolve(source, follow=True) in self._with_placeholders:
+            self.before_saving_placeholders(target)
+
     def before_saving_placeholders(self, path: Path | None) -> None:
         if path is None:  # `pickle.dump` and `np.save` may be about to fill a file that is open
-            waiting = [each for each in self._opened_raw if _is_empty(each)]
-            self._refuse_if_replacing(waiting)
-            self._are_at_large = True
+            paths = [each for each in self._opaque if (it := lstat(each)) and not it.st_size]
         else:
-            waiting = list(filter(None, [self.resolve(path, follow=True)]))
-            with self.locked():  # safetensors has not opened it yet
-                if waiting and os.path.isfile(waiting[0]) and not self.log.is_new(waiting[0]):
-                    raise self._fail(_refusal(waiting[0]))
-            self._refuse_if_replacing(waiting)
-        self._with_placeholders.update(waiting)
-        if waiting:
+            paths = list(filter(None, [self.resolve(path, follow=True)]))
+        self._refuse_if_replacing(paths)
+        self._with_placeholders.update(paths)
+        if paths or self._at_large_since is None:
             with self.locked():
-                self.log.append("mark", PLACEHOLDERS_SAVED)
+                self.log.append("mark", PLACEHOLDERS_SAVED if paths else "at large")
+                if path is None and self._at_large_since is None:
+                    self._at_large_since = os.stat(self.log.path).st_mtime_ns
 
     def rename(self, source: Path, target: Path, act: Callable[[], object]) -> None:
         old, new = self.resolve(source), self.resolve(target)
         if old and new and any(is_within(path, [old]) for path in self._with_placeholders):
-            with self.locked():
-                if os.path.lexists(new) and not self.log.is_new(new):
-                    raise self._fail(_refusal(new))
-            self._refuse_if_replacing([new])
-            self._with_placeholders.add(new)
+            self.before_saving_placeholders(new)
+        if old in self._opaque and new:
+            self._opaque.add(new)
         super().rename(source, target, act)
+
+    def conclude(self) -> None:
+        """For what was already open when placeholders got out, such as a mapped array."""
+        if (since := self._at_large_since) is not None:
+            later = [p for p in self._opaque if (it := lstat(p)) and it.st_mtime_ns >= since]
+            self._refuse_if_replacing(later)
 
     def _refuse_if_replacing(self, paths: list[str]) -> None:
         if not paths:
             return
         with self.locked():
+            refused = [
+                path for path in paths if os.path.lexists(path) and not self.log.is_new(path)
+            ]
             undo = Undo(self.log)
-            kept = [(slot, home) for slot, home in undo.originals() if undo.is_kept(slot)]
-            if replaced := [(slot, home) for slot, home in kept if is_within(home, paths)]:
-                for slot, home in replaced:
-                    undo.put_back(slot, home)
-                self._opened_raw.difference_update(paths)
-                raise self._fail(_refusal(replaced[0][1]))
-
-
-def _refusal(path: str) -> str:
-    return f"without values, this would save placeholders over {path}, which is left as it was"
-
-
-def _is_empty(path: str) -> bool:
-    found = lstat(path)
-    return found is not None and not found.st_size
+            for slot, home in undo.originals():
+                if undo.is_kept(slot) and is_within(home, paths):
+                    refused.append(home)
+                    self.log.append("mark", REFUSED + home)
+                    with suppress(OSError):  # on Windows it is open, and returns at the end
+                        self.log.move(slot, home)
+        if refused:
+            self._opaque.difference_update(paths)
+            raise self._fail(f"without values, this would save placeholders over {refused[0]}")

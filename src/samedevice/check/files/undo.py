@@ -8,7 +8,14 @@ import stat
 import sys
 from contextlib import suppress
 
-from samedevice.check.files.log import PLACEHOLDERS_SAVED, Log, copy_entry, lstat, remove_if_empty
+from samedevice.check.files.log import (
+    PLACEHOLDERS_SAVED,
+    REFUSED,
+    Log,
+    copy_entry,
+    lstat,
+    remove_if_empty,
+)
 from samedevice.check.files.places import HUB_FOLDER, is_in_vault
 
 
@@ -42,9 +49,10 @@ class Undo:
                 self.restored.append(path)
 
     def only_deletions(self) -> None:
-        """Let the changes stand, but for what may have been deleted in favour of placeholders."""
+        """Let the changes stand, but for what placeholders were to replace, or may have."""
         for path, home in filter(lambda row: self.is_kept(row[0]), self.originals()):
-            if PLACEHOLDERS_SAVED in self._log.marks and not os.path.lexists(home):
+            made_way = PLACEHOLDERS_SAVED in self._log.marks and not os.path.lexists(home)
+            if made_way or REFUSED + home in self._log.marks:
                 self.put_back(path, home)
                 self.restored.append(home)
             else:
@@ -114,7 +122,8 @@ class Undo:
 
     def _remove(self, path: str, even_staying: bool = False) -> bool:
         node = self._log.tree.decider(path)
-        stays = (node and node.stays) or HUB_FOLDER.search(path)
+        is_download = HUB_FOLDER.search(path) and node is not self._log.tree.lineage(path)[-1]
+        stays = (node and node.stays) or is_download
         if not self._is_the_checks(path) or (stays and not even_staying):
             return False
         try:

@@ -513,7 +513,7 @@ class Cause(Enum):
     )
     COMMAND_FAILED = (
         "command-failed",
-        "a notebook goes on after a command fails, but that program was not checked to its end",
+        "a script or a notebook went on after this failed, so it was not checked to its end",
         "see the command's own output, above",
     )
     SIMULATOR_ERROR = (

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 
 _HIDDEN = "***"
-_NAME = r"(?:token|secret|pass(?:word|wd|phrase)|credentials?|(?:api|access|private)[_-]?key)"
+_NAME = (
+    r"(?:token|secret|pass(?:word|wd|phrase)|credentials?"
+    r"|(?:api|access|private)[_-]?key|(?-i:_KEY))"
+)
 _VARIABLE = re.compile(rf"{_NAME}|_key$", re.IGNORECASE)
 _SHORTEST = 8
 _PATTERNS = [
@@ -14,8 +18,11 @@ _PATTERNS = [
     for pattern in (
         r"(://)[^\s/@{}$]+(?=@)",  # a URL's user and password
         r"(\b)(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|wandb_v1_)[\w-]{16,}",
+        r"(\b)(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{24,}\b",  # no word or number looks like this
+        r"""(\bauth\s*=\s*\([^,()]*,\s*["'])[^"']+""",
+        r"""(\b(?:wandb|hf|huggingface-cli)(?: auth)? login\s+(?:-\S+\s+)*)[\w-]{8,}""",
         r"(\bBearer\s+)[\w.~+/=-]{8,}",
-        rf"""({_NAME}["']?\]?\s*[:=]\s*[bfr]?["'])[^"'\s<\[{{]{{{_SHORTEST},}}(?=["'])""",
+        rf"""({_NAME}["']?\]?\s*(?:[:=]|,(?:.*default=)?)\s*[bfr]?["'])[^"'\s<\[{{]{{{_SHORTEST},}}(?=["'])""",
         r"""(pass(?:word|wd|phrase)["']?\]?\s*[:=]\s*[br]?["'])[^"']+""",
         rf"""(\blogin\(\s*(?:key\s*=\s*)?["'])[^"']{{{_SHORTEST},}}""",
         rf"""((?:--[\w-]*{_NAME}[= ]|[?&][\w-]*(?:{_NAME}|key|sig\w*)=))[^\s"'&${{]+""",
@@ -24,6 +31,7 @@ _PATTERNS = [
 ]
 
 
+@functools.lru_cache(maxsize=1024)  # a warning may recur at every step
 def without_secrets(text: str) -> str:
     for name, value in os.environ.items():
         if len(value) >= _SHORTEST and _VARIABLE.search(name) and not os.path.exists(value):

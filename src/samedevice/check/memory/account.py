@@ -64,6 +64,7 @@ class Account:
         self.fraction = 1.0
         self.peak = self.peak_reserved = 0
         self._count = 0
+        self._sizes: set[int] = set()
         self._live: set[Allocation] = set()
         # What was there at the peak is worked out from these, so that a new peak costs nothing.
         self._at_peak: Allocation | None = None
@@ -89,6 +90,7 @@ class Account:
         if block is None:
             return None
         self._count += 1
+        self._sizes.add(size)
         allocation = Allocation(self, block, block.size, kind, site, in_graph, self._count, now)
         self._live.add(allocation)
         allocated, reserved = self.allocator.allocated, self.allocator.reserved
@@ -145,6 +147,7 @@ class Account:
             growth=self._growth(data, now, max(tensors // 20, MIB)),
             unused_graph=_unused_graph(data, may_train, max(tensors // 4, 8 * MIB)),
             steps=now.step,
+            distinct_bytes=sum(self._sizes),
             uses_nccl=uses_nccl,
             other_processes=self._share.others_at_most if self._share else 0,
         )

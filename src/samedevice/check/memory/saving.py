@@ -15,6 +15,7 @@ from samedevice.check.findings.causes import Cause
 from samedevice.check.memory.placeholders import holds_placeholders, is_unknown
 from samedevice.check.memory.steering import note_escape, note_read
 from samedevice.check.patching import Patches
+from samedevice.check.simulator.cuda.scripts import weights_of
 from samedevice.check.simulator.faults import warn
 from samedevice.check.simulator.recording.saved import destination
 from samedevice.check.simulator.state import machine
@@ -47,10 +48,16 @@ def _flatten(flatten: Callable[..., Any], tensors: Any, *args: Any, **kwargs: An
     return flatten(tensors, *args, **kwargs)
 
 
-def _save_script(save: Callable[..., Any], module: Any, f: Any, **kwargs: Any) -> Any:
-    if _any_unknown(module.state_dict().values()):
-        _note_saved(f)
-    return save(module, f, **kwargs)
+def _save_script(save: Callable[..., Any], module: Any, filename: Any, *a: Any, **k: Any) -> Any:
+    if _any_unknown(weights_of(module)):
+        _note_saved(filename)
+    return save(module, filename, *a, **k)
+
+
+def _export_onnx(export: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(model, torch.nn.Module) and _any_unknown(model.state_dict().values()):
+        _note_saved(args[1] if len(args) > 1 else kwargs.get("f"))
+    return export(model, *args, **kwargs)
 
 
 def _export(export: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -82,5 +89,6 @@ def install(patches: Patches) -> None:
         patches.wrap(Tensor, name, _export)
     patches.wrap(torch, "load", _load)
     patches.wrap(torch.serialization, "location_tag", _save_storage)
-    patches.wrap(torch.jit.RecursiveScriptModule, "save", _save_script)
+    patches.wrap(torch._C.ScriptModule, "save", _save_script)
+    patches.wrap_when_imported("torch.onnx", "export", _export_onnx)
     patches.when_imported("safetensors.torch", lambda module: _watch_safetensors(patches, module))

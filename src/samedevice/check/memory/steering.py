@@ -54,15 +54,15 @@ class Steering:
         def lacks_backward() -> bool:
             return bool(lines) and lines.isdisjoint(self._backward_lines)
 
+        def lacks_step() -> bool:
+            is_idle = branch is not None and not machine.steps.all_have_stepped
+            return bool(has_optimizer) and (machine.journal.steps < fewest_steps or is_idle)
+
         def stands() -> bool:
-            return lacks_backward() or (
-                bool(has_optimizer) and machine.journal.steps < fewest_steps
-            )
+            return lacks_backward() or lacks_step()
 
         if stands():
-            step = (
-                "the optimizer's second step" if machine.journal.steps else "the optimizer's step"
-            )
+            step = "an optimizer's step"
             message = _SKIPPED.format("the backward pass" if lacks_backward() else step)
             finding = explain(Cause.STEERED_BY_PLACEHOLDERS, message, stack=[place])
             machine.journal.add(finding, "finding")

@@ -65,6 +65,8 @@ class MemoryUse:
     other_processes: int = 0
     """What they held, with their contexts, when the GPU was fullest."""
     steps: int = 0
+    distinct_bytes: int = 0
+    """The sum of the sizes that were asked for, each once, so however long the run."""
     uses_nccl: bool = False
 
     def to_json(self) -> dict[str, Any]:

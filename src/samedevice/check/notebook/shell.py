@@ -6,6 +6,7 @@ import os
 import re
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -13,6 +14,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
+from samedevice.check.files.commands import guard_command
 from samedevice.check.findings.causes import Cause
 from samedevice.check.findings.frames import current_stack
 from samedevice.check.notebook.execution import Kernel
@@ -20,6 +22,7 @@ from samedevice.check.notebook.installs import INSTALLERS, without_installs
 from samedevice.check.notebook.results import Captured, Lines, timing
 from samedevice.check.notebook.syntax import TIMERS
 from samedevice.check.simulator.recording.limits import note_limit, refusal
+from samedevice.check.simulator.state import machine
 
 _FOR_THE_READER = re.compile(
     r"matplotlib|(re|un)?load_ext|auto(reload|save|call|await|magic|indent)|aimport|config|colors|"
@@ -31,7 +34,10 @@ _FOR_THE_READER = re.compile(
 """Magics that change only what is displayed."""
 _SHELL_ALIASES = {name: name for name in ("ls", "cat", "cp", "mv", "rm", "mkdir", "rmdir")}
 _INTERPRETERS = frozenset({"bash", "sh", "python", "python3", "perl", "ruby", "cmd"})
-_RUNS_PYTHON = re.compile(r"\b(python[\d.]*|torchrun|accelerate|deepspeed)\b|\.py\b")
+_RUNS_A_PROGRAM = re.compile(
+    r"(^|[;&|(\n])\s*(\w+=\S*\s+|time\s+)*(\S*[/\\])?"
+    r"(python[\d.]*|torchrun|accelerate|deepspeed|(ba)?sh|\S+\.(py|sh))(\.exe)?(\s|$)"
+)
 _VARIABLE = re.compile(r"\{\{|\}\}|\$\$|\$([A-Za-z_]\w*)|(?<!\$)\{([^{}]+)\}")
 
 
@@ -176,7 +182,8 @@ class Shell:
     def _run(self, words: list[str]) -> None:
         shares_names = False
         while words[0].startswith("-") and words[0] != "-m":
-            shares_names |= words.pop(0) == "-i"
+            shares_names |= (option := words.pop(0)) == "-i"
+            del words[: option in ("-N", "-b", "-l", "-s", "-T", "-D")]  # its value
         if words[0].endswith(".ipynb"):
             self._kernel.run_notebook(os.path.abspath(words[0]))
             return
@@ -217,9 +224,12 @@ class Shell:
             {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} if is_captured else {}
         )
         sys.stdout.flush()
-        done = subprocess.run(script, shell=True, text=True, errors="replace", **streams)
+        shell = None if os.name == "nt" else os.environ.get("SHELL") or shutil.which("bash")
+        done = subprocess.run(
+            script, shell=True, executable=shell, text=True, errors="replace", **streams
+        )
         self.user_ns["_exit_code"] = done.returncode
-        if done.returncode and _RUNS_PYTHON.search(script):
+        if done.returncode and _RUNS_A_PROGRAM.search(script):
             message = f"this command failed with status {done.returncode}, so not all of it ran"
             note_limit(message, Cause.COMMAND_FAILED)
         return done.stdout or ""
@@ -236,6 +246,8 @@ class Shell:
             return
         if command[0].endswith("sh"):
             cell = self._without_installs(cell)
+            if machine.guard is not None:  # which does not see a script on standard input
+                guard_command(machine.guard, ["sh", "-c", cell], os.getcwd())
         streams: Any = dict.fromkeys(names.keys() & {"stdout", "stderr"}, subprocess.PIPE)
         sys.stdout.flush()
         if "--bg" in words:

@@ -18,7 +18,7 @@ _TIMER_OPTIONS = {
     **dict.fromkeys(("lprun", "mprun"), re.compile(r"(-[fmTDu]\s*\S+\s*|-[rsc]+(\s+|$))*")),
 }
 _ESCAPE = re.compile(
-    r"(?P<indent>[ \t]*)(?P<target>(?:[\w.,*()\[\] ]|\[(?:'[^']*'|\"[^\"]*\")\])+=\s*)?"
+    r"(?P<indent>[ \t]*)(?P<target>(?:[\w.,:*()\[\] ]|\[(?:'[^']*'|\"[^\"]*\")\])+=\s*)?"
     r"(?P<mark>!!|!(?!=)|%(?= *[A-Za-z]))(?P<text>.*)"
 )
 _HELP = re.compile(r"(?P<indent>[ \t]*)(\?\??[%\w.*]*|[%\w.*\[\]]+\?\??)\s*")

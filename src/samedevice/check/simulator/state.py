@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from samedevice.check.simulator.recording.journal import Journal
     from samedevice.check.simulator.recording.monitor import Monitor
     from samedevice.check.simulator.recording.settings import Settings
+    from samedevice.check.simulator.steps import Steps
     from samedevice.check.simulator.tags import Tag
     from samedevice.check.simulator.tensors.parameters import Watch
 
@@ -34,6 +35,7 @@ class Machine:
     monitor: Monitor | None = None
     diagnoses: dict[object, Finding]
     watch: Watch
+    steps: Steps
     timeline: Timeline
     memory_options: MemoryOptions
     memory: Ledger

@@ -27,6 +27,10 @@ class Steps:
         self._has_stepped: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()
         self._settling = Settling()
 
+    @property
+    def all_have_stepped(self) -> bool:
+        return all(self._has_stepped.values())
+
     def add_optimizer(self, add: Callable[..., None], optimizer: Any, *a: Any, **k: Any) -> None:
         add(optimizer, *a, **k)
         self._has_stepped.setdefault(optimizer, False)
@@ -63,7 +67,7 @@ class Steps:
         is_done = settings.steps is not None and steps >= settings.steps
         if settings.until_settled and not is_done:
             accounts = machine.memory.accounts()
-            is_done = self._settling.after_step(accounts, all(self._has_stepped.values()))
+            is_done = self._settling.after_step(accounts, self.all_have_stepped)
         if is_done and machine.monitor is not None:
             machine.watch.review()
             if not machine.real:
@@ -82,7 +86,7 @@ def _now_or_at_replay(count: Callable[[], None]) -> None:
 
 
 def install(patches: Patches) -> None:
-    steps = Steps()
+    patches.set(machine, steps=(steps := Steps()))
     patches.wrap(Optimizer, "add_param_group", steps.add_optimizer)
     patches.wrap(torch.autograd, "_engine_run_backward", steps.run_backward)
     patches.callback(register_optimizer_step_post_hook(steps.after_step).remove)

@@ -40,7 +40,7 @@ def _run_script(call: Callable[..., Any], script: Any, *args: Any, **kwargs: Any
     if not is_above_simulator():
         return call(script, *args, **kwargs)
     owner = getattr(script, "owner", None)
-    tensors = tensors_in(tree_leaves((args, kwargs))) + _weights_of(owner)
+    tensors = tensors_in(tree_leaves((args, kwargs))) + weights_of(owner)
     with DisableTorchFunction(), torch.jit.optimized_execution(False):
         home = home_tag(tensors) if tensors else Tag(CPU)
         machine.journal.counts[home.device + 1] += 1
@@ -117,12 +117,12 @@ class _ScriptMode(OperatorMode):
         return result
 
 
-def _weights_of(module: Any) -> list[Tensor]:
+def weights_of(module: Any) -> list[Tensor]:
     if module is None:
         return []
     parameters: Any = torch._C.ParameterDict(module)
     own = [tensor for _, tensor in parameters.items() if tensor is not None]
-    return own + [t for _, child in torch._C.ModuleDict(module).items() for t in _weights_of(child)]
+    return own + [t for _, child in torch._C.ModuleDict(module).items() for t in weights_of(child)]
 
 
 def _copy_module(copy: Callable[..., Any], *args: Any) -> Any:

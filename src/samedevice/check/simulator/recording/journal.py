@@ -138,8 +138,6 @@ def read_report(folder: Path, until: float | None = None, failed: bool = False) 
             report.ignored.append(finding)
         else:
             (report.findings if tally.level == "finding" else report.warnings).append(finding)
-    if others := [f for f in report.findings if f.kind != Cause.COMMAND_FAILED.kind]:
-        report.findings[:] = others  # which say why
     report.memory.update(read_usage(folder))
     for warning in memory_warnings(report.memory):
         (report.ignored if is_ignored(warning) else report.warnings).append(warning)
@@ -194,6 +192,8 @@ def _read(folder: Path, until: float | None) -> tuple[list[Entry], Report]:
                 is_there = os.path.isfile(entry["saved"])
                 saved.add(entry["saved"] if is_there else f"what {entry['saved_at']} saved")
             elif "finding" in entry:
+                if until and entry["time"] > until and _is_exit(entry):
+                    continue  # it was told to stop
                 entries.append(
                     entry | {"count": counts[slot], "was_last": counts[slot + 1] == total}
                 )
@@ -206,6 +206,10 @@ def _read(folder: Path, until: float | None) -> tuple[list[Entry], Report]:
         work=Work(*work),
     )
     return sorted(entries, key=lambda entry: entry["time"]), report
+
+
+def _is_exit(entry: Entry) -> bool:
+    return entry["finding"]["kind"] == Cause.COMMAND_FAILED.kind
 
 
 def _entries(path: Path) -> Iterator[Entry]:

@@ -17,12 +17,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType, TracebackType
-from typing import Any
+from typing import Any, NoReturn
 
 from samedevice.check.files import hooks, writers
 from samedevice.check.files.guard import Guard
-from samedevice.check.findings.causes import Cause
-from samedevice.check.findings.frames import Owner, locations, owner_of, stack_of
+from samedevice.check.findings.causes import Cause, explain
+from samedevice.check.findings.frames import Owner, current_stack, locations, owner_of, stack_of
 from samedevice.check.patching import Patches
 from samedevice.check.simulator.recording import children, uploads
 from samedevice.check.simulator.recording.blame import SimulatorError
@@ -77,6 +77,7 @@ def _guard_files(patches: Patches, folder: str) -> None:
         from samedevice.check.files.refusing import RefusingGuard
 
         guard = RefusingGuard(folder, functools.partial(refusal, Cause.PLACEHOLDERS_REFUSED))
+        patches.callback(guard.conclude)
     patches.set(machine, guard=guard)
     hooks.install(patches, guard)
     writers.install(patches, guard)
@@ -159,12 +160,28 @@ def adopt_this_process() -> None:
     if settings.supervisor:
         patches.set(machine, monitor=(monitor := Monitor(Path(settings.supervisor))))
         monitor.start()
+    if is_program:
+        patches.wrap(sys, "exit", _exit)
     if is_program and signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
     if settings.steps:
         from samedevice.check.simulator.recording import coverage
 
         coverage.install(patches)
+
+
+def _exit(leave: Callable[..., NoReturn], status: object = None) -> NoReturn:
+    """A shell may hide the status, as in `python train.py | tee log.txt`."""
+    if status and machine.active and threading.current_thread() is threading.main_thread():
+        message, operators = f"this exited with {status!r}", machine.journal.operator_count
+        finding = explain(Cause.COMMAND_FAILED, message, stack=locations(current_stack()))
+
+        def unless_caught() -> None:
+            if machine.journal.operator_count == operators:
+                machine.journal.add(finding, "finding")
+
+        atexit.register(unless_caught)
+    leave(status)
 
 
 def _add_test_error(add: Callable[..., None], result: Any, test: Any, info: Any) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from samedevice.check.findings import Finding
+from samedevice.check.findings.causes import Cause
 
 Level = Literal["finding", "warning", "raised"]
 """A raised fault is a finding if something dies of it, and otherwise a warning."""
@@ -56,14 +57,21 @@ def tally_up(entries: list[Entry], failed: bool) -> list[Tally]:
             aftermath.append(entry)
         elif entry["death"] is not None:
             count(entry["death"], "finding", 1).is_fatal = True
-    if failed and not any(tally.level == "finding" for tally in tallies.values()):
+    # A command that failed is worth a word only if nothing else tells of that.
+    commands = {k: t for k, t in tallies.items() if t.finding.kind == Cause.COMMAND_FAILED.kind}
+    tallies = {key: tally for key, tally in tallies.items() if key not in commands}
+    if (failed or commands) and not _has_findings(tallies):
         for entry in entries:
             if entry.get("level") == "raised" and entry["was_last"]:
                 count(entry["finding"], "finding", 0).is_fatal = True
     if not any(tally.is_fatal for tally in tallies.values()):
         for entry in aftermath:  # no other death explains them
             count(entry["death"], "finding", 1).is_fatal = True
-    return list(tallies.values())
+    return list((tallies if failed or _has_findings(tallies) else tallies | commands).values())
+
+
+def _has_findings(tallies: dict[str, Tally]) -> bool:
+    return any(tally.level == "finding" for tally in tallies.values())
 
 
 def _causes_of_death(death: Entry, tallies: dict[str, Tally]) -> list[Tally]:
