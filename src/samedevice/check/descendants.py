@@ -18,6 +18,8 @@ except ImportError:  # the checker is installed alone
 
 _GRACE_SECONDS = 2.0
 _POLL_SECONDS = 0.05
+_STARTING_SECONDS = 0.4
+"""A child has its parent's libraries until it starts its own program."""
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -27,8 +29,9 @@ class Descendants:
     def __enter__(self) -> Descendants:
         self._older = _descendants()
         self._seen: set[Any] = set()
-        self._with_torch: dict[int, tuple[str, int]] = {}
-        """The name of each stranger that has PyTorch loaded, and how often it was seen so."""
+        self._first_seen: dict[int, float] = {}
+        self._with_torch: dict[int, str] = {}
+        """The name of each stranger that has PyTorch loaded."""
         _inherit_orphans(True)
         return self
 
@@ -47,13 +50,12 @@ class Descendants:
 
     def look_for_torch(self, known: set[int]) -> None:
         for pid in self.pids() - known:
-            if name := _name_if_using_torch(pid):
-                self._with_torch[pid] = name, self._with_torch.get(pid, (name, 0))[1] + 1
+            age = time.monotonic() - self._first_seen.setdefault(pid, time.monotonic())
+            if age > _STARTING_SECONDS and (name := _name_if_using_torch(pid)):
+                self._with_torch[pid] = name
 
     def users_of_torch(self, known: set[int]) -> set[str]:
-        """Twice seen, because any child has its parent's libraries until it starts its program."""
-        strangers = (seen for pid, seen in self._with_torch.items() if pid not in known)
-        return {name for name, times in strangers if times > 1}
+        return {name for pid, name in self._with_torch.items() if pid not in known}
 
     def _parents(self) -> dict[int, int]:
         """Of those that are alive, and not merely waiting to be collected."""

@@ -93,10 +93,13 @@ def _remove_folders(guard: Guard, flags: set[str], operands: list[str]) -> None:
 def _move(guard: Guard, flags: set[str], operands: list[str]) -> None:
     """Only a move that is made here can be followed, so the real command is left the odd cases."""
     pairs = _pairs(flags, operands)
+    is_whole = all(os.path.lexists(source) for source, _ in pairs) or "b" not in flags
     if flags & {"n", "no-clobber"}:
         pairs = [(source, target) for source, target in pairs if not os.path.lexists(target)]
-    is_plain = flags <= {*"fnvtT", "force", "no-clobber", "verbose", "target-directory"}
-    if is_plain and pairs and all(os.path.islink(to) or not _are_same(it, to) for it, to in pairs):
+    is_plain = flags <= {*"bfnvtT", "force", "no-clobber", "verbose", "target-directory"}
+    if is_plain and is_whole and pairs and all(os.path.islink(to) or not _are_same(it, to) for it, to in pairs):
+        if "b" in flags:
+            pairs[:0] = [(target, f"{target}~") for _, target in pairs if os.path.lexists(target)]
         sys.exit(max([_rename(*pair, bool(flags & {"v", "verbose"})) for pair in pairs]))
     for source, target in pairs:  # it gets copies to move
         for old, new in _files(source, target):
@@ -143,7 +146,7 @@ def _copy(guard: Guard, flags: set[str], operands: list[str]) -> None:
         if "parents" in flags:
             target = os.path.join(os.path.dirname(target), source.lstrip("/"))
             _make_folders(guard, flags, [os.path.dirname(target)])
-        if os.path.lexists(source) and (is_deep or not os.path.isdir(source)):
+        if os.path.islink(source) or os.path.isfile(source) or (is_deep and os.path.isdir(source)):
             for old, new in _files(source, target):
                 if flags & {"l", "link"}:
                     guard.before_link(old, new)

@@ -23,7 +23,7 @@ _LAST_WRITES_NANOSECONDS = 10**9
 """How long after its last sign of life a killed check may still have written."""
 _PACKAGES = ancestors(os.path.abspath(__file__))[4]
 _START_PYTHON = [
-    sys.executable,
+    getattr(sys, "_base_executable", sys.executable),  # on Windows, a venv's is only a launcher
     *("-I", "-S", "-c"),
     "import importlib, sys; sys.path.append(sys.argv[1]); "
     "importlib.import_module(sys.argv[2]).main(*sys.argv[3:])",
