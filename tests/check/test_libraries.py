@@ -115,3 +115,19 @@ def test_a_fault_that_kills_a_tune_trial_is_a_finding(check, loopback, marked_li
     (finding,) = result.report["findings"]
     assert finding["at"]["line"] == marked_line(program, "FAILS")
     assert finding["tensors"][0]["origin"]["line"] == marked_line(program, "ORIGIN")
+
+
+@needs("transformers")
+def test_transformers_with_weights_too_large_to_compute(check):
+    assert_trained_on_gpu(check(PROGRAMS / "transformers_large.py"))
+
+
+@needs("accelerate")
+def test_accelerates_offloading(check):
+    assert_trained_on_gpu(check(PROGRAMS / "offloading.py"))
+
+
+@pytest.mark.sample
+def test_tensor_parallelism(check, loopback):
+    result = check(PROGRAMS / "tensor_parallel.py", env=loopback)
+    assert_trained_on_gpu(result, warnings=["not-simulated"])

@@ -22,6 +22,8 @@ _STARTING_SECONDS = 0.4
 """A child has its parent's libraries until it starts its own program."""
 _PR_SET_CHILD_SUBREAPER = 36
 
+CAN_LIST = psutil is not None or sys.platform == "linux"
+
 
 class Descendants:
     """Ends, on leaving, every process that this one started in the meantime, however deep."""

@@ -21,6 +21,7 @@ from samedevice.check.findings import Report
 from samedevice.check.findings.causes import Cause, explain
 from samedevice.check.findings.grouping import grouped_by_origin
 from samedevice.check.findings.report import Ending, FileChanges, Stop
+from samedevice.check.findings.sources import is_ignored
 from samedevice.check.memory.advice import unsettled_memory
 from samedevice.check.memory.options import NO_OPTIONS, MemoryOptions
 from samedevice.check.output import noting_unused_gpu
@@ -122,13 +123,15 @@ def _read(run: Run, folder: Path) -> Report:
     report = read_report(folder, until=run.stopped_at or run.ended_at, failed=failed)
     if failed and (crash := describe_crash(run.status)):
         report.findings.append(explain(Cause.CRASH, crash))
-    if run.stall and all(map(is_limit, report.findings)):  # else it waited for what had failed
-        report.findings.append(run.stall)
-    report.findings.extend(run.unchecked)
+    # If something has failed, a program that stands still is only waiting for that.
+    late = [run.stall] if run.stall and all(map(is_limit, report.findings)) else []
+    late += run.unchecked
+    if run.ending is not None and not (late or report.findings):
+        late += unsettled_memory(report)
+    for finding in late:
+        (report.ignored if is_ignored(finding) else report.findings).append(finding)
     if run.ending is None:
         return report
-    if not report.findings:
-        report.findings.extend(unsettled_memory(report))
     unreached = not_reached(read_reached(folder, run.stopped_at))
     return replace(report, stop=Stop(run.ending, run.place, unreached))
 

@@ -50,11 +50,12 @@ class Processes:
             for path in self._folder.glob(f"*{PAUSED}")
         }
 
-    def ask(self, alive: set[int]) -> Sample:
+    def ask(self, alive: set[int] | None) -> Sample:
+        """If it is not known which are `alive`, those that do not answer have ended."""
         self._control.numbers[Control.QUESTION] += 1
         question, deadline = self._control.numbers[Control.QUESTION], time.time() + _ANSWER_SECONDS
         states: dict[int, State] = {}
-        expected = self.joined() & alive
+        expected = self.joined() if alive is None else self.joined() & alive
         while expected - states.keys() and time.time() < deadline:
             time.sleep(0.02)
             for pid in expected - states.keys():
@@ -62,7 +63,7 @@ class Processes:
                     state = json.loads((self._folder / f"{pid}{STATE}").read_bytes())
                     if state["question"] == question:
                         states[pid] = state
-        return Sample(time.time(), states, expected - states.keys())
+        return Sample(time.time(), states, set() if alive is None else expected - states.keys())
 
     def stop(self) -> None:
         self._control.numbers[Control.STOP] = 1
@@ -114,6 +115,13 @@ class Interval:
         doing = {thread["doing"] for state in states for thread in _own_threads(state)}
         doing -= set() if has_native_children else {Doing.CHILD}
         return bool(doing) and doing <= {Doing.PEER, Doing.TORCH}
+
+    def is_idle(self, has_native_children: bool) -> bool:
+        """Whether nothing is being done for the program, as far as can be seen."""
+        states = self.last.states.values()
+        doing = {thread["doing"] for state in states for thread in _own_threads(state)}
+        is_served = Doing.NETWORK in doing or (has_native_children and Doing.CHILD in doing)
+        return bool(doing) and not (is_served or self.working() or self.last.silent)
 
     def place(self) -> Location | None:
         threads = (t for state in self.last.states.values() for t in _own_threads(state))

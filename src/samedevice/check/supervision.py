@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from samedevice.check.descendants import Descendants
+from samedevice.check.descendants import CAN_LIST, Descendants
 from samedevice.check.findings import Finding, Location
 from samedevice.check.findings.causes import Cause, explain
 from samedevice.check.findings.report import Ending
@@ -130,7 +130,8 @@ class Run:
 
     def _sample(self) -> Interval:
         """From the last sample to a new one."""
-        before, self._latest = self._latest, self._processes.ask(self._look())
+        alive = self._look()
+        before, self._latest = self._latest, self._processes.ask(alive if CAN_LIST else None)
         return Interval(before, self._latest)
 
     def _watch(self, seconds: float) -> Iterator[Interval]:
@@ -180,7 +181,7 @@ class Run:
                 self.place = whole.place()
                 if whole.is_deadlocked(self._has_native_children()):
                     self.stall = whole.finding(Cause.HANG, "the program only waits")
-            elif whole.working() or whole.last.silent:
+            elif not whole.is_idle(self._has_native_children()):
                 self.stall = whole.finding(Cause.NO_PROGRESS, f"time ran out, and {quiet}")
             else:
                 self.stall = whole.finding(Cause.HANG, f"the program only waits, and {quiet}")
@@ -189,8 +190,8 @@ class Run:
     def _stop_after_steps(self) -> None:
         """Let every process that trains catch up with the first."""
         began = last_progress = time.time()
-        is_alone = not (self._processes.joined() & self._look()) - self._processes.paused().keys()
-        for interval in () if is_alone else self._watch(float("inf")):
+        others = (self._processes.joined() & self._look()) - self._processes.paused().keys()
+        for interval in () if CAN_LIST and not others else self._watch(float("inf")):
             paused, states = self._processes.paused(), interval.last.states
             behind = {pid for pid in states.keys() - paused.keys() if states[pid]["gpu_operators"]}
             is_early = time.time() - began < _PATIENCE_SECONDS  # a slow starter, or an actor

@@ -1,4 +1,7 @@
-"""Whatever a program does to the tree, it sees its own changes, and none of them stands."""
+"""Whatever a program does to the tree, it sees its own changes, and none of them stands.
+
+For a longer search, set EXAMPLES to the number of sequences.
+"""
 
 import itertools
 import json

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from samedevice.check.files import commands
+from samedevice.check.files import commands, shims
 from samedevice.check.files.guard import Guard
 from samedevice.check.files.log import RAN_NATIVE_PROGRAM, Log, exclusively
 from samedevice.check.files.places import Places, ancestors, logs_in, state_folder
@@ -66,7 +66,7 @@ class Protection:
             commands.guard_command(Guard(self.folder), command, os.getcwd())
         if sys.platform != "win32":
             with exclusively(self._state_folder):
-                commands.write_scripts(self.folder, _START_PYTHON)
+                shims.write_scripts(self.folder, _START_PYTHON)
 
     def _start_watchdog(self, journals: str) -> None:
         detached = getattr(subprocess, "DETACHED_PROCESS", 0)  # from Windows' console
@@ -92,13 +92,15 @@ class Protection:
 
     def end(self) -> FileChanges:
         """After the program's last process has gone."""
+        last_words = b"\n"  # if this is interrupted, the watchdog takes over
         try:
             with exclusively(self._state_folder):
                 self._alive.release()
                 undo = _undo(self._log)
+            last_words = b"done\n"
         finally:
             if self._watchdog is not None:
-                self._watchdog.communicate(b"done\n")
+                self._watchdog.communicate(last_words)
         changed, new = self._survey.differences(self._log.named) if self._survey else ([], [])
         places = Places(self._log.header["working_folder"])
         explained = {*undo.displaced, *undo.displaced.values()}

@@ -11,8 +11,8 @@ from contextlib import suppress
 from samedevice.check.files.log import lstat
 from samedevice.check.files.places import VAULT_PREFIX
 
-_SECONDS = 0.05
-"""What it may add to a check's start. That is enough for some ten thousand files."""
+_SECONDS = 0.03
+"""What it may add to a check's start."""
 _NOT_THE_USERS = {".git", "node_modules", "site-packages", "__pycache__", ".pytest_cache"}
 
 Stamp = tuple[int, int] | None

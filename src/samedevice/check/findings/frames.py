@@ -64,25 +64,44 @@ def owner_of(file: str) -> Owner:
     return Owner.LIBRARY if path.endswith((".pyx", ".pxi")) else Owner.USER
 
 
+_module_owners: dict[object, Owner] = {}
+
+
+def _module_owner(name: object) -> Owner:
+    """USER stands for any module whose code may come from anywhere, as that of `__main__` does."""
+    is_plain = isinstance(name, str) and not name.startswith("__")
+    file = getattr(sys.modules.get(str(name)), "__file__", None) if is_plain else None
+    return _module_owners.setdefault(name, owner_of(file) if isinstance(file, str) else _USER)
+
+
 def call_sites() -> tuple[Site | None, Site | None]:
-    """The innermost user line now running, and the innermost library line inside it."""
-    library = None
+    """The innermost user line now running, and the innermost library line inside it.
+
+    Most frames are passed over by their module, because reading a frame's code is an audit event.
+    """
+    library, least = None, _LIBRARY
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        code = frame.f_code
-        owner = owner_of(code.co_filename)
-        if owner is _USER:
-            return (code, frame.f_lasti), library
-        if owner is _LIBRARY and library is None:
-            library = code, frame.f_lasti
+        try:
+            owner = _module_owners[frame.f_globals["__name__"]]
+        except KeyError:
+            owner = _module_owner(frame.f_globals.get("__name__"))
+        if owner >= least:
+            owner = owner_of((code := frame.f_code).co_filename)
+            if owner is _USER:
+                return (code, frame.f_lasti), library
+            if owner is _LIBRARY and library is None:
+                library, least = (code, frame.f_lasti), _USER
         frame = frame.f_back
     return library, None
 
 
 def is_called_by_runtime() -> bool:
     """Whether the call now being intercepted was made by PyTorch's or Python's own code."""
-    owners = (owner_of(frame.f_code.co_filename) for frame in callers(sys._getframe(1)))
-    return next((owner for owner in owners if owner is not Owner.CHECKER), None) is Owner.RUNTIME
+    frame = sys._getframe(1)
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("samedevice.check."):
+        frame = frame.f_back
+    return owner_of(frame.f_code.co_filename) is Owner.RUNTIME
 
 
 def locate(site: Site | None) -> Location | None:

@@ -55,6 +55,7 @@ from samedevice.check.simulator.tags import (
     device_of,
     labels,
     operands,
+    plain_gpu_tag,
     shared_tag,
     stamp,
     tag_of,
@@ -69,6 +70,8 @@ _storage_of = torch._C.TensorBase.untyped_storage
 
 
 def compute(api: Api, args: Args, kwargs: Kwargs) -> Any:
+    if not kwargs and (tag := plain_gpu_tag(args)):
+        return run(api, args, kwargs, tag)
     tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
     if not tensors:
         return api.func(*args, **kwargs)

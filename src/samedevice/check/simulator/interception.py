@@ -167,6 +167,14 @@ def _joining(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+@functools.wraps(_CALL_MODULE := torch.nn.Module.__call__)
+def _call_module(*args: Any, **kwargs: Any) -> Any:
+    """`_joining`, without the two more calls that `Patches.wrap` would cost every layer."""
+    if not thread.joined and machine.active:
+        join_thread()
+    return _CALL_MODULE(*args, **kwargs)
+
+
 def install(patches: Patches) -> None:
     patches.enter_context(intercepting())
     patches.wrap(threading.Thread, "_bootstrap_inner", _intercepted)
@@ -177,7 +185,7 @@ def install(patches: Patches) -> None:
     )
     # Threads that are older than the simulation, or were started by native code, are met here.
     patches.wrap(thread_pool._WorkItem, "run", _intercepted)
-    patches.wrap(torch.nn.Module, "__call__", _joining)
+    patches.set(torch.nn.Module, __call__=_call_module)
     patches.wrap(torch.nn.Module, "_apply", _joining)
     patches.wrap_when_imported(
         "ray._private.function_manager",

@@ -12,7 +12,6 @@ from pathlib import Path
 from types import TracebackType
 
 from samedevice.check.files.places import SIMULATION_PREFIX
-from samedevice.check.files.protection import Protection
 from samedevice.check.findings import Finding, Report, Transfers
 from samedevice.check.findings.causes import Cause
 from samedevice.check.findings.report import FileChanges
@@ -92,6 +91,8 @@ class Simulation:
                 settings, supervisor=outer.supervisor, files=outer.files, began=outer.began
             )
         if not (self._memory.values or settings.files):
+            from samedevice.check.files.protection import Protection  # which no child needs
+
             protection = Protection(keeps_new=True, undoes=False)
             patches.callback(lambda: setattr(self, "_files", protection.end()))
             settings = replace(settings, files=protection.folder)

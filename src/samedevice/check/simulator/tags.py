@@ -205,6 +205,24 @@ def shared_tag(tensors: list[Tensor]) -> Tag | None:
     return tag
 
 
+def plain_gpu_tag(args: tuple[Any, ...]) -> Tag | None:
+    """`shared_tag` in one pass, for the usual call: numbers, and plain tensors on one GPU."""
+    shared = None
+    try:
+        for value in args:
+            if type(value) in PLAIN_TYPES:
+                tag = _storage_of(value).__dict__[TAG]
+                if shared is None:
+                    shared = tag
+                if tag[0] != shared[0] or tag[0] == CPU:
+                    return None
+            elif type(value) not in _NUMBERS:
+                return None
+    except (KeyError, RuntimeError):
+        return None
+    return shared
+
+
 def _is_scalar(tensor: Tensor) -> bool:
     return type(tensor) in PLAIN_TYPES and tensor.dim() == 0
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samedevice.check.findings.frames import call_sites
+from samedevice.check.findings.frames import Site, call_sites
 from samedevice.check.simulator.api import Args, Kwargs
 from samedevice.check.simulator.capture import capturing, check_wait
 from samedevice.check.simulator.faults import recorded
@@ -35,9 +35,10 @@ def count(
     syncs: int = 0,
     pinned: bool = False,
     queue: Queue | None = None,
+    site: Site | None = None,
 ) -> None:
     """Count copies, whose host memory may be `pinned`, and waits for `queue` or the current one."""
-    capture, site = capturing(), call_sites()[0]
+    capture, site = capturing(), site or call_sites()[0]
     if capture and (to_device or to_host) and not pinned:
         raise recorded(RuntimeError(_NOT_PINNED))
     if syncs and machine.sync_debug_mode == 2:
@@ -64,7 +65,12 @@ def count_wait(device: int | None = None) -> None:
 
 
 def count_copy(
-    tensor: Any, source: int, target: int, non_blocking: bool = False, original: Any = None
+    tensor: Any,
+    source: int,
+    target: int,
+    non_blocking: bool = False,
+    original: Any = None,
+    site: Site | None = None,
 ) -> None:
     """`tensor` is the copy. Without its `original`, the host's side is taken not to be pinned."""
     if source != target and CPU in (source, target) and 0 not in tensor.shape:
@@ -72,7 +78,7 @@ def count_copy(
         is_direct = original is not None and _is_direct(host, other)
         if is_direct and not capturing():
             pinned_copy(host, max(source, target), target == CPU, non_blocking)
-        count(source == CPU, target == CPU, not non_blocking, is_direct)
+        count(source == CPU, target == CPU, not non_blocking, is_direct, site=site)
         if non_blocking and target == CPU and not is_direct:
             machine.timeline.host_waits_for_current()  # CUDA waits, if the memory is not pinned
 

@@ -150,7 +150,8 @@ def _divide(call: Call) -> Any:
     """The CPU raises when an integer is divided by zero. A GPU gives a number."""
     dividend, divisor = call.input, call.get(1, "other")
     rounds = not call.name.startswith("div") or call.kwargs.get("rounding_mode")
-    if not (rounds and _is_integer(dividend) and _is_integer(divisor)):
+    may_be_zero = isinstance(divisor, Tensor) or not divisor
+    if not (rounds and may_be_zero and _is_integer(dividend) and _is_integer(divisor)):
         return call.run()
     with unobserved():
         is_zero = torch.as_tensor(divisor) == 0

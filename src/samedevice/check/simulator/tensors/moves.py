@@ -65,7 +65,7 @@ def move(
         labels(result).pop(ACCESSES, None)  # it was stamped as the GPU's work
     if device == CPU and non_blocking:
         labels(result)[PINNED] = True
-    traffic.count_copy(result, source.device, device, non_blocking, tensor)
+    traffic.count_copy(result, source.device, device, non_blocking, tensor, tag_of(result).origin)
     if source.device == CPU:
         note_copy(tensor, result)
     if result.grad_fn is not None:
