@@ -56,7 +56,7 @@ class Patches(ExitStack):
 
     def when_imported(self, name: str, patch: Callable[[ModuleType], object]) -> None:
         """Call `patch` on a module as soon as it is loaded, without loading it."""
-        if name in sys.modules:
+        if sys.modules.get(name) is not None:  # None marks one that must not be imported
             patch(sys.modules[name])
             return
         if self._watcher is None:  # one for all, since every import has to ask it
