@@ -88,6 +88,23 @@ def test_only_real_values_replace_a_file(best, save, is_known):
     assert [finding.kind for finding in gpu.findings] == ["placeholders-refused"] * (not is_known)
 
 
+@pytest.mark.parametrize("name", ["scores.csv", "scores.json", "scores.txt"])
+def test_placeholders_replace_no_text_either(best, name):
+    best.rename(name)
+    with sd.simulate(values=False), pytest.raises(RuntimeError, match="placeholders over"):
+        np.savetxt(name, unknown()[:2].cpu().numpy())
+    assert Path(name).read_bytes() == TRAINED
+
+
+def test_one_simulations_placeholders_do_not_bind_the_next(best):
+    with sd.simulate(values=False):  # as the pytest plugin has one around those of the tests
+        with sd.simulate(values=False):
+            unknown().cpu().numpy()
+        with sd.simulate(values=False):
+            best.write_bytes(b"real")
+    assert best.read_bytes() == b"real"
+
+
 def test_a_file_that_was_open_before_the_placeholders_came_is_refused_at_the_end(best):
     with pytest.raises(RuntimeError, match="placeholders over"), sd.simulate(values=False):
         mapped = np.memmap(best, "u1", "r+")

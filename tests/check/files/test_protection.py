@@ -227,12 +227,21 @@ def test_caches_grow_but_lose_nothing(check, program, tmp_path):
     assert result.report["files"]["removed"] == []
 
 
-def test_no_placeholder_stays_in_a_cache(check, program, tmp_path):
+@pytest.mark.parametrize(
+    "save",
+    [
+        "np.save(path, x.cpu().numpy())",
+        "torch.save(x, path)",
+        "np.save(open(path, 'wb'), x.cpu().numpy())",
+    ],
+)
+def test_no_placeholder_stays_in_a_cache(check, program, tmp_path, save):
     (cache := tmp_path / "cache").mkdir()
     source = f"""
         import numpy as np, torch
         np.save({str(cache / "early.npy")!r}, [1])
-        np.save({str(cache / "features.npy")!r}, torch.ones(1 << 20, device="cuda").cpu().numpy())
+        x, path = torch.ones(1 << 20, device="cuda"), {str(cache / "features.npy")!r}
+        {save}
     """
     check("--no-values", program(source), env={"XDG_CACHE_HOME": str(cache)})
     assert os.listdir(cache) == ["early.npy"]

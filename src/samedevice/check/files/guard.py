@@ -30,6 +30,7 @@ class Guard:
         self.log, self._fail = Log(folder), fail
         self._state_folder = os.path.dirname(folder)
         self._others: dict[str, Log] = {}
+        self._last_made: str | None = None
         self.has_read_placeholders = False
         """From then on, what the process puts into a cache may be made of them."""
         with self.locked():
@@ -152,7 +153,21 @@ class Guard:
         """Under a check, opening the target is all that matters."""
 
     def before_saving_placeholders(self, path: Path | None) -> None:
-        """To that file, or else to an unknown place. Under a check, that will be undone."""
+        """To that file, or else perhaps to the last one that was made, if it is still empty.
+
+        It was opened before this was known, and in a cache it would stay.
+        """
+        real = self._last_made if path is None else self.resolve(path, follow=True)
+        if real and (found := lstat(real)) and (path is not None or not found.st_size):
+            with self.locked():
+                node = self.log.tree.decider(real)
+                if node and node.stays and not self._stays(real):
+                    self.log.append("set", real, "stays", False)
+
+    @contextmanager
+    def simulation(self) -> Iterator[None]:
+        """Around each one. Under a check, all is settled by the undo."""
+        yield
 
     def _is_original(self, path: str) -> bool:
         if is_in_vault(path):
@@ -219,6 +234,7 @@ class Guard:
 
     def _note_new(self, path: str) -> None:
         self.log.append("new", path, self._stays(path))
+        self._last_made = path
 
     def _stays(self, path: str) -> bool:
         if self._places.is_self_kept(path):

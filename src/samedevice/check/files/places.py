@@ -17,7 +17,7 @@ SIMULATION_PREFIX = "samedevice-simulation-"
 _DEVICES = re.compile(r"/(proc|sys|dev(?!/shm/))/|\\\\\.\\")
 HUB_FOLDER = re.compile(r"[/\\](models|datasets)--")
 """The layout of the Hugging Face hub's cache, wherever that is."""
-_BY_NAME = re.compile(r"[/\\](__pycache__|torchinductor_[^/\\]*)([/\\]|$)")
+_BY_NAME = re.compile(r"[/\\](__pycache__|\.pytest_cache|torchinductor_[^/\\]*)([/\\]|$)")
 _SELF_KEPT = """HF_XET_CACHE TORCHINDUCTOR_CACHE_DIR TORCH_EXTENSIONS_DIR TRITON_CACHE_DIR
     NUMBA_CACHE_DIR PYTHONPYCACHEPREFIX PIP_CACHE_DIR UV_CACHE_DIR"""
 _SELF_KEPT_IN_CACHE = "huggingface/xet torch_extensions numba pip uv"

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from samedevice.check.files.guard import Guard, Path
 from samedevice.check.files.log import PLACEHOLDERS_SAVED, REFUSED, lstat
 from samedevice.check.files.places import is_within
 from samedevice.check.files.undo import Undo
-
-_NO_ARRAYS = re.compile(r"\.(txt|log|jsonl?|csv|ya?ml|toml|md|html|py|png|jpe?g|svg|pdf)$")
-"""Python's audit event does not tell text from bytes, so the name has to."""
 
 
 class RefusingGuard(Guard):
@@ -28,7 +24,7 @@ class RefusingGuard(Guard):
     def before_write(self, path: Path, truncates: bool = True, is_inspected: bool = False) -> None:
         if not (real := self.resolve(path, follow=True)):
             return
-        is_opaque = not (is_inspected or _NO_ARRAYS.search(real))
+        is_opaque = not (is_inspected or real.endswith(".log"))
         if truncates or is_opaque or not os.path.lexists(real):
             super().before_write(real, truncates)
         if not is_opaque:
@@ -66,11 +62,20 @@ class RefusingGuard(Guard):
             self._opaque.add(new)
         super().rename(source, target, act)
 
-    def conclude(self) -> None:
-        """For what was already open when placeholders got out, such as a mapped array."""
-        if (since := self._at_large_since) is not None:
-            later = [p for p in self._opaque if (it := lstat(p)) and it.st_mtime_ns >= since]
-            self._refuse_if_replacing(later)
+    @contextmanager
+    def simulation(self) -> Iterator[None]:
+        """What one inside another did is settled as it ends, as for each test under pytest.
+
+        That covers files which were open before placeholders got out, such as a mapped array.
+        """
+        outer = self._at_large_since, set(self._opaque)
+        try:
+            yield
+        finally:
+            if outer[0] is None and (since := self._at_large_since) is not None:
+                later = [p for p in self._opaque if (it := lstat(p)) and it.st_mtime_ns >= since]
+                self._at_large_since, self._opaque = outer
+                self._refuse_if_replacing(later)
 
     def _refuse_if_replacing(self, paths: list[str]) -> None:
         if not paths:

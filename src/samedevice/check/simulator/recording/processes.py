@@ -51,6 +51,8 @@ def begin(patches: Patches, settings: Settings) -> None:
     patches.callback(machine.journal.close)
     if settings.files and machine.guard is None:
         _guard_files(patches, settings.files)
+    if machine.guard is not None:
+        patches.enter_context(machine.guard.simulation())
     if not settings.memory.values:
         uploads.install(patches)
     if is_nested:
@@ -77,7 +79,6 @@ def _guard_files(patches: Patches, folder: str) -> None:
         from samedevice.check.files.refusing import RefusingGuard
 
         guard = RefusingGuard(folder, functools.partial(refusal, Cause.PLACEHOLDERS_REFUSED))
-        patches.callback(guard.conclude)
     patches.set(machine, guard=guard)
     hooks.install(patches, guard)
     writers.install(patches, guard)
