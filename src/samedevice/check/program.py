@@ -21,16 +21,15 @@ from samedevice.check.findings import Report
 from samedevice.check.findings.causes import Cause, explain
 from samedevice.check.findings.grouping import grouped_by_origin
 from samedevice.check.findings.report import Ending, FileChanges, Stop
-from samedevice.check.findings.sources import is_ignored
+from samedevice.check.findings.sources import add_unless_ignored
 from samedevice.check.memory.advice import unsettled_memory
 from samedevice.check.memory.options import NO_OPTIONS, MemoryOptions
 from samedevice.check.output import noting_unused_gpu
-from samedevice.check.simulator.recording.children import INTERPRETER
 from samedevice.check.simulator.recording.coverage import not_reached
 from samedevice.check.simulator.recording.journal import journal_sizes, read_reached, read_report
 from samedevice.check.simulator.recording.settings import VARIABLE, Settings
 from samedevice.check.status import Status, is_limit, status_of
-from samedevice.check.supervision import Limits, Run
+from samedevice.check.supervision import Run
 
 _NEVER_JOINED = "the command started no Python 3.10 or later that reads PYTHONPATH"
 
@@ -74,7 +73,7 @@ def check_program(
             steps=steps,
             until_settled=until_settled,
         )
-        run = Run(settings, Limits(max_seconds, fail_fast))
+        run = Run(settings, max_seconds, fail_fast)
         try:
             _finish(run, list(command), settings, protection, output)
         finally:
@@ -112,8 +111,7 @@ def _finish(
 ) -> None:
     environment = {name: value for name, value in os.environ.items() if name != VARIABLE}
     if protection:
-        is_native = not INTERPRETER.fullmatch(os.path.basename(command[0]))
-        protection.prepare(command, is_native, settings.folder)
+        protection.prepare(command, settings.folder)
     environment |= settings.environment(environment)
     run.finish(command, environment, output, protection.note_processes if protection else None)
 
@@ -128,8 +126,7 @@ def _read(run: Run, folder: Path) -> Report:
     late += run.unchecked
     if run.ending is not None and not (late or report.findings):
         late += unsettled_memory(report)
-    for finding in late:
-        (report.ignored if is_ignored(finding) else report.findings).append(finding)
+    add_unless_ignored(late, report.findings, report)
     if run.ending is None:
         return report
     unreached = not_reached(read_reached(folder, run.stopped_at))

@@ -85,11 +85,12 @@ class Interval:
 
     def advancing(self) -> set[int]:
         """The processes that made calls to PyTorch, or computed in one long call."""
+        busy = self.busy()
         return {
             pid
             for pid, state in self.last.states.items()
             if state["operators"] != self.first.states.get(pid, state)["operators"]
-            or (pid in self.busy() and any(t["doing"] == Doing.TORCH for t in _own_threads(state)))
+            or (pid in busy and any(t["doing"] == Doing.TORCH for t in _own_threads(state)))
         }
 
     def working(self) -> set[int]:

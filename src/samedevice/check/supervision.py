@@ -9,7 +9,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -38,15 +37,10 @@ _QUIET_SECONDS = 2.0
 _HINT = "samedevice: part of the program has failed, and the rest goes on; --fail-fast would end it"
 
 
-@dataclass(frozen=True)
-class Limits:
-    max_seconds: float | None = None
-    fail_fast: bool = False
-
-
 class Run:
-    def __init__(self, settings: Settings, limits: Limits) -> None:
-        self._settings, self._limits, self._folder = settings, limits, Path(settings.folder)
+    def __init__(self, settings: Settings, max_seconds: float | None, fail_fast: bool) -> None:
+        self._settings, self._folder = settings, Path(settings.folder)
+        self._max_seconds, self._fail_fast = max_seconds, fail_fast
         self._journal_sizes: list[int] = []
         self._went_wrong_at: float | None = None
         self._has_hinted = False
@@ -143,7 +137,7 @@ class Run:
                 return
 
     def _consider_stopping(self) -> None:
-        max_seconds = self._limits.max_seconds
+        max_seconds = self._max_seconds
         if self._processes.paused():
             self._stop_after_steps()
         elif max_seconds is not None and time.time() - self._started >= max_seconds:
@@ -159,11 +153,12 @@ class Run:
             return
         self.ending, self.place, self.stopped_at = ending, place, time.time()
         # A shell would go on to its next command. On Windows, Python may be a launcher's child.
-        if sys.platform != "win32" and self._program.pid not in self._processes.joined():
+        is_shell = sys.platform != "win32" and self._program.pid not in self._processes.joined()
+        if is_shell:
             self._program.terminate()
-            self._processes.stop()
-            time.sleep(_POLL_SECONDS)  # for its children to save their figures
         self._processes.stop()
+        if is_shell:
+            time.sleep(_POLL_SECONDS)  # for its children to save their figures
 
     def _stop_for_time(self) -> None:
         """Only a call to PyTorch after the time is up shows that a program was still going."""
@@ -248,7 +243,7 @@ class Run:
             self._went_wrong_at = time.time() if self._has_gone_wrong() else None
             return
         waited = time.time() - self._went_wrong_at
-        if self._limits.fail_fast and waited > _LAST_WORDS_SECONDS:
+        if self._fail_fast and waited > _LAST_WORDS_SECONDS:
             self.ending, self.stopped_at = Ending.FAILURE, time.time()
             self._program.terminate()
         elif waited > _HINT_SECONDS and not self._has_hinted:
@@ -259,7 +254,7 @@ class Run:
         before, self._journal_sizes = self._journal_sizes, journal_sizes(self._folder)
         if before == self._journal_sizes:
             return False
-        if self._limits.fail_fast and not self._settings.keep_going:
+        if self._fail_fast and not self._settings.keep_going:
             findings = read_report(self._folder).findings
             if not all(map(is_limit, findings)):
                 return True

@@ -13,8 +13,8 @@ import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 
+from samedevice.check.files.commands import INTERPRETER
 from samedevice.check.notebook.cells import read_cells
-from samedevice.check.simulator.recording.children import INTERPRETER
 from samedevice.errors import SamedeviceError
 
 _PYTHON_SUFFIXES = (".py", ".pyw", ".pyc", ".pyz", ".zip")

@@ -13,6 +13,7 @@ from contextlib import suppress
 from samedevice.check.files.guard import Guard
 from samedevice.check.files.log import RAN_NATIVE_PROGRAM, lstat
 
+INTERPRETER = re.compile(r"python[\d.]*w?(\.exe)?", re.IGNORECASE)
 _SHELL = re.compile(r"((ba|da|z|k)?sh|cmd)(\.exe)?", re.IGNORECASE)
 _WORD = re.compile(r"""\"([^"]*)"|'([^']*)'|([^\s"'<>|&;()=]+)""")
 _REDIRECTION = re.compile(rf"(?<![-=<])>[>|]?[ \t]*(?:{_WORD.pattern})")
@@ -21,7 +22,9 @@ _MOST_WORDS = 1000
 
 
 def guard_command(guard: Guard, words: Sequence[str], folder: str) -> None:
-    """Before a native program is started in `folder`."""
+    """Before a program is started in `folder`. Python guards its own changes."""
+    if not words or INTERPRETER.fullmatch(os.path.basename(words[0])):
+        return
     script = _with_called_scripts(_script_of(words, folder), folder, set())
     for match in _REDIRECTION.finditer(script):
         if not set(target := "".join(filter(None, match.groups()))) & set("$`%"):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from io import FileIO
 
-from samedevice.check.files.log import Log, exclusively, lstat, thread
+from samedevice.check.files.log import Log, exclusively, lstat, remove_entry, thread
 from samedevice.check.files.places import (
     SIMULATION_PREFIX,
     Places,
@@ -21,6 +21,7 @@ from samedevice.check.files.places import (
 )
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+_PROTECTED = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
 
 
 class Guard:
@@ -92,9 +93,12 @@ class Guard:
                 if _is_removable(real, is_folder) and self._is_original(real):
                     self._keep(real)
 
-    def before_metadata(self, path: Path, follow: bool = True) -> None:
-        if not (real := self.resolve(path, follow)):
-            return
+    def before_metadata(self, path: Path) -> None:
+        """A call may mean a symbolic link or its target, and its audit event does not say which."""
+        for real in filter(None, {self.resolve(path), self.resolve(path, follow=True)}):
+            self._note_metadata(real)
+
+    def _note_metadata(self, real: str) -> None:
         with self.locked():
             found, node = lstat(real), self.log.tree.lineage(real)[-1]
             if self.log.is_new(real):
@@ -126,7 +130,7 @@ class Guard:
                 self.log.move(old, new, act)
             except OSError:
                 if slot:
-                    (os.rmdir if is_folder else os.unlink)(new)
+                    remove_entry(new)
                     self.log.move(slot, new)
                 raise
             if self.log.is_new(new):
@@ -243,9 +247,6 @@ class Guard:
             return not self.log.header["undoes"]
         is_cached = self._places.is_cached(path) and not self.has_read_placeholders
         return self.log.header["keeps_new"] or is_cached
-
-
-_PROTECTED = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
 
 
 def _is_removable(path: str, is_folder: bool) -> bool:

@@ -102,7 +102,6 @@ def _copy_on_windows(guard: Guard, source: str, target: str, flags: int) -> None
 def _handlers_for(guard: Guard) -> dict[str, Callable[..., None]]:
     def metadata(path: Any, *rest: Any) -> None:
         guard.before_metadata(_path(path, rest[-1]))
-        guard.before_metadata(_path(path, rest[-1]), follow=False)  # it may mean a link itself
 
     return {
         "open": functools.partial(_open, guard),

@@ -188,9 +188,19 @@ class Log:
         self._pending = list(fields) if kind == "move" else None
 
 
+def is_folder(path: str) -> bool:
+    """A link to one is not."""
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def remove_entry(path: str) -> None:
+    """A file, a link, or an empty folder."""
+    (os.rmdir if is_folder(path) else os.unlink)(path)
+
+
 def copy_entry(source: str, target: str) -> str:
     """A file, a link, or a folder without its contents."""
-    if stat.S_ISDIR(os.lstat(source).st_mode):
+    if is_folder(source):
         os.makedirs(target, exist_ok=True)
         shutil.copystat(source, target)
     else:

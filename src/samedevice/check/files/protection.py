@@ -56,14 +56,13 @@ class Protection:
                 f"{error.strerror}. Name another folder in XDG_STATE_HOME"
             ) from None
 
-    def prepare(self, command: Sequence[str], is_native: bool, journals: str) -> None:
+    def prepare(self, command: Sequence[str], journals: str) -> None:
         """Before a program is started."""
         self._start_watchdog(journals)
         targets = [word for word in command[1:3] if word.endswith((".py", ".ipynb"))]
         folders = [os.curdir, *(os.path.dirname(each) for each in targets[-1:])]
         self._survey = Survey(map(os.path.realpath, folders), skipped=self._state_folder)
-        if is_native:
-            commands.guard_command(Guard(self.folder), command, os.getcwd())
+        commands.guard_command(Guard(self.folder), command, os.getcwd())
         if sys.platform != "win32":
             with exclusively(self._state_folder):
                 shims.write_scripts(self.folder, _START_PYTHON)

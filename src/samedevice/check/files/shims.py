@@ -15,19 +15,19 @@ from contextlib import suppress
 
 from samedevice.check.files import hooks
 from samedevice.check.files.guard import Guard
+from samedevice.check.files.log import is_folder
 from samedevice.check.files.places import scripts_folder
 from samedevice.check.patching import Patches
 
 
 def _remove(guard: Guard, flags: set[str], operands: list[str]) -> None:
     for path in operands:
-        is_folder = os.path.isdir(path) and not os.path.islink(path)
         is_refused = os.path.basename(path.rstrip("/")) in ("", ".", "..")
-        if is_folder and flags & {"r", "R", "recursive"} and not is_refused:
+        if is_folder(path) and flags & {"r", "R", "recursive"} and not is_refused:
             shutil.rmtree(path, ignore_errors=True)
             os.makedirs(path, exist_ok=True)  # for the real command to remove
         else:
-            guard.before_remove(path, is_folder and bool(flags & {"d", "dir"}))
+            guard.before_remove(path, is_folder(path) and bool(flags & {"d", "dir"}))
 
 
 def _remove_folders(guard: Guard, flags: set[str], operands: list[str]) -> None:
@@ -71,11 +71,10 @@ def _rename(source: str, target: str, is_verbose: bool) -> int:
 
 def _before_target(guard: Guard, flags: set[str], old: str, new: str, truncates: bool) -> None:
     for path in (new, f"{new}~") if flags & {"b", "backup"} else (new,):
-        if os.path.isdir(old) and not os.path.islink(old):
+        if is_folder(old):
             guard.before_create(path)
         else:
             guard.before_replace(path, truncates)
-        guard.before_metadata(path, follow=False)
         guard.before_metadata(path)
 
 
@@ -117,7 +116,7 @@ def _pairs(flags: set[str], operands: list[str]) -> list[tuple[str, str]]:
 
 def _files(source: str, target: str) -> Iterator[tuple[str, str]]:
     yield source, target
-    if os.path.isdir(source) and not os.path.islink(source):
+    if is_folder(source):
         for name in os.listdir(source):
             yield from _files(os.path.join(source, name), os.path.join(target, name))
 

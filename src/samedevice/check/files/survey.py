@@ -28,14 +28,14 @@ class Survey:
         deadline = time.process_time() + _SECONDS
         while pending and time.process_time() < deadline:
             listing = {}
-            for path, stamp in _list(folder := pending[0]):
+            for path, stamp in _list(pending[0]):
                 listing[path] = stamp
                 if not len(listing) % 1000 and time.process_time() > deadline:
                     break
             else:
                 self._listings[pending.popleft()] = listing
                 inner = (path for path, stamp in listing.items() if stamp is None)
-                pending += (path for path in inner if path != skipped and path != folder)
+                pending += (path for path in inner if path != skipped)
         self.is_complete = not pending
 
     def differences(self, also: dict[str, list[int]]) -> tuple[list[str], list[str]]:

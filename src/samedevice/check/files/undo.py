@@ -13,7 +13,9 @@ from samedevice.check.files.log import (
     REFUSED,
     Log,
     copy_entry,
+    is_folder,
     lstat,
+    remove_entry,
     remove_if_empty,
 )
 from samedevice.check.files.places import HUB_FOLDER, is_in_vault
@@ -57,7 +59,7 @@ class Undo:
                 self.restored.append(home)
             else:
                 _unlock_file(path)
-                (os.rmdir if _is_folder(path) else os.unlink)(path)
+                remove_entry(path)
 
     def originals(self) -> list[tuple[str, str]]:
         """Where each one is and where it belongs, folders first.
@@ -97,9 +99,9 @@ class Undo:
             shutil.rmtree(self._log.folder, ignore_errors=True)
 
     def _make_room(self, home: str, original: str) -> bool:
-        if _is_folder(home) and _is_folder(original):
+        if is_folder(home) and is_folder(original):
             self._merge(home, original)
-        elif _is_folder(home) or _is_folder(original):
+        elif is_folder(home) or is_folder(original):
             self._remove(home, even_staying=True)
         elif os.path.lexists(home):
             return self._is_the_checks(home)  # it is replaced in one step
@@ -113,7 +115,7 @@ class Undo:
                 continue
             if not os.path.lexists(twin):
                 self._log.move(path, twin)
-            elif _is_folder(path) and _is_folder(twin):
+            elif is_folder(path) and is_folder(twin):
                 self._merge(path, twin)
             else:
                 self._remove(path, even_staying=True)
@@ -127,7 +129,7 @@ class Undo:
         if not self._is_the_checks(path) or (stays and not even_staying):
             return False
         try:
-            if _is_folder(path):
+            if is_folder(path):
                 for entry in _entries(path):
                     self._remove(entry, even_staying)
                 os.rmdir(path)
@@ -151,11 +153,7 @@ def _move(source: str, target: str) -> None:
         os.replace(source, target)
     except OSError:  # it was copied away, and returns in the same manner
         copy_entry(source, target)
-        (os.rmdir if _is_folder(source) else os.unlink)(source)
-
-
-def _is_folder(path: str) -> bool:
-    return os.path.isdir(path) and not os.path.islink(path)
+        remove_entry(source)
 
 
 def _entries(folder: str) -> list[str]:
@@ -171,7 +169,7 @@ def _is_copy(path: str, original: str) -> bool:
 
 
 def _unlock_folder(path: str) -> None:
-    if _is_folder(path) and not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+    if is_folder(path) and not os.access(path, os.R_OK | os.W_OK | os.X_OK):
         with suppress(OSError):
             os.chmod(path, os.stat(path).st_mode | stat.S_IRWXU)
 

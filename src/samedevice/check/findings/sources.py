@@ -7,9 +7,10 @@ import io
 import linecache
 import re
 import tokenize
+from collections.abc import Iterable
 from contextlib import suppress
 
-from samedevice.check.findings.report import Finding, Location
+from samedevice.check.findings.report import Finding, Location, Report
 from samedevice.check.findings.secrets import without_secrets
 from samedevice.check.notebook.cells import NotebookError, read_cells
 from samedevice.check.notebook.syntax import to_python
@@ -30,6 +31,11 @@ def is_ignored(finding: Finding) -> bool:
         finding.at.line in lines and (kinds is None or finding.kind in kinds)
         for lines, kinds in _ignore_comments(source, is_cell=finding.at.cell is not None)
     )
+
+
+def add_unless_ignored(findings: Iterable[Finding], to: list[Finding], report: Report) -> None:
+    for finding in findings:
+        (report.ignored if is_ignored(finding) else to).append(finding)
 
 
 def _source(place: Location) -> str:

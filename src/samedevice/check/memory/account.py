@@ -60,7 +60,7 @@ class Account:
     def __init__(self, device: int, options: MemoryOptions, share: Share | None) -> None:
         self.device, self._options = device, options
         self.allocator = Allocator(options.capacity)
-        self.allocator.share = self._share = share
+        self.allocator.share = share
         self.fraction = 1.0
         self.peak = self.peak_reserved = 0
         self._count = 0
@@ -76,7 +76,7 @@ class Account:
     @property
     def others(self) -> int:
         """What other processes hold of this GPU."""
-        return self._share.others() if self._share else 0
+        return share.others() if (share := self.allocator.share) else 0
 
     def limit_to(self, fraction: float) -> None:
         self.fraction = fraction
@@ -149,7 +149,7 @@ class Account:
             steps=now.step,
             distinct_bytes=sum(self._sizes),
             uses_nccl=uses_nccl,
-            other_processes=self._share.others_at_most if self._share else 0,
+            other_processes=share.others_at_most if (share := self.allocator.share) else 0,
         )
 
     def _growth(self, held: list[Allocation], now: Moment, least: int) -> Excess | None:

@@ -87,7 +87,10 @@ class Ledger:
         return self._accounts[device]
 
     def accounts(self) -> list[Account]:
-        return list(self._accounts.values())
+        """Those in use, up to date. Asking for another GPU's would give it a context."""
+        with self.lock:
+            self._collect()
+            return list(self._accounts.values())
 
     def _share_of(self, device: int) -> Share | None:
         if self.options.capacity is None:
@@ -234,9 +237,8 @@ class Ledger:
         allocator, options = account.allocator, self.options
         in_use, cached = options.context + allocator.reserved, allocator.reserved
         allowed = f"{format_size(allocator.limit or 0)} allowed; " if account.fraction < 1 else ""
-        others = f"Other processes have {format_size(account.others)} in use. " * (
-            account.others > 0
-        )
+        elsewhere = account.others
+        others = f"Other processes have {format_size(elsewhere)} in use. " if elsewhere else ""
         return (
             f"CUDA out of memory. Tried to allocate {format_size(segment_size(requested))}. "
             f"GPU {account.device} has a total capacity of {format_size(options.total)} of which "

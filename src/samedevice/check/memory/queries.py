@@ -37,8 +37,8 @@ memory_info = _on_account(_free_and_total)
 
 def _empty_cache() -> None:
     with machine.memory.lock:
-        for used in machine.memory.accounts():  # another GPU would get a context
-            machine.memory.account(used.device).allocator.empty_cache()
+        for account in machine.memory.accounts():
+            account.allocator.empty_cache()
 
 
 def _set_fraction(fraction: float, index: int) -> None:
@@ -54,9 +54,9 @@ def _clear_workspaces() -> None:
 def _snapshot(*_: Any) -> dict[str, Any]:
     with machine.memory.lock:
         segments = [
-            _describe_segment(used.device, blocks)
-            for used in machine.memory.accounts()
-            for blocks in machine.memory.account(used.device).allocator.segments()
+            _describe_segment(account.device, blocks)
+            for account in machine.memory.accounts()
+            for blocks in account.allocator.segments()
         ]
     return {"segments": segments, "device_traces": [[] for _ in range(machine.visible_gpus)]}
 

@@ -29,8 +29,6 @@ from samedevice.check.simulator.faults import warn
 from samedevice.check.simulator.recording.journal import OPTIMIZERS
 from samedevice.check.simulator.state import machine
 
-_SKIPPED = "a placeholder decided this branch, and {} never came"
-
 
 class Steering:
     """A doubt is a finding until it is dispelled, since the program may end at any time."""
@@ -62,8 +60,8 @@ class Steering:
             return lacks_backward() or lacks_step()
 
         if stands():
-            step = "an optimizer's step"
-            message = _SKIPPED.format("the backward pass" if lacks_backward() else step)
+            skipped = "the backward pass" if lacks_backward() else "an optimizer's step"
+            message = f"a placeholder decided this branch, and {skipped} never came"
             finding = explain(Cause.STEERED_BY_PLACEHOLDERS, message, stack=[place])
             machine.journal.add(finding, "finding")
             self._doubts[place] = finding, stands

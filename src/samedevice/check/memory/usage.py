@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from samedevice.check.exchange import publish
 from samedevice.check.findings.report import Location
 
 SUFFIX = ".memory"
@@ -93,12 +93,7 @@ class MemoryUse:
 
 
 def write_usage(path: Path, usage: dict[str, MemoryUse]) -> None:
-    draft = path.with_suffix(".draft")
-    # The simulation may have ended, and on Windows a reader may have the file open.
-    with suppress(OSError):
-        text = json.dumps({device: use.to_json() for device, use in usage.items()})
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
+    publish(path, {device: use.to_json() for device, use in usage.items()})
 
 
 def read_usage(folder: Path) -> dict[str, MemoryUse]:

@@ -183,13 +183,10 @@ def recognise(error: BaseException) -> Finding | None:
             tensors = tensors_behind(cause, stack, _is_on_gpu)
         elif (copy := _copy_without_gradient(error)) is not None:
             cause, tensors = Cause.MOVED_LEAF, [copy]
+        elif isinstance(error, AssertionError) and (finding := _explain_by_doubt(error, stack)):
+            return finding
         else:
-            by_doubt = (
-                _explain_by_doubt(error, stack) if isinstance(error, AssertionError) else None
-            )
-            return by_doubt or (
-                None if machine.real else machine.memory.steering.explain(error, stack)
-            )
+            return None if machine.real else machine.memory.steering.explain(error, stack)
         return diagnose(error, [suspect(tensor) for tensor in _sample(tensors)], stack, cause)
 
 

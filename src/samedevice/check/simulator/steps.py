@@ -38,9 +38,8 @@ class Steps:
 
     def after_step(self, optimizer: Optimizer, *_: Any) -> None:
         self._has_stepped[optimizer] = True
-        if (
-            sum(frame.f_code is _STEP for frame in callers(sys._getframe())) < 2
-        ):  # not a wrapped one
+        depth = sum(frame.f_code is _STEP for frame in callers(sys._getframe()))
+        if depth < 2:  # and not the step of an optimizer that another wraps
             _now_or_at_replay(self._count_step)
 
     def run_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -29,7 +29,7 @@ from samedevice.check.simulator import rules
 from samedevice.check.simulator.api import Args, Kwargs, is_composite, name_of
 from samedevice.check.simulator.calls import LightDispatchMode, running_tag
 from samedevice.check.simulator.capture import Capture, capturing, require_no_capture, use_library
-from samedevice.check.simulator.cuda.runtime import Stream, current_stream
+from samedevice.check.simulator.cuda.streams import Stream, current_stream
 from samedevice.check.simulator.devices import current_gpu
 from samedevice.check.simulator.faults import not_simulated, recorded, warn
 from samedevice.check.simulator.ordering import pinned, races

@@ -15,8 +15,9 @@ from torch.utils._pytree import tree_leaves
 from samedevice.check.patching import Patches
 from samedevice.check.simulator import rules
 from samedevice.check.simulator.api import Args, Kwargs, is_above_simulator, name_of
-from samedevice.check.simulator.calls import DeviceCheck, OperatorMode, home_tag
+from samedevice.check.simulator.calls import OperatorMode, home_tag
 from samedevice.check.simulator.cuda import script_graphs
+from samedevice.check.simulator.device_check import DeviceCheck
 from samedevice.check.simulator.devices import as_device
 from samedevice.check.simulator.recording.limits import note_limit
 from samedevice.check.simulator.state import CPU, machine

@@ -8,12 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from samedevice.check.files import hooks
+from samedevice.check.files.commands import guard_command
 from samedevice.check.files.guard import Guard
 from samedevice.check.files.log import thread
 from samedevice.check.patching import Patches
 from samedevice.check.simulator.state import machine
-
-INTERPRETER = re.compile(r"python[\d.]*w?(\.exe)?", re.IGNORECASE)
 
 
 def _start(start: Callable[..., None], process: Any, *args: Any, **kwargs: Any) -> None:
@@ -28,11 +27,7 @@ def _start(start: Callable[..., None], process: Any, *args: Any, **kwargs: Any) 
 
 def guard_programs(patches: Patches, guard: Guard) -> None:
     def before(words: Any, folder: Any = None) -> None:
-        from samedevice.check.files.commands import guard_command
-
-        command = _words(words)
-        if command and not INTERPRETER.fullmatch(os.path.basename(command[0])):
-            guard_command(guard, command, os.path.abspath(os.fsdecode(folder or os.curdir)))
+        guard_command(guard, _words(words), os.path.abspath(os.fsdecode(folder or os.curdir)))
 
     handlers: dict[str, Callable[..., None]] = {
         "subprocess.Popen": lambda program, words, folder, variables: before(words, folder),

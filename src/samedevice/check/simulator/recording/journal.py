@@ -24,7 +24,7 @@ from samedevice.check.findings import Finding, Location, Report, Transfers
 from samedevice.check.findings.causes import Cause, explain
 from samedevice.check.findings.frames import Site, locate
 from samedevice.check.findings.report import Work
-from samedevice.check.findings.sources import is_ignored
+from samedevice.check.findings.sources import add_unless_ignored, is_ignored
 from samedevice.check.memory.advice import memory_warnings, too_close
 from samedevice.check.memory.usage import read_usage
 from samedevice.check.simulator.recording.tally import Entry, Level, tally_up
@@ -134,15 +134,12 @@ def read_report(folder: Path, until: float | None = None, failed: bool = False) 
     """
     entries, report = _read(folder, until)
     for tally in tally_up(entries, failed):
-        if is_ignored(finding := tally.as_reported()):
-            report.ignored.append(finding)
-        else:
-            (report.findings if tally.level == "finding" else report.warnings).append(finding)
+        level = report.findings if tally.level == "finding" else report.warnings
+        add_unless_ignored([tally.as_reported()], level, report)
     report.memory.update(read_usage(folder))
-    for warning in memory_warnings(report.memory):
-        (report.ignored if is_ignored(warning) else report.warnings).append(warning)
-    for finding in () if report.findings else list(too_close(report.memory)):
-        (report.ignored if is_ignored(finding) else report.findings).append(finding)
+    add_unless_ignored(memory_warnings(report.memory), report.warnings, report)
+    if not report.findings:
+        add_unless_ignored(too_close(report.memory), report.findings, report)
     for error in sorted({path.read_text(encoding="utf-8") for path in folder.glob("*.failed")}):
         message = f"the simulator could not start: {error}"
         report.findings.append(explain(Cause.SIMULATOR_ERROR, message))

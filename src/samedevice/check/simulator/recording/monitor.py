@@ -6,7 +6,6 @@ A thread serves on every system, where signals would not.
 from __future__ import annotations
 
 import _thread
-import json
 import mmap
 import os
 import signal
@@ -18,6 +17,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
+from samedevice.check.exchange import publish
 from samedevice.check.findings.frames import blamed, current_stack, locations
 from samedevice.check.simulator.recording.threads import describe_threads
 from samedevice.check.simulator.state import machine
@@ -70,7 +70,7 @@ class Monitor:
         """This process has done all that was asked of it. The others may not have, yet."""
         self._paused_thread = threading.current_thread()
         place = blamed(locations(current_stack()))
-        _write(self._folder / f"{os.getpid()}{PAUSED}", place and asdict(place))
+        publish(self._folder / f"{os.getpid()}{PAUSED}", place and asdict(place))
         while not self.is_stopping and self._folder.exists():
             _sleep(_POLL_SECONDS / 5)
         raise SystemExit
@@ -101,13 +101,7 @@ class Monitor:
             # Holding a running function's frame could prolong the life of its tensors.
             "threads": describe_threads() if before == self._operators else [],
         }
-        _write(self._folder / f"{os.getpid()}{STATE}", state)
-
-
-def _write(path: Path, content: object) -> None:
-    with suppress(OSError):  # on Windows a reader may have it open, and will ask again
-        (draft := path.with_name(path.name + ".draft")).write_text(json.dumps(content), "utf-8")
-        draft.replace(path)
+        publish(self._folder / f"{os.getpid()}{STATE}", state)
 
 
 def _interrupt_main_thread() -> None:

@@ -30,6 +30,7 @@ _SYNCHRONISATION = re.compile(
 )
 _UNTIMED_WAIT = re.compile(r"\.(acquire|wait|join|get)\(\)|^\s*with [\w.]+:")
 _PLUMBING = ("selectors", "samedevice.check")
+_SIMULATOR = ("samedevice.check.simulator", "samedevice.check.memory")
 
 
 def describe_threads() -> list[dict[str, Any]]:
@@ -67,9 +68,6 @@ def _doing(innermost: FrameType) -> Doing:
         return Doing.TORCH
     line = linecache.getline(innermost.f_code.co_filename, innermost.f_lineno or 0)
     return Doing.PEER if _UNTIMED_WAIT.search(line) else Doing.OTHER
-
-
-_SIMULATOR = ("samedevice.check.simulator", "samedevice.check.memory")
 
 
 def _has_time_limit(frame: FrameType) -> bool:
