@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from samedevice.agents.agent import Agent, TeamAgent
     from samedevice.check.findings import audit
     from samedevice.check.simulator import simulate
+    from samedevice.diagnosis import diagnose
     from samedevice.errors import SamedeviceError, SamedeviceWarning
     from samedevice.evaluation.evaluate import evaluate, record
     from samedevice.placement import to_device
@@ -46,6 +47,7 @@ __all__ = [
     "TeamAgent",
     "Trainer",
     "audit",
+    "diagnose",
     "evaluate",
     "import_sb3",
     "load",
@@ -61,6 +63,7 @@ __all__ = [
 _MODULES = {
     "check.findings": ["audit"],
     "check.simulator": ["simulate"],
+    "diagnosis": ["diagnose"],
     "errors": ["SamedeviceError", "SamedeviceWarning"],
     "evaluation.evaluate": ["evaluate", "record"],
     "training.loading": ["load"],

@@ -1,8 +1,9 @@
 """What the training loop asks of a collector: a policy and environments in, rollouts out."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from time import perf_counter
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -15,6 +16,7 @@ from samedevice.envs.spaces.nested import Arrays, take_row
 from samedevice.nn.policy import AnyPolicy
 from samedevice.placement import choose, copy_weights, move, users_settings
 
+T = TypeVar("T")
 EnvsT = TypeVar("EnvsT", bound=Envs)
 
 
@@ -62,6 +64,10 @@ class Collector(Protocol):
     def end_iteration(self) -> Summary:
         return Summary([], 0, {})
 
+    def take_env_seconds(self) -> float:
+        """For how long a GPU has waited for the environments since the last call, if known."""
+        return 0.0
+
     def restart(self) -> None:
         """Abandon the episodes in progress, and begin new ones."""
 
@@ -83,6 +89,7 @@ class LocalCollector(Collector, Generic[EnvsT]):
 
     def __init__(self, envs: EnvsT, rng: np.random.Generator) -> None:
         self.envs, self.spec, self.instances, self.rng = envs, envs.spec, envs.instances, rng
+        self._env_seconds = 0.0
         if tensor_env := getattr(envs, "tensor_env", None):
             self.env_device = tensor_env.device
 
@@ -103,6 +110,20 @@ class LocalCollector(Collector, Generic[EnvsT]):
         # Our switches are on only beside a GPU, and Gymnasium's own environments use no torch.
         has_gpu = "cuda" in (policy.device.type, self.policy.device.type)
         self._switches_back = has_gpu and not self.spec.is_builtin
+        self._is_timed = policy.device.type == "cuda" and not (options.threaded or self.env_device)
+
+    def _timed(self, step: Callable[..., T]) -> Callable[..., T]:
+        def timed(*arguments: Any) -> T:
+            began = perf_counter()
+            result = step(*arguments)
+            self._env_seconds += perf_counter() - began
+            return result
+
+        return timed if self._is_timed else step
+
+    def take_env_seconds(self) -> float:
+        seconds, self._env_seconds = self._env_seconds, 0.0
+        return seconds
 
     def _take_weights(self) -> None:
         if self.policy is not self._source:

@@ -41,6 +41,7 @@ class LockstepCollector(LocalCollector[VecEnv]):
 
     def attach(self, policy: AnyPolicy, options: Options) -> None:
         self._follow(policy, options)
+        self._step = self._timed(self.envs.step)
         members = zip(self.policy.members, self.envs.views, strict=True)
         self._builders = [RolloutBuilder(member, view, self._acting) for member, view in members]
         self.begin_iteration()
@@ -66,7 +67,7 @@ class LockstepCollector(LocalCollector[VecEnv]):
                 self.restart()
 
     def _collect(self, sampling: Sampling) -> Rollout:
-        builders, step, spec = self._builders, self.envs.step, self.spec
+        builders, step, spec = self._builders, self._step, self.spec
         ended, episodes, batches = np.zeros((sampling.steps, spec.num_envs), bool), [], []
         outcomes = []  # [T, policy groups, N]
         for builder in builders:

@@ -13,12 +13,20 @@ from samedevice.config.schedules import Clock
 from samedevice.data.observation_statistics import ObservationStatistics
 from samedevice.data.outliers import Outliers
 from samedevice.data.rollout import Batch
+from samedevice.data.saturation import Saturation
 from samedevice.envs.spaces.masks import MASK
 from samedevice.errors import warn
 
 # An outlying reward may be real, so it is clipped to well above the others.
 REWARD_OUTLIER_CLIP = 10
 REWARD, OBSERVATION, ENDED = "a reward", "an observation", "an end"
+LEAST_STEPS_APART = 2048
+
+
+def is_measured(began: int, steps: int) -> bool:
+    """Whether to measure saturation in these steps: at first, and four times in each doubling."""
+    apart = max(LEAST_STEPS_APART, 2 ** (began.bit_length() - 3))
+    return not began or began // apart < (began + steps) // apart
 
 
 class RolloutStatistics:
@@ -30,6 +38,7 @@ class RolloutStatistics:
         raw = [*spec.buffers, *spec.raw_keys]
         self.observations = ObservationStatistics(spec.observations, raw, device)
         self.rewards = Outliers(1, REWARD_OUTLIER_CLIP, device, remembers=True)
+        self._saturation = Saturation(spec, device)
 
     def add(self, batch: Batch, clock: Clock) -> None:
         """Called before the batch is learned from. With norm_reward, it clips outlying rewards."""
@@ -54,7 +63,17 @@ class RolloutStatistics:
         has_padding = any(batch.present is not None for batch in batches)
         ended = [b.unpadded(b.ended) if has_padding else b.starts[1:] for b in batches]
         flags = np.concatenate(ended, axis=None)
+        rewards = np.concatenate([batch.rewards for batch in batches], axis=None)
+        metrics["nonzero_rewards"] = np.count_nonzero(rewards) / max(len(flags), 1)
+        if len(flags) > 1 and is_measured(began, steps):
+            each = [{k: b.unpadded(a) for k, a in _steps_of(b).items()} for b in batches]
+            rows = {name: np.concatenate([own[name] for own in each]) for name in each[0]}
+            metrics |= {name: float(x) for name, x in self._measured(rows, rewards).items()}
         return len(flags), int(np.count_nonzero(flags))
+
+    def _measured(self, rows: dict[str, Any], rewards: Any) -> dict[str, Any]:
+        measured = self._saturation.measure(rows, self.observations.moments)
+        return measured | {"largest_reward": abs(rewards).max()}
 
     def observe(self, batches: list[Batch]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Set the normaliser from the observations that were acted in. Return any suspects."""
@@ -100,6 +119,12 @@ class TensorRolloutStatistics(RolloutStatistics):
 
     def add(self, batch: Batch, clock: Clock) -> None:
         self._algorithm.call_graphed(self._add, batch, self._algorithm.options.norm_reward)
+        if batch.steps > 1 and is_measured(clock.steps, batch.steps):
+            self._algorithm.call_graphed(self._measure, batch)
+
+    def _measure(self, batch: Any) -> None:
+        rows = {name: column.flatten(0, 1) for name, column in _steps_of(batch).items()}
+        self._algorithm.log(**self._measured(rows, batch.rewards.float()))
 
     def _add(self, batch: Any, clips: bool) -> None:
         clipped, found = self.rewards.clipped(batch.rewards.reshape(-1, 1))
@@ -108,6 +133,7 @@ class TensorRolloutStatistics(RolloutStatistics):
         counts = None if batch.present is None else batch.present[:-1].flatten()
         ended = batch.ended.flatten()
         flags: Any = {REWARD: found, ENDED: ended if counts is None else ended & counts}
+        flags["nonzero_rewards"] = batch.rewards != 0
         if self._algorithm.policy.spec.norm_obs:
             seen = {name: column[:-1].flatten(0, 1) for name, column in batch.observations.items()}
             if suspects := self.observations.add(seen, counts):
@@ -127,3 +153,8 @@ class TensorRolloutStatistics(RolloutStatistics):
     def _end_iteration(self) -> None:
         if (policy := self._algorithm.policy).spec.norm_obs:
             self.observations.end_iteration(policy.normaliser)
+
+
+def _steps_of(batch: Batch) -> dict[str, Any]:
+    """The [T, N, ...] observations that were acted in, and the actions."""
+    return {name: column[:-1] for name, column in batch.observations.items()} | batch.actions

@@ -283,6 +283,13 @@ class Checkpoint:
         with files:
             return read_json(self._root, self.folder / STATE, restore)
 
+    def state_entry(self, name: str) -> Any:
+        """One that holds no array, without reading any. None if there is no such entry."""
+        if not self.can_resume:
+            return None
+        self._verify(STATE)
+        return read_json(self._root, self.folder / STATE).get(name)
+
     def _path(self, name: str) -> Path:
         if not (path := inside(self._root, self.folder / name)).is_file():
             raise DamagedError(f"{name} is missing")

@@ -27,6 +27,7 @@ WRITTEN = (".lock", ".best", "best", "checkpoints", "tensorboard", "trials", *TA
 # A folder has this file for as long as only `--simulate` has written in it.
 SIMULATED = ".simulated"
 CHECKPOINT_NAME = re.compile(r"(\d+)-step-(\d+)")
+SEED_NAME = re.compile(r"seed-([0-9]{1,19})")
 
 
 class RunFolder:
@@ -61,6 +62,12 @@ class RunFolder:
         found = sorted((int(match[1]), int(match[2]), path) for match, path in names if match)
         return [(serial, path) for serial, _, path in found]
 
+    def seeds(self) -> list[Path]:
+        """The runs in it that `--seeds` has begun, unless it is a run itself."""
+        names = ((SEED_NAME.fullmatch(p.name), p) for p in self.path.glob("seed-*"))
+        found = sorted((int(match[1]), path) for match, path in names if match)
+        return [] if self.checkpoints() else [p for _, p in found if RunFolder(p).checkpoints()]
+
     def newest(self, *, whole: bool = False) -> Checkpoint:
         """Open the newest intact checkpoint. With `whole`, its training state counts too."""
         if self.path.is_file():
@@ -79,6 +86,9 @@ class RunFolder:
                 f"{self.path} holds a tuning run. Its best agent is in {self.path / 'best'} once "
                 "it has ended; `samedevice resume` (sd.resume_tuning in Python) continues it."
             )
+        if seeds := self.seeds():
+            names = ", ".join(path.name for path in seeds)
+            raise RunError(f"{self.path} holds a run for each seed. Name one of {names:.200}.")
         if not found:
             raise RunError(
                 f"{self.path} {'holds no run' if self.path.exists() else 'does not exist'}. Give "

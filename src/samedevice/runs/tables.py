@@ -11,8 +11,10 @@ from itertools import count
 from pathlib import Path
 from time import monotonic
 
+import numpy as np
+
 from samedevice.config.text import decoded
-from samedevice.errors import warn
+from samedevice.errors import RunError, warn
 from samedevice.storage.files import write_whole
 
 Row = Mapping[str, float | str]
@@ -190,6 +192,14 @@ def append_bytes(path: Path, data: bytes) -> None:
 def read_table(path: Path) -> Table:
     """Return the header and the rows that have a step, in order. The header may be empty."""
     return _parsed(path.read_bytes() if path.is_file() else b"")
+
+
+def read_columns(path: Path) -> dict[str, np.ndarray]:
+    """As numbers, with NaN for a cell that holds none."""
+    header, *rows = read_table(path)
+    if not header and path.is_file() and path.stat().st_size:
+        raise RunError(f"{path} has no steps column.")
+    return {name: np.array([number(row[at]) for row in rows]) for at, name in enumerate(header)}
 
 
 def _parsed(data: bytes) -> Table:

@@ -14,6 +14,9 @@ from samedevice.config import Options, references
 from samedevice.config.curriculum import last_parameters
 from samedevice.data.history import History
 from samedevice.data.rollout import Rollout
+from samedevice.diagnosis import STORED
+from samedevice.diagnosis.evidence import Evidence
+from samedevice.diagnosis.log import Log
 from samedevice.envs.making.factory import EnvFactory
 from samedevice.envs.making.stored import StoredEnv
 from samedevice.envs.spaces.nested import Arrays
@@ -61,6 +64,7 @@ class Run:
         """Whether an exception ended an iteration, so that new episodes have to begin."""
 
         self.collector, self.learner = assemble(algorithm, self.factory, options, stored)
+        self.log = Log(self.collector.spec.num_envs)
         self.closing = ExitStack()
         self.closing.callback(self.learner.close)
         self.closing.callback(self.collector.close)
@@ -178,6 +182,11 @@ class Run:
             **learned_entries(self.learner),
         )
 
+    def evidence(self) -> Evidence:
+        options = self.learner.options
+        is_over = self.history.steps >= (options.steps or 0)
+        return Evidence(self.log, self.learner.policy.spec, vars(options), is_over)
+
     def needs_trust(self) -> bool:
         """Whether its checkpoints name code."""
         envs = self._stored_env, self.evaluation.stored
@@ -194,6 +203,7 @@ class Run:
             "ahead": self.ahead and self.ahead.state(),
             "history": self.history.state(),
             "curriculum": self.progression.state(),
+            STORED: self.log.state(),
         }
         keep = self.learner.options.keep_checkpoints
         logger.checkpoint(self.manifest(), self._weights(), state, keep)
@@ -203,6 +213,7 @@ class Run:
             upgrade_state(state, checkpoint.manifest.version, self.learner.trainables)
             self.history.restore(state["history"])
             self.progression.restore(state["curriculum"])
+            self.log.restore(state.get(STORED))
             self.learner.restore(checkpoint.weights(), state)
             self.ahead = state["ahead"] and Rollout.from_state(state["ahead"])
             if self.logger and self.logger.folder.checkpoints():

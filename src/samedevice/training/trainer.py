@@ -27,6 +27,7 @@ from samedevice.config import Options
 from samedevice.config.markers import Setup, Size
 from samedevice.config.schedules import Clock
 from samedevice.config.values import RAMP
+from samedevice.diagnosis.log import ENV_SHARE
 from samedevice.envs.base import Episode
 from samedevice.envs.making.factory import EnvFactory
 from samedevice.envs.processes.calls import Call, call_envs
@@ -43,6 +44,7 @@ from samedevice.integrations.formats import configured, naming_lines
 from samedevice.runs.checkpoint import Checkpoint
 from samedevice.runs.folder import RunFolder
 from samedevice.runs.rerun import move_aside, replaces_a_run
+from samedevice.training.alarm import Alarm
 from samedevice.training.assembly import describe_run
 from samedevice.training.callbacks import Metrics, ProgressDisplay, as_callbacks
 from samedevice.training.curriculum import lesson_metrics
@@ -116,6 +118,7 @@ class Trainer:
     def _begin(self, run: Run) -> None:
         self._run, self._collector, self._learner = run, run.collector, run.learner
         self._seeded, self._logbook = SeededGenerators(), Logbook()
+        self._alarm = Alarm()
         self._thread: CollectorThread | None = None
         if self.options.threaded:
             self._thread = CollectorThread(run.collector, self.device)
@@ -248,7 +251,9 @@ class Trainer:
             run.roll_back(logger.folder, self._seeding)
             return ({}, []) if interrupts else self._iterate(interrupts)
         taken, episodes, learned = result
-        metrics = run.history.add(taken, time.perf_counter() - began, episodes) | learned
+        seconds, in_env = time.perf_counter() - began, self._collector.take_env_seconds()
+        metrics = run.history.add(taken, seconds, episodes) | learned
+        timed = {ENV_SHARE: in_env / seconds} if in_env else None
         if self.options.curriculum:
             metrics |= self._follow_curriculum(episodes)
         is_due = logger and logger.is_due(before, self.steps, self.options.checkpoint_every)
@@ -262,6 +267,7 @@ class Trainer:
             is_due = True  # the training itself is sound
             raise
         finally:
+            run.log.add(metrics | timed if timed else metrics, [e.total_reward for e in episodes])
             self._logbook.latest = metrics
             if self._logbook.waiting or self._logbook.tracking:
                 self._logbook.add(metrics)
@@ -269,6 +275,7 @@ class Trainer:
                 logger.log(metrics, run.history.rows(episodes))
                 if is_due:
                     run.checkpoint(logger)
+        self._alarm.check(run)
         return metrics, episodes
 
     def _follow_curriculum(self, episodes: list[Episode]) -> Metrics:
