@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from samedevice.data.moments import RewardScale, RunningMeanStd, standardised
 from samedevice.data.observation_statistics import ObservationStatistics
 from samedevice.envs.spaces.observations import ObservationCodec
-from samedevice.nn.policy import Normaliser
+from samedevice.nn.normaliser import Normaliser
 
 
 @given(st.lists(st.lists(st.floats(-1e6, 1e6), min_size=1, max_size=5), min_size=1, max_size=4))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from samedevice.envs.spaces.observations import ObservationCodec
 from samedevice.nn.memory import Memory, plan_sequences
-from samedevice.nn.policy import Normaliser
+from samedevice.nn.normaliser import Normaliser
 from samedevice.placement import HOST, upload
 from tests.support.envs import Strict
 from tests.support.training import next_batch, small

@@ -59,6 +59,10 @@ class ActorAccelerator:
         if settings != self._chosen_for or self._seen.change():
             self._actors, self._chosen_for, self._seen = {}, settings, self._watch()
 
+    def forget(self) -> None:
+        """For when the inputs' shapes have changed."""
+        self._actors = {}
+
     def actor(self, inputs: Arrays, estimates: bool = False) -> Actor:
         """What does `Policy.forward`. On the CPU it reads these very arrays."""
         if (key := (estimates, *inputs)) not in self._actors:

@@ -25,6 +25,7 @@ from samedevice.envs.spaces.nested import Arrays
 from samedevice.envs.spaces.observations import ObservationCodec
 from samedevice.errors import EnvError, MissingAttribute, SamedeviceError, warn
 from samedevice.nn.estimates import Critic, Estimates
+from samedevice.nn.export import port_name
 from samedevice.nn.policy import AnyPolicy, Policy, TeamPolicy
 from samedevice.placement import HOST, to_device
 
@@ -139,6 +140,9 @@ class Agent(_Player):
         spec = self.policy.spec
         with self._acting.lock:
             arrays = self._inputs(self._one, spec.actor_observations, obs, info, mask)
+            if self._one.has_grown:
+                self._acting.forget()
+                self._one.has_grown = False
             results = self._acting.act(
                 arrays if deterministic else arrays | self._noise(1), self.fused
             )
@@ -179,6 +183,18 @@ class Agent(_Player):
         many.remember(results)
         actions = spec.actions.decode_batch(results, legal.get(MASK))
         return to_device(actions, device) if device else actions
+
+    def pack(self, obs: Any) -> dict[str, np.ndarray]:
+        """Return each Sequence, Text and OneOf of `obs` as an exported model takes it, by name."""
+        codec = self.policy.spec.actor_observations
+        (history := self._histories(codec, 1)).advance(codec, obs, 0)
+        return {
+            port_name(f.path, "observation"): history.latest[f.array][0, f.columns].astype(
+                f.space.dtype
+            )
+            for f in codec.fields
+            if f.packer
+        }
 
     def probabilities(self, obs: Any, info: Any = None, *, mask: Any = None) -> np.ndarray:
         """Return how likely each discrete choice is to be drawn. A masked one has 0.

@@ -16,8 +16,9 @@ from samedevice.envs.spaces.masks import (
     find_masks,
     flatten_mask,
 )
-from samedevice.envs.spaces.nested import Arrays, stack_rows
+from samedevice.envs.spaces.nested import Arrays, is_packed
 from samedevice.envs.spaces.observations import ObservationCodec
+from samedevice.envs.spaces.packing import TooLong, indexable, stacked
 from samedevice.errors import EnvError
 from samedevice.nn.memory import STATE
 from samedevice.nn.spec import PolicySpec
@@ -33,11 +34,16 @@ class Histories:
         self.starts = np.ones(rows, bool)
         self.memory = {STATE: np.zeros((rows, *memory), np.float32)} if memory else {}
         self._frames = FrameStack(self.latest, spec.frame_stack, spec.stack_padding)
+        self._spec, self.has_grown = spec, False
         self.has_past = spec.frame_stack > 1 or bool(memory)
 
     def advance(self, codec: ObservationCodec, observation: Any, row: int | slice) -> Arrays:
         """Take in row 0's observation, or a batch for all rows, and return the policy's inputs."""
-        codec.write(observation, self.latest, row)
+        try:
+            codec.write(observation, self.latest, row)
+        except TooLong as error:  # no weight depends on the number of items
+            self._make_room(error.array, 2 * error.count)
+            return self.advance(codec, observation, row)
         if not codec.fits(self.latest):
             for each in range(len(self.starts)):
                 codec.check(self.latest, each)
@@ -50,6 +56,16 @@ class Histories:
                 }
                 self.starts[:] = False
         return codec.for_policy(self._frames.arrays) | self.memory
+
+    def _make_room(self, name: str, items: int) -> None:
+        stacks = self._frames.arrays
+        self.latest[name] = np.zeros_like(
+            old := self.latest[name], shape=(len(old), items, old.shape[2])
+        )
+        self._frames = FrameStack(self.latest, self._spec.frame_stack, self._spec.stack_padding)
+        for key, stack in stacks.items():
+            self._frames.arrays[key][(*map(slice, stack.shape),)] = stack
+        self.has_grown = True
 
     def remember(self, results: Arrays) -> None:
         self.memory = {name: results[name] for name in self.memory}
@@ -104,14 +120,16 @@ def as_batch(observations: Any, codec: ObservationCodec) -> tuple[Any, int, torc
     field = codec.fields[0]
     try:
         if isinstance(observations, list):
-            observations = stack_rows(observations)
+            observations = stacked(observations, codec.space)
+        elif codec.is_packed:
+            observations = indexable(observations, codec.space)
         leaf = observations
         for key in field.path:
             leaf = leaf[key]
         shape = tuple(leaf.shape) if isinstance(leaf, torch.Tensor) else np.shape(leaf)
     except (LookupError, TypeError, ValueError):
         shape = ()
-    if len(shape) <= len(field.space.shape or ()) or not shape[0]:
+    if len(shape) <= (0 if field.packer else len(field.space.shape or ())) or not shape[0]:
         raise EnvError(
             f"act_batch takes a list of observations, or a batch in which {field.name} has shape "
             f"{('N', *(field.space.shape or ()))}. For one observation, use act.".replace(
@@ -125,8 +143,10 @@ def refuse_whole_results(obs: Any, space: spaces.Space | None) -> None:
     """Explain an `obs` that is all that reset() or step() returned."""
     results = {2: "obs, info = env.reset()", 5: "obs, reward, terminated, truncated, info = ..."}
     ends_in_info = isinstance(obs, tuple) and len(obs) in results and isinstance(obs[-1], Mapping)
-    if ends_in_info and not (
-        isinstance(space, spaces.Tuple) and isinstance(space[-1], spaces.Dict)
+    if (
+        ends_in_info
+        and not is_packed(space)
+        and not (isinstance(space, spaces.Tuple) and isinstance(space[-1], spaces.Dict))
     ):
         raise EnvError(
             "act was given all that reset() or step() returned, info included. Write "

@@ -55,6 +55,7 @@ MAX_ENVS = 65_536
 MAX_WORKERS = 4096
 ATARI_FRAME_SKIP = 4
 CLIP_OBS = 10.0
+MAX_ITEMS, MOST_ITEMS = 32, 4096
 IN_MEMORY = "<agent>"
 """What a run stores as its `init_from`, if that was an agent itself."""
 
@@ -97,6 +98,7 @@ HIDDEN_LAYERS = NeedsEnv(
     "hidden layers in net_arch, or images",
     lambda o, env: o.net_arch is None or o.net_arch.pi or o.net_arch.vf or env.has_images,
 )
+SETS = NeedsEnv("a Sequence or a text in the observation", lambda _, env: env.has_sets)
 IMAGES_OR_MASKS = NeedsEnv("images or masks", lambda _, env: env.has_images or env.has_masks)
 
 
@@ -186,6 +188,8 @@ class Options(Validated):
     """How many of the latest observations the agent sees at once."""
     stack_padding: Annotated[StackPadding, Shape, WholeRun, STACK] = "reset"
     """What fills the stack at first: reset (the first observation), zero, or a vector's numbers."""
+    max_items: Annotated[Count, Field(le=MOST_ITEMS), Fixed, WholeRun, SETS] = MAX_ITEMS
+    """The most items of a Sequence observation, or words of a mission, during training."""
     use_masking: Annotated[bool, Fixed, WholeRun] = True
     """Look for action masks and obey them."""
     norm_obs: Annotated[bool, Shape] = True

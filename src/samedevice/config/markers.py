@@ -55,6 +55,7 @@ class EnvTraits(NamedTuple):
     has_only_box_actions: bool
     is_pettingzoo: bool
     has_behaviors: bool
+    has_sets: bool
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from samedevice.data.arrays import Array, as_type, assign, library, saved, zeros
 from samedevice.data.moments import RunningMeanStd
 from samedevice.data.outliers import Outliers
 from samedevice.envs.spaces.observations import REAL, ObservationCodec
-from samedevice.nn.policy import Normaliser
+from samedevice.envs.spaces.packing import SequencePacker
+from samedevice.nn.normaliser import Normaliser
 from samedevice.placement import upload
 
 TINY = float(np.finfo(np.float32).tiny)
@@ -45,6 +46,12 @@ class ObservationStatistics:
         widths = {image.array: 1 for image in codec.images if image.space.dtype != np.uint8}
         widths |= {REAL: width} if width else {}
         self._outliers = {name: Outliers(n, device=device) for name, n in widths.items()}
+        self._sets: dict[str, tuple[RunningMeanStd, Array]] = {}
+        """Of each Sequence, the moments of its items, and which columns are standardised."""
+        for field in (field for field in codec.sets if isinstance(field.packer, SequencePacker)):
+            is_real = zeros(field.packer.is_real.shape, device, bool)
+            assign(is_real, field.packer.is_real & (field.path[:1] not in zip(buffers)))
+            self._sets[field.array] = RunningMeanStd(len(is_real), device=device), is_real
 
     def add(
         self, observations: dict[str, Array], counts: Array | None = None
@@ -75,6 +82,9 @@ class ObservationStatistics:
             sizes = _largest_sizes(observations[name])
             peak = clipped(name, (sizes if counts is None else sizes * counts)[:, None]).max()
             self._peaks[index] = library(sizes).maximum(self._peaks[index], peak)
+        for name, (moments, is_real) in self._sets.items():
+            rows = observations[name].reshape(-1, len(is_real))
+            moments.update(rows, rows[:, 0] > 0)
         return suspects
 
     def end_iteration(self, normaliser: Normaliser) -> None:
@@ -87,6 +97,9 @@ class ObservationStatistics:
             buffers["scale"] = xp.where(self._is_raw, 1.0, 1 / self.moments.deviation())
         if self._images:  # 0 for an image that has not shown anything yet
             buffers["image_scale"] = (self._peaks > 0) / self._peaks.clip(TINY)
+        for name, (moments, is_real) in self._sets.items():
+            buffers[f"{name}_shift"] = xp.where(is_real, moments.mean, 0.0)
+            buffers[f"{name}_scale"] = xp.where(is_real, 1 / moments.deviation(), 1.0)
         if xp is np:
             arrays = {name: as_type(values, np.float32) for name, values in buffers.items()}
             buffers = upload(arrays, normaliser.scale.device)
@@ -97,11 +110,14 @@ class ObservationStatistics:
     def state(self) -> dict[str, Any]:
         peaks = dict(zip(self._images, saved(self._peaks).tolist(), strict=True))
         outliers = {name: each.state() for name, each in self._outliers.items()}
-        return {"moments": self.moments.state(), "peaks": peaks, "outliers": outliers}
+        sets = {name: moments.state() for name, (moments, _) in self._sets.items()}
+        return {"moments": self.moments.state(), "peaks": peaks, "outliers": outliers} | sets
 
     def restore(self, state: dict[str, Any]) -> None:
         self.moments.restore(state["moments"])
         assign(self._peaks, [float(state["peaks"][name]) for name in self._images])
+        for name, (moments, _) in self._sets.items():
+            moments.restore(state[name])
         for name, outliers in self._outliers.items():
             outliers.restore(state["outliers"].get(name))
 

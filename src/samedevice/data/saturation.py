@@ -17,7 +17,7 @@ NEAR_BOUND = 0.9
 
 
 def input_names(spec: PolicySpec) -> list[str]:
-    """In the order in which `Saturation` counts them. An image is one input."""
+    """In the order in which `Saturation` counts them. An image or a set is one input."""
     codec = spec.observations
     vectors = (
         field for array in (REAL, DISCRETE) for field in codec.fields if field.array == array
@@ -27,7 +27,7 @@ def input_names(spec: PolicySpec) -> list[str]:
         for field in vectors
         for index in np.ndindex(field.space.shape or ())
     ]
-    return names + [image.name for image in codec.images]
+    return names + [image.name for image in codec.images + codec.sets]
 
 
 class Saturation:
@@ -51,7 +51,7 @@ class Saturation:
         """The metrics of [B, ...] observations and actions."""
         codec, xp = self._spec.observations, library(self._limits)
         vectors = {k: steps[k].reshape(-1, n) for k, n in codec.widths.items() if n}
-        images = (steps[image.array] for image in codec.images)
+        images = (steps[image.array] for image in codec.images + codec.sets)
         constant = [(rows == rows[0]).all(0) for rows in vectors.values()]
         constant += [(each == each[0]).all()[None] for each in images]
         metrics = _share_and_first("constant", xp.concatenate(constant))

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import string
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,15 +15,26 @@ from samedevice.data.rollout import Batch
 from samedevice.envs.base import PolicyGroup
 from samedevice.envs.spaces.actions import CHOICES, CONTROLS
 from samedevice.envs.spaces.masks import MASK, MASK_KEYS
-from samedevice.envs.spaces.nested import Arrays, children, leaves, take_row
+from samedevice.envs.spaces.nested import (
+    Arrays,
+    children,
+    is_packed,
+    is_text,
+    label,
+    leaves,
+    replace_leaves,
+    take_row,
+)
 from samedevice.envs.stepping.buffer import ObservationBuffer
 from samedevice.envs.stepping.slots import AgentSlot
-from samedevice.errors import OptionError, RunError, SamedeviceError, require_extra
+from samedevice.errors import EnvError, OptionError, RunError, SamedeviceError, require_extra
 from samedevice.integrations.minari import METADATA, check_dataset
 from samedevice.integrations.unity.demonstrations import demo_episodes, demo_files
 from samedevice.nn.spec import PolicySpec
 from samedevice.storage.files import retrying
 from samedevice.trust import DamagedError
+
+LONGEST_SENTENCE = 999
 
 
 @dataclass
@@ -51,6 +63,7 @@ def write_demonstrations(
 
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise RunError(f"{folder} is not empty. Choose another folder for the demonstrations.")
+    observation_space = _as_minari_stores(observation_space)
     lossless = _lossless(observation_space, action_space)
     unfinished = folder.absolute() / ".unfinished"  # Minari mishandles a relative path
     try:
@@ -78,13 +91,24 @@ def write_demonstrations(
         shutil.rmtree(unfinished, ignore_errors=True)
 
 
+def _as_minari_stores(space: spaces.Space) -> spaces.Space:
+    stored = dict(leaves(space, "observation"))
+    for path, leaf in stored.items():
+        if is_text(leaf) and not isinstance(leaf, spaces.Text):
+            stored[path] = spaces.Text(LONGEST_SENTENCE, min_length=0, charset=string.printable)
+        elif is_packed(leaf) and not is_text(leaf):
+            kind = type(leaf).__name__
+            raise EnvError(f"{label('observation', path)} is a {kind}, which Minari cannot store.")
+    return replace_leaves(space, stored.get)
+
+
 def _lossless(*recorded: spaces.Space) -> dict[str, Any]:
     """Minari's arguments. Its last release for Python 3.10 takes any bytes for a JPEG image."""
     from minari.dataset.minari_storage import MinariStorage
 
     if hasattr(MinariStorage, "jpeg_encoding"):
         return {"jpeg_encoding": False}
-    if any(leaf.dtype == np.uint8 for each in recorded for _, leaf in leaves(each, "a space")):
+    if any(leaf.dtype == np.uint8 for each in recorded for _, leaf in leaves(each, "observation")):
         raise OptionError(
             "demonstrations with uint8 arrays, such as images, need Minari 0.5.4, and so Python "
             "3.11. Earlier releases compress them with loss."
@@ -93,6 +117,8 @@ def _lossless(*recorded: spaces.Space) -> dict[str, Any]:
 
 
 def _stacked(values: list[Any], space: spaces.Space) -> Any:
+    if is_text(space):
+        return values
     if not isinstance(space, spaces.Dict | spaces.Tuple):
         return np.array([np.reshape(value, space.shape or ()) for value in values], space.dtype)
     parts = {key: _stacked([v[key] for v in values], child) for key, child in children(space)}
@@ -176,7 +202,7 @@ def _transitions(episode: Mapping[str, Any], source: str, spec: PolicySpec) -> I
     if spec.masked:  # where no mask was recorded, everything counts as legal
         slot.mask_method = lambda: np.ones(codec.mask_width, bool)
     group = PolicyGroup(spec.observations.space, codec.space, spec.masked)
-    buffer = ObservationBuffer(group, 1, lambda row: slot, spec.frame_stack, spec.stack_padding)
+    buffer = ObservationBuffer(group, 1, lambda row: slot, spec)
     actions = codec.encode(episode["actions"])
     for t in range(length):
         slot.observation, slot.info = take_row(episode["observations"], t), take_row(masks, t)

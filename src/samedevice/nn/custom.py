@@ -37,7 +37,7 @@ class CustomEncoder(nn.Module):
     ) -> None:
         super().__init__()
         codec, self.frame_stack = spec.actor_observations, spec.frame_stack
-        self.images = {image.path: image.array for image in codec.images}
+        self.images = {image.path: image.array for image in codec.images + codec.sets}
         self.columns: dict[Path, tuple[slice, tuple[int, ...]]] = {}
         for field in codec.fields:
             if at := codec.vector_columns.get(field.path):
@@ -102,6 +102,10 @@ class CustomEncoder(nn.Module):
 
     def _space_as_seen(self, field: Field) -> spaces.Space:
         space = field.space
+        if field.packer and field.path in self.images:
+            stack = (self.frame_stack,) * (self.frame_stack > 1)
+            low, high = field.packer.box.low.min(), field.packer.box.high.max()
+            return spaces.Box(low, high, stack + (space.shape or ()), field.packer.box.dtype.type)
         if field.path in self.images:
             assert isinstance(space, spaces.Box)
             shape = image_shape(space, self.frame_stack)
@@ -122,6 +126,8 @@ def random_observations(
             array[...] = rng.integers(spec.observations.category_counts, size=array.shape)
         else:
             array[...] = rng.random(array.shape) * (255 if array.dtype == np.uint8 else 1)
+        if any(name == each.array for each in spec.observations.sets):
+            array[..., 0] = 1  # no row is padding
         if spec.frame_stack > 1:
             arrays[name] = np.repeat(array[:, None], spec.frame_stack, axis=1)
     return arrays

@@ -27,7 +27,7 @@ from samedevice.storage.files import write_whole, writing
 EXAMPLE_ROWS = 2
 
 
-def _name(path: tuple[object, ...], root: str) -> str:
+def port_name(path: tuple[object, ...], root: str) -> str:
     """A Dict's entries go by their keys, joined by dots."""
     keys = path if path and isinstance(path[0], str) and root == "observation" else (root, *path)
     return ".".join(map(str, keys))
@@ -42,16 +42,24 @@ class GreedyAgent(nn.Module):
         spec = policy.spec
         self.fields, self.codec = spec.actor_observations.fields, spec.actions
         self.leading = (spec.frame_stack,) if spec.frame_stack > 1 else ()
-        self.examples = {_name(f.path, "observation"): self._example(f) for f in self.fields}
+        self.examples = {port_name(f.path, "observation"): self._example(f) for f in self.fields}
+        sets = [port_name(field.path, "observation") for field in spec.actor_observations.sets]
+        self._free_axes = {k: {1 + len(self.leading): f"items{n}"} for n, k in enumerate(sets)}
         if spec.masked:
             declared = {p: leaf.dtype for p, leaf in leaves(spec.observations.space, "observation")}
             dtype = declared.get((MASK_KEYS[0],), np.dtype(bool))
             self.examples[MASK_KEYS[0]] = np.ones((EXAMPLE_ROWS, self.codec.mask_width), dtype)
-        self.outputs = [self._unused(_name(field.path, "action")) for field in self.codec.fields]
+        self.outputs = [
+            self._unused(port_name(field.path, "action")) for field in self.codec.fields
+        ]
         if shape := policy.trunk.agent_state_shape:
             name = self._unused(STATE)
             self.examples[name] = np.zeros((EXAMPLE_ROWS, *shape), np.float32)
             self.outputs.append(self._unused(f"next_{STATE}"))
+
+    def axes_of(self, name: str) -> dict[int, str]:
+        """Those of an input that may have any size."""
+        return {0: "batch"} | self._free_axes.get(name, {})
 
     def _unused(self, name: str) -> str:
         """An observation may have a key such as "action" or "memory"."""
@@ -82,7 +90,7 @@ class GreedyAgent(nn.Module):
 
     def _pack(self, field: Field, value: Tensor) -> Tensor:
         if field.array not in (REAL, DISCRETE):
-            return value.float()
+            return value if field.packer else value.float()
         value = value.reshape(-1, *self.leading, field.columns.stop - field.columns.start)
         if field.array == REAL:
             if (origin := self.policy.spec.observations.origin) is not None:
@@ -148,7 +156,7 @@ def write_model(model: Any, path: Path) -> None:
 
 
 def _exported(agent: GreedyAgent, examples: tuple[Tensor, ...]) -> Any:
-    shapes = (tuple({0: "batch"} for _ in examples),)
+    shapes = (tuple(map(agent.axes_of, agent.examples)),)
     program = torch.onnx.export(agent, examples, dynamic_shapes=shapes, dynamo=True, verbose=False)
     assert program is not None
     return program.model
@@ -162,7 +170,8 @@ def _traced(agent: GreedyAgent, examples: tuple[Tensor, ...]) -> Any:
     inputs = [f"input{index}" for index in range(len(examples))]
     outputs = [f"output{index}" for index in range(len(agent.outputs))]
     file: Any = io.BytesIO()
-    axes = {name: {0: "batch"} for name in inputs + outputs}
+    axes = {name: {0: "batch"} for name in outputs}
+    axes |= dict(zip(inputs, map(agent.axes_of, agent.examples), strict=True))
     torch.onnx.export(
         agent,
         examples,
@@ -176,7 +185,7 @@ def _traced(agent: GreedyAgent, examples: tuple[Tensor, ...]) -> Any:
     del model.graph.input[:]  # which lacks those that the network ignores
     for name, array in zip(inputs, agent.examples.values(), strict=True):
         kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-        shape = ["batch", *array.shape[1:]]
+        shape = [axes[name].get(axis, size) for axis, size in enumerate(array.shape)]
         model.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, shape))
     return ir.from_proto(model)
 

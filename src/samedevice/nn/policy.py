@@ -9,28 +9,35 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
-from samedevice.config.common import CLIP_OBS
 from samedevice.envs.spaces.actions import GUMBEL, NORMAL
-from samedevice.envs.spaces.images import image_layout
 from samedevice.envs.spaces.masks import MASK
 from samedevice.envs.spaces.observations import (
-    DISCRETE,
-    REAL,
     Field,
-    ObservationCodec,
 )
 from samedevice.nn.custom import CustomEncoder, training_mode
 from samedevice.nn.distributions import SDE_NOISE, ActionHead, CorrelatedNoise, Tensors
-from samedevice.nn.encoders import AsymmetricEncoder, CameraEncoder, ImageEncoder, SetEncoder
+from samedevice.nn.encoders import (
+    AsymmetricEncoder,
+    BufferEncoder,
+    CameraEncoder,
+    ImageEncoder,
+    SequenceEncoder,
+    TextEncoder,
+)
 from samedevice.nn.layers import description
 from samedevice.nn.memory import STATE, Memory
-from samedevice.nn.spec import VECTOR, PolicySpec, TeamSpec, check_critic_only, image_shape
+from samedevice.nn.normaliser import Normaliser
+from samedevice.nn.spec import (
+    SET_WIDTH,
+    VECTOR,
+    PolicySpec,
+    TeamSpec,
+    check_critic_only,
+)
 from samedevice.placement import HOST, move
 
-CLIP = CLIP_OBS
 HIDDEN_GAIN = math.sqrt(2)
 ACTIVATIONS: dict[str, type[nn.Module]] = {
     "tanh": nn.Tanh,
@@ -113,87 +120,6 @@ def initialise_orthogonally(network: nn.Module, last_gain: float = HIDDEN_GAIN) 
             layer.bias.zero_()
 
 
-class Normaliser(nn.Module):
-    """Raw observations to "vector" (standardised reals, then one-hot categories) and CHW images.
-
-    The statistics are buffers, so they are saved and moved with the weights. They change only
-    between iterations, from outside.
-    """
-
-    shift: Tensor
-    scale: Tensor
-    image_scale: Tensor
-    offsets: Tensor
-    limits: Tensor | None
-    """The largest size of each standardised entry, unless it is CLIP for all."""
-
-    def __init__(
-        self,
-        codec: ObservationCodec,
-        frame_stack: int,
-        standardise: bool,
-        clip_of: Callable[[Field], float] = lambda field: CLIP,
-    ) -> None:
-        super().__init__()
-        self.standardise = standardise
-        self.categories = sum(codec.category_counts)
-        self.images = {
-            image.array: (image_layout(image.space) or "", image_shape(image.space, frame_stack))
-            for image in codec.images
-        }
-        bounds = [_magnitude(image.space) for image in codec.images]
-        offsets = np.cumsum([0, *codec.category_counts], dtype=np.int64)[:-1]
-        self.register_buffer("shift", torch.zeros(codec.widths[REAL]))
-        self.register_buffer("scale", torch.ones(codec.widths[REAL]))
-        self.register_buffer("image_scale", 1 / torch.tensor(bounds))
-        self.register_buffer("offsets", torch.from_numpy(offsets), persistent=False)
-        limits = torch.full((codec.widths[REAL],), CLIP)
-        for field in (field for field in codec.fields if field.array == REAL):
-            limits[field.columns] = clip_of(field)
-        self.register_buffer("limits", limits if (limits != CLIP).any() else None, persistent=False)
-
-    def forward(self, observations: Tensors) -> Tensors:
-        """Entries that are no observation, such as the mask, pass through."""
-        inputs = dict(observations)
-        parts = []
-        if (real := inputs.pop(REAL, None)) is not None:
-            if self.standardise:
-                real = self._clipped((real - self.shift).mul_(self.scale))
-            parts.append(real)
-        if (discrete := inputs.pop(DISCRETE, None)) is not None:
-            one_hot = self.scale.new_zeros((*discrete.shape[:-1], self.categories))
-            parts.append(one_hot.scatter_(-1, discrete + self.offsets, 1.0))
-        if parts:
-            inputs[VECTOR] = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
-        for index, (name, (layout, shape)) in enumerate(self.images.items()):
-            if name not in inputs:  # an agent has no image that is for the critic alone
-                continue
-            last = inputs[name].dim() - 1  # not -1, which PyTorch 2.6 would export as it is
-            image = inputs[name].movedim(last, last - 2) if layout.endswith("C") else inputs[name]
-            # Convolutions are fastest channels-last, and bytes are the cheapest to rearrange.
-            image = image.reshape(-1, *shape).contiguous(memory_format=torch.channels_last)
-            inputs[name] = image.to(torch.float32, copy=True).mul_(self.image_scale[index])
-        return inputs
-
-    def _clipped(self, real: Tensor) -> Tensor:
-        if self.limits is None:
-            return real.clamp_(-CLIP, CLIP)
-        return real.minimum(self.limits).maximum(-self.limits)
-
-
-def _magnitude(space: spaces.Space) -> float:
-    assert isinstance(space, spaces.Box)
-    return max(abs(float(space.low.min())), abs(float(space.high.max()))) or 1.0
-
-
-def _image_encoder(spec: PolicySpec, image: Field) -> nn.Module:
-    if not spec.convolves(image):
-        return nn.Flatten()
-    shape = image_shape(image.space, spec.frame_stack)
-    own: Any = {"layer_norm": spec.layer_norm, "grid_channels": spec.grid_channels}
-    return ImageEncoder(shape, spec.features_dim, deepens=not spec.features_extractor, **own)
-
-
 class DefaultEncoder(nn.Module):
     """Each image's features, beside the other inputs."""
 
@@ -206,7 +132,9 @@ class DefaultEncoder(nn.Module):
         codec, frames = spec.observations, spec.frame_stack
         paths = {field.path for field in (codec.fields if fields is None else fields)}
         images = [image for image in codec.images if image.path in paths]
-        self.images = nn.ModuleDict({image.array: _image_encoder(spec, image) for image in images})
+        self.images = nn.ModuleDict(
+            {f.array: ImageEncoder(f, spec) if spec.convolves(f) else nn.Flatten() for f in images}
+        )
         sets = [f for f in codec.fields if f.path in paths and f.path[:1] in zip(spec.buffers)]
         cameras = {str(at): each for at, each in enumerate(spec.cameras) if each.path in paths}
         self.cameras = nn.ModuleDict(
@@ -219,9 +147,13 @@ class DefaultEncoder(nn.Module):
         columns = torch.tensor(sorted(chain(*spans))) if is_part else None
         self.register_buffer("columns", columns, persistent=False)
         own = sum(map(len, spans)) * frames
-        self.sets: Any = nn.ModuleList(SetEncoder(field, own) for field in sets)
-        drawn = sum(map(spec.features_of, images)) + len(cameras) * spec.features_dim
-        self.widths = [own + drawn + len(sets) * SetEncoder.width]
+        self.sets: Any = nn.ModuleList(BufferEncoder(f, own, attends=spec.attends) for f in sets)
+        packed = [field for field in codec.sets if field.path in paths]
+        for field in packed:
+            is_text = field.space.dtype == np.int64
+            self.sets.append((TextEncoder if is_text else SequenceEncoder)(field, own))
+        drawn = sum(map(spec.features_of, images + packed)) + len(cameras) * spec.features_dim
+        self.widths = [own + drawn + len(sets) * SET_WIDTH]
 
     def forward(self, inputs: Tensors) -> list[Tensor]:
         """Return one stream of features [B, width], which the policy and the value share."""
@@ -232,7 +164,7 @@ class DefaultEncoder(nn.Module):
             vector = vector if self.columns is None else vector.index_select(-1, self.columns)
             parts.append(vector if vector.dim() == 2 else vector.flatten(1))
         own = parts[-1:] if self.reads_vector else []
-        parts += [encoder(inputs[VECTOR], *own) for encoder in self.sets]
+        parts += [encoder(inputs, *own) for encoder in self.sets]
         return parts if len(parts) == 1 else [torch.cat(parts, 1)]
 
 

@@ -20,7 +20,7 @@ from pydantic import (
 )
 from typing_extensions import Self
 
-from samedevice.config.common import CLIP_OBS, StackPadding
+from samedevice.config.common import CLIP_OBS, MAX_ITEMS, MOST_ITEMS, StackPadding
 from samedevice.config.networks import Activation
 from samedevice.envs.spaces.actions import ActionCodec
 from samedevice.envs.spaces.images import axes_of, image_layout, is_camera
@@ -38,6 +38,7 @@ VECTOR = "vector"
 """The normalised observation's entry for all that is no image."""
 # Of each of the default image encoder's convolutions, without grid_channels.
 LEAST_MAPS = 32
+SET_WIDTH, TEXT_WIDTH = 64, 32
 NATURE_MIN_SIDE, LONGEST_GRID_SIDE = 36, 12
 SAME_AS_TRAINING = "Use the same arguments and wrappers."
 
@@ -100,6 +101,9 @@ class PolicySpec(BaseModel):
     """The Unity behaviour that it plays."""
     buffers: list[str] = []
     """Keys of the observation that are sets of rows, padded with zeros."""
+    attends: bool = False
+    """Whether a set's rows are weighed by attention. Agents stored without this average them."""
+    max_items: int = Field(default=MAX_ITEMS, ge=1, le=MOST_ITEMS)
     convolves_cameras: bool = False
     """Whether the default encoder does: see `cameras_in`. Agents stored without this do not."""
     use_sde: bool = False
@@ -123,7 +127,11 @@ class PolicySpec(BaseModel):
 
     def _codec(self, space: spaces.Space, skipped: Sequence[Path] = ()) -> ObservationCodec:
         return ObservationCodec(
-            space, skipped, origin=self.origin, bounded_images=self.bounded_images
+            space,
+            skipped,
+            max_items=self.max_items,
+            origin=self.origin,
+            bounded_images=self.bounded_images,
         )
 
     def near(self, first: Arrays | None) -> "PolicySpec":
@@ -192,6 +200,9 @@ class PolicySpec(BaseModel):
         )
 
     def features_of(self, image: Entry) -> int:
+        """Of an image, or of a Sequence or a Text."""
+        if image.packer:
+            return self.frame_stack * (TEXT_WIDTH if image.space.dtype == "int64" else SET_WIDTH)
         flat = math.prod(image_shape(image.space, self.frame_stack))
         return self.features_dim if self.convolves(image) else flat
 
@@ -259,7 +270,8 @@ class PolicySpec(BaseModel):
         paths = (field.path for field in codec.fields if field.path not in cameras)
         columns = [codec.vector_columns.get(path, range(0)) for path in paths]
         inputs = sum(each.stop - each.start for each in columns) * self.frame_stack
-        inputs += sum(map(self.features_of, codec.images)) + len(cameras) * self.features_dim
+        inputs += sum(map(self.features_of, codec.images + codec.sets))
+        inputs += len(cameras) * self.features_dim
         return [1 if self.custom_encoder else inputs] + [self.memory_size] * 2 * bool(self.memory)
 
 
@@ -312,12 +324,15 @@ def check_critic_only(spec: AnySpec) -> None:
 
 def _inputs(codec: ObservationCodec) -> dict[str, str]:
     """A Box's bounds are left out: an agent may well be tried on a wider range."""
-    return {
-        field.name: f"{'an image' if field.array != REAL else 'a Box'} of shape {field.space.shape}"
-        if isinstance(field.space, spaces.Box)
-        else str(rebuild(_values_in(field.space)))
-        for field in codec.fields
-    }
+    return {field.name: _kind(field) for field in codec.fields}
+
+
+def _kind(field: Entry) -> str:
+    if field.packer:
+        return field.packer.kind
+    if isinstance(field.space, spaces.Box):
+        return f"{'an image' if field.array != REAL else 'a Box'} of shape {field.space.shape}"
+    return str(rebuild(_values_in(field.space)))
 
 
 def _outputs(codec: ActionCodec) -> dict[Any, Any]:

@@ -135,7 +135,8 @@ def _labelled(spec: PolicySpec, arrays: Arrays, q_networks: Ends) -> dict[str, d
 
 
 def _inputs_and_outputs(spec: PolicySpec) -> Labels:
-    images: Labels = [(field.name,) for field in spec.observations.images]
+    codec = spec.observations
+    images: Labels = [(field.name,) for field in codec.images + codec.sets]
     return _vector(spec, spec.observations.fields) + images + actions_of(spec)
 
 
@@ -143,13 +144,15 @@ def _features(spec: PolicySpec, fields: Sequence[Field]) -> Labels | None:
     """As the default encoder lays them out. Frames are counted back from the latest."""
     if spec.custom_encoder:
         return None
-    images = [field for field in fields if field.array not in (REAL, DISCRETE)]
+    images = [field for field in fields if field in spec.observations.images]
     cameras = [field for field in fields if field in spec.cameras]
     widths = [(f, spec.features_of(f)) for f in images] + [(f, spec.features_dim) for f in cameras]
     drawn = [(f.name, n, at) for f, n in widths for at in range(n)]
     vector = _vector(spec, [field for field in fields if field not in cameras])
     stack = [(*each, age) for age in reversed(range(spec.frame_stack)) for each in vector]
-    return drawn + stack + actions_of(spec)[: spec.actions.mask_width * spec.reads_mask]
+    sets = [field for field in fields if field in spec.observations.sets]
+    pooled = [(f.name, "pooled", at) for f in sets for at in range(spec.features_of(f))]
+    return drawn + stack + pooled + actions_of(spec)[: spec.actions.mask_width * spec.reads_mask]
 
 
 def _vector(spec: PolicySpec, fields: Sequence[Field]) -> Labels:

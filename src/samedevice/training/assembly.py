@@ -171,6 +171,8 @@ def _specify(
             critic_only=options.critic_only,
             behavior=group.behavior,
             buffers=[*group.buffers],
+            attends=True,
+            max_items=options.max_items,
             convolves_cameras=True,
             bounded_images=options.bounded_images,
             use_sde=getattr(options, "use_sde", False),

@@ -18,6 +18,7 @@ def traits_of(spec: AnySpec) -> EnvTraits:
         has_only_box_actions=any(not m.actions.branches for m in members),
         is_pettingzoo=isinstance(spec, TeamSpec) and not has_behaviors,
         has_behaviors=has_behaviors,
+        has_sets=any(m.observations.sets for m in members),
     )
 
 

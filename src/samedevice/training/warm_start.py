@@ -195,7 +195,12 @@ class WarmStart:
         images = zip(new.observations.images, image_scale, strict=True)
         peaks = {image.array: (image.path in seen) / factor for image, factor in images}
         moments = {"count": count, "mean": shift, "variance": scale**-2}
-        statistics.restore(statistics.state() | {"moments": moments, "peaks": peaks})
+        state = statistics.state() | {"moments": moments, "peaks": peaks}
+        for name in {field.array for field in old.observations.sets} & state.keys():
+            if (scale := weights.get(f"normaliser.{name}_scale")) is not None:
+                shift = weights[f"normaliser.{name}_shift"]
+                state[name] = {"count": count, "mean": shift, "variance": scale**-2}
+        statistics.restore(state)
 
 
 def starting_options(

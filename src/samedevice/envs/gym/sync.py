@@ -41,8 +41,7 @@ class SyncVectorEnv(ReplayableVecEnv):
         self._takes_ints = first.actions.is_one_choice and self._is_builtin and not masked
         group = PolicyGroup(env.observation_space, env.action_space, masked)
         spec = EnvSpec(self._name, count, (group,), is_builtin=self._is_builtin)
-        stack = self._options.frame_stack, self._options.stack_padding
-        buffer = ObservationBuffer(group, count, self._envs.__getitem__, *stack)
+        buffer = ObservationBuffer(group, count, self._envs.__getitem__, self._options)
         return spec, [buffer]
 
     def step(self, actions: Sequence[Arrays], rewards: Sequence[np.ndarray]) -> list[EpisodeEnd]:

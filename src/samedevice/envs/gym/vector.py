@@ -30,8 +30,16 @@ from samedevice.envs.spaces.masks import (
     find_masks,
     flatten_mask,
 )
-from samedevice.envs.spaces.nested import Arrays, ContractError, stack_rows, take_row
+from samedevice.envs.spaces.nested import (
+    Arrays,
+    ContractError,
+    is_packed,
+    leaves,
+    stack_rows,
+    take_row,
+)
 from samedevice.envs.spaces.observations import LARGEST, ObservationCodec
+from samedevice.envs.spaces.packing import indexable
 from samedevice.envs.state.history import warn_of_lost
 from samedevice.envs.state.values import checksum
 from samedevice.envs.stepping.buffer import ObservationBuffer
@@ -102,6 +110,8 @@ class VectorEnvAdapter:
             declared, given = tensor_env.use_mode(given), given if tensor_env.is_next_step else None
         self._autoreset, self._needs_finals = Autoreset(self._name, declared, given), training
         observation_space, action_space = single_spaces(self._env, self._name)
+        has_packed = any(is_packed(leaf) for _, leaf in leaves(observation_space, "observation"))
+        self._packed_space = observation_space if has_packed else None
         observed, self._actions = codecs or (None, ActionCodec(action_space))
         self._use_masking = options.use_masking and bool(self._actions.branches)
         self._mask_method = batch_mask_method(self._env) if self._use_masking else None
@@ -116,9 +126,8 @@ class VectorEnvAdapter:
         spec = EnvSpec(self._name, self._count, (group,), is_vector=True, can_replay=can_replay)
         self.spec = replace(spec, is_singleton=getattr(env, "is_singleton", False))
         padded = self._autoreset.mode is AutoresetMode.NEXT_STEP
-        stack = options.frame_stack, options.stack_padding
         self._buffer = ObservationBuffer(
-            group, self._count, self._slot, *stack, padded=padded, codec=observed
+            group, self._count, self._slot, options, padded=padded, codec=observed
         )
         self.views = [self._buffer.view]
         self.outcomes: list[list[str]] = [[]] if getattr(options, "her", False) else []
@@ -224,6 +233,8 @@ class VectorEnvAdapter:
         return rewards, terminated, truncated
 
     def _receive(self, observations: Any, info: Mapping[Any, Any]) -> None:
+        if self._packed_space is not None:
+            observations = indexable(observations, self._packed_space)
         self._observations, self._lost_life = observations, None
         if self._is_ale:
             self._lost_life = info.get(pools.LOST_LIFE)

@@ -30,13 +30,33 @@ class Field:
     space: Leaf
     array: str
     columns: slice
+    packer: Any = None
+    """For a leaf with no fixed shape, what turns its values into those of `space`."""
 
     @property
     def name(self) -> str:
         return label("observation", self.path)
 
 
-def leaves(space: spaces.Space, role: str, path: Path = ()) -> Iterator[tuple[Path, Leaf]]:
+class Sentences(spaces.Space):
+    """Strings of any length. It stands for a stored space of that kind, such as MiniGrid's."""
+
+    def __init__(self) -> None:
+        super().__init__(dtype=str)
+
+    def contains(self, x: Any) -> bool:
+        return isinstance(x, str)
+
+
+def is_text(space: Any) -> bool:
+    return getattr(getattr(space, "dtype", None), "kind", None) == "U"
+
+
+def is_packed(space: Any) -> bool:
+    return isinstance(space, spaces.Sequence | spaces.OneOf) or is_text(space)
+
+
+def leaves(space: spaces.Space, role: str, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Yield each innermost space with the keys that lead to it. `role` names it in errors."""
     if len(path) > MAX_DEPTH:
         raise EnvError(f"the {role} space is nested deeper than the limit of {MAX_DEPTH} levels.")
@@ -50,12 +70,14 @@ def leaves(space: spaces.Space, role: str, path: Path = ()) -> Iterator[tuple[Pa
                     wrapper = f"{{FilterObservation: {{filter_keys: [{others}]}}}}"
                     add_note(error, f'To leave it out: --wrappers "{wrapper}"')
                 raise
-    elif isinstance(space, Leaf):
+    elif isinstance(space, Leaf) or (role == "observation" and is_packed(space)):
         yield path, space
     else:
+        others = "Sequence, Text, OneOf, " * (role == "observation")
         raise EnvError(
             f"{label(role, path)} has the unsupported space {space!r:.80}. Use Box, Discrete, "
-            "MultiDiscrete or MultiBinary, alone or in a Dict or Tuple; a wrapper can convert it."
+            f"{others}MultiDiscrete or MultiBinary, alone or in a Dict or Tuple; a wrapper can "
+            "convert it."
         )
 
 
@@ -84,7 +106,7 @@ def assemble(space: spaces.Space, values: Mapping[Path, Any], path: Path = ()) -
         return {
             key: assemble(child, values, (*path, key))
             for key, child in space.items()
-            if (*path, key) in values or not isinstance(child, Leaf)
+            if (*path, key) in values or isinstance(child, spaces.Dict | spaces.Tuple)
         }
     if isinstance(space, spaces.Tuple):
         return tuple(assemble(child, values, (*path, key)) for key, child in children(space))
@@ -112,7 +134,9 @@ def is_same(one: Any, other: Any) -> bool:
     if isinstance(one, Mapping) and isinstance(other, Mapping):
         return all(key in other and is_same(part, other[key]) for key, part in one.items())
     if isinstance(one, tuple) and isinstance(other, tuple):
-        return all(map(is_same, one, other))
+        return len(one) == len(other) and all(map(is_same, one, other))
+    if isinstance(one, str):
+        return one == other
     return np.array_equal(np.asarray(one, np.float32), np.asarray(other, np.float32))
 
 
@@ -147,6 +171,16 @@ def describe(space: spaces.Space) -> dict[str, Any]:
             return {"type": "Dict", "keys": keys, "spaces": [*map(describe, space.values())]}
         case spaces.Tuple():
             return {"type": "Tuple", "spaces": [*map(describe, space.spaces)]}
+        case spaces.OneOf():
+            return {"type": "OneOf", "spaces": [*map(describe, space.spaces)]}
+        case spaces.Sequence():
+            item = describe(space.feature_space)
+            return {"type": "Sequence", "spaces": [item], "stack": bool(space.stack)}
+        case spaces.Text():
+            lengths = {"min_length": space.min_length, "max_length": space.max_length}
+            return {"type": "Text", **lengths, "charset": space.characters}
+        case _ if is_text(space):
+            return {"type": "Sentences"}
         case spaces.Discrete():
             dtype = {} if space.dtype == np.int64 else {"dtype": np.dtype(space.dtype).name}
             return {"type": "Discrete", "n": int(space.n), "start": int(space.start), **dtype}
@@ -179,6 +213,14 @@ def rebuild(description: Mapping[str, Any]) -> spaces.Space:
         return spaces.Dict(list(pairs))
     if kind == "Tuple":
         return spaces.Tuple(map(rebuild, description["spaces"]))
+    if kind == "OneOf":
+        return spaces.OneOf(map(rebuild, description["spaces"]))
+    if kind == "Sequence":
+        return spaces.Sequence(rebuild(description["spaces"][0]), stack=description["stack"])
+    if kind == "Text":
+        return spaces.Text(**{k: description[k] for k in ("max_length", "min_length", "charset")})
+    if kind == "Sentences":
+        return Sentences()
     if kind == "Discrete":
         space: Any = spaces.Discrete(description["n"], start=description["start"])
         space.dtype = np.dtype(description.get("dtype", np.int64))  # no argument in Gymnasium 1.2.0

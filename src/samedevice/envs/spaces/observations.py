@@ -2,7 +2,8 @@
 
 However it is nested, an observation becomes "real" (its Box and MultiBinary entries end to end,
 float32), "discrete" (its Discrete and MultiDiscrete entries, counted from 0) and one array for each
-image, which stays as it came. Everything downstream sees only these.
+image, which stays as it came. A Sequence or a Text is an array of its own too, padded with zeros,
+and a OneOf is among the reals. Everything downstream sees only these.
 
 Where float32 could erase the changes of a large number, such as a timestamp, "real" is float64
 until a policy's codec has subtracted its origin: see `for_policy`.
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from samedevice.config.common import MAX_ITEMS
 from samedevice.envs.spaces.images import image_layout, is_image
 from samedevice.envs.spaces.masks import MASK_KEYS
 from samedevice.envs.spaces.nested import (
@@ -26,9 +28,11 @@ from samedevice.envs.spaces.nested import (
     Path,
     children,
     choices,
+    is_packed,
     label,
     leaves,
 )
+from samedevice.envs.spaces.packing import OneOfPacker, TooLong, packer_for
 from samedevice.errors import EnvError, warn
 
 REAL = "real"
@@ -60,6 +64,7 @@ class ObservationCodec:
         space: spaces.Space,
         skipped: Collection[Path] = (),
         *,
+        max_items: int = MAX_ITEMS,
         origin: Sequence[float] = (),
         bounded_images: bool = False,
     ) -> None:
@@ -71,12 +76,14 @@ class ObservationCodec:
         self.origin = np.array(origin, np.float64) if any(origin) else None
         self.fields: list[Field] = []
         self.images: list[Field] = []
-        self.widths = {REAL: 0, DISCRETE: 0}
+        self.sets: list[Field] = []
+        """The Sequences and the Texts."""
+        self.widths, self._max_items = {REAL: 0, DISCRETE: 0}, max_items
         # Sorted, because equal Dict spaces can list their keys in different orders.
         for path, leaf in sorted(leaves(space, "observation"), key=lambda item: repr(item[0])):
             if not any(key in MASK_KEYS for key in path):
                 self._add(path, leaf)
-        if not self.images and not any(self.widths.values()):
+        if not self.fields:
             raise EnvError(f"the observation space {space} holds nothing to act on.")
         if len(origin) not in (0, self.widths[REAL]):
             raise ValueError("the origin does not match the observation")
@@ -100,7 +107,9 @@ class ObservationCodec:
         self.vector_columns = self._vector_columns()
         """Where each entry that is no image lies among the reals and then one-hot categories."""
         self.fields = [f for f in self.fields if all(f.path[: len(p)] != p for p in skipped)]
-        self.images = [f for f in self.fields if f.array not in (REAL, DISCRETE)]
+        apart = [field for field in self.fields if field.array not in (REAL, DISCRETE)]
+        self.images, self.sets = [f for f in apart if not f.packer], [f for f in apart if f.packer]
+        self.is_packed = any(field.packer for field in self._all_fields)
         self._expected = [(f, f.space.shape or (), f.space.dtype) for f in self.fields]
 
     def _vector_columns(self) -> dict[Path, range]:
@@ -116,6 +125,12 @@ class ObservationCodec:
     def _add(self, path: Path, leaf: Leaf) -> None:
         if 0 in (leaf.shape or ()):
             return
+        packer = packer_for(leaf, path, self._max_items) if is_packed(leaf) else None
+        leaf = packer.box if packer else leaf
+        if packer and not isinstance(packer, OneOfPacker):
+            self.sets.append(Field(path, leaf, f"set{len(self.sets)}", slice(None), packer))
+            self.fields.append(self.sets[-1])
+            return
         if self._is_image(leaf):
             self.images.append(Field(path, leaf, f"image{len(self.images)}", slice(None)))
             self.fields.append(self.images[-1])
@@ -123,7 +138,7 @@ class ObservationCodec:
         array = REAL if isinstance(leaf, spaces.Box | spaces.MultiBinary) else DISCRETE
         start = self.widths[array]
         self.widths[array] += math.prod(leaf.shape or ())
-        self.fields.append(Field(path, leaf, array, slice(start, self.widths[array])))
+        self.fields.append(Field(path, leaf, array, slice(start, self.widths[array]), packer))
 
     def _bound(self, field: Field, low: Any, high: Any) -> None:
         for bounds, values in ((self._low, low), (self._high, high)):
@@ -144,6 +159,8 @@ class ObservationCodec:
         for image in self.images:
             dtype = np.uint8 if image.space.dtype == np.uint8 else np.float32
             arrays[image.array] = np.zeros((rows, *(image.space.shape or ())), dtype)
+        for each in self.sets:
+            arrays[each.array] = np.zeros((rows, *(each.space.shape or ())), each.space.dtype)
         return arrays
 
     def blank(self) -> Arrays:
@@ -180,7 +197,7 @@ class ObservationCodec:
 
     @cached_property
     def _environments(self) -> "ObservationCodec":
-        return ObservationCodec(self.space)
+        return ObservationCodec(self.space, max_items=self._max_items)
 
     def _with_more_images(self, arrays: Arrays) -> Arrays:
         """With `bounded_images`, some of the environment's reals are images to the policy."""
@@ -206,7 +223,7 @@ class ObservationCodec:
             try:
                 for key in field.path:
                     value = value[key]
-                value = np.asarray(value)
+                value = value if field.packer else np.asarray(value)
             except RuntimeError:
                 if not getattr(value, "requires_grad", False):
                     raise
@@ -218,6 +235,9 @@ class ObservationCodec:
                         "environment may give. Convert it with .cpu().numpy()."
                     ) from None
                 raise _mismatch(f"{field.name} is missing from {observation!r:.80}") from None
+            if field.packer:
+                _write_packed(value, field, arrays[field.array][row, field.columns], batch)
+                continue
             if value.shape != batch + shape or value.dtype != dtype:
                 value = _conform(value, field, batch)
             if field.array == DISCRETE:
@@ -296,6 +316,21 @@ def check_keys(observation: Any, space: spaces.Space, path: Path = ()) -> None:
     for key, child in children(space):
         if isinstance(child, spaces.Dict | spaces.Tuple):
             check_keys(observation[key], child, (*path, key))
+
+
+def _write_packed(given: Any, field: Field, target: np.ndarray, batch: tuple[int, ...]) -> None:
+    if batch and not (isinstance(given, np.ndarray) and given.shape[:1] == batch):
+        raise _mismatch(f"{field.name} needs a value for each of {batch[0]} rows")
+    for value, out in zip(given, target, strict=True) if batch else [(given, target)]:
+        try:
+            packed = field.packer(value)
+        except (LookupError, TypeError, ValueError):
+            raise _mismatch(f"{field.name} is {value!r:.80}, which is not in its space") from None
+        if len(packed) > len(out):
+            raise TooLong(field.name, field.array, len(packed), len(out))
+        if packed.dtype.kind == "f" and not np.isfinite(packed).all():
+            raise not_finite(field.name, packed)
+        out[: len(packed)], out[len(packed) :] = packed, 0
 
 
 def _conform(value: np.ndarray, field: Field, batch: tuple[int, ...]) -> np.ndarray:

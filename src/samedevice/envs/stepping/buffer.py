@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -18,6 +18,14 @@ from samedevice.envs.spaces.observations import REAL, ObservationCodec, check_ke
 from samedevice.envs.stepping.slots import AgentSlot
 
 
+class Layout(Protocol):
+    """A run's options, or a policy's spec."""
+
+    frame_stack: int
+    stack_padding: StackPadding
+    max_items: int
+
+
 class ObservationBuffer:
     """The current observations and masks of a policy group, [N, ...], checked as they arrive."""
 
@@ -26,8 +34,7 @@ class ObservationBuffer:
         group: PolicyGroup,
         rows: int,
         slot_at: Callable[[int], AgentSlot],
-        frame_stack: int,
-        stack_padding: StackPadding = "reset",
+        layout: Layout,
         *,
         padded: bool = False,
         codec: ObservationCodec | None = None,
@@ -38,14 +45,17 @@ class ObservationBuffer:
         """
         self._count, self._slot_at, self._masked = rows, slot_at, group.masked
         space, self._actions = group.observation_space, slot_at(0).actions
-        self._space, self._codec = space, codec or ObservationCodec(space)
+        self._space, self._codec = (
+            space,
+            codec or ObservationCodec(space, max_items=layout.max_items),
+        )
         self._padding = self._codec.blank()
         if group.masked:
             self._padding[MASK] = np.ones((1, self._actions.mask_width), bool)
         self._latest = {name: row.repeat(rows, 0) for name, row in self._padding.items()}
-        self._frames = FrameStack(self._latest, frame_stack, stack_padding)
+        self._frames = FrameStack(self._latest, layout.frame_stack, layout.stack_padding)
         self.view = View(self._frames.arrays, np.zeros(rows, bool) if padded else None)
-        self._is_stacked, self._has_checked_keys = frame_stack > 1, False
+        self._is_stacked, self._has_checked_keys = layout.frame_stack > 1, False
         is_flat = self._codec.is_one_vector and not (group.masked or padded or self._is_stacked)
         self._shape, self._dtype = (space.shape, space.dtype) if is_flat else (None, None)
         self._rows = list(self._latest[REAL]) if is_flat else []

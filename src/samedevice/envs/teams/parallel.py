@@ -170,14 +170,14 @@ class TeamVecEnv(ReplayableVecEnv):
         for agent, own in spaces.items():
             by_first.setdefault([*spaces.values()].index(own), []).append(agent)
         self._positions: dict[Any, tuple[int, int]] = {}  # each agent's policy group and slot
-        groups, buffers, stack = [], [], (self._options.frame_stack, self._options.stack_padding)
+        groups, buffers = [], []
         for number, agents in enumerate(by_first.values()):
             self._positions |= {agent: (number, slot) for slot, agent in enumerate(agents)}
             group = PolicyGroup(*spaces[agents[0]], self._is_masked(agents), (*map(str, agents),))
             slots = [team.slots[agent] for team in self._envs for agent in agents]
             groups.append(group)
             buffers.append(
-                ObservationBuffer(group, len(slots), slots.__getitem__, *stack, padded=True)
+                ObservationBuffer(group, len(slots), slots.__getitem__, self._options, padded=True)
             )
         return EnvSpec(self._name, len(self._envs), (*groups,), teams=self._envs[0].teams), buffers
 

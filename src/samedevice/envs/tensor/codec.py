@@ -14,6 +14,7 @@ from samedevice.envs.base import PolicyGroup
 from samedevice.envs.spaces.actions import CHOICES, CONTROLS, ActionCodec
 from samedevice.envs.spaces.nested import Arrays, Path, assemble, choices
 from samedevice.envs.spaces.observations import DISCRETE, Field, ObservationCodec
+from samedevice.errors import EnvError
 from samedevice.placement import torch_dtype, upload
 
 Tensors = dict[str, Tensor]
@@ -37,6 +38,8 @@ class TensorCodec:
         observations: ObservationCodec | None = None,
     ) -> None:
         self.observations = observations or ObservationCodec(group.observation_space)
+        if self.observations.is_packed:
+            raise EnvError("an environment of tensors has no Sequence, Text or OneOf. Use a Box.")
         self.actions = actions = ActionCodec(group.action_space)
         self._count, self._device = count, device
         self.faults: Tensors = {}

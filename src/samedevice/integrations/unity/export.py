@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from samedevice.envs.spaces.observations import REAL, Field
 from samedevice.errors import NetworkError, require_extra
 from samedevice.nn.distributions import LOG_STD_RANGE
-from samedevice.nn.encoders import LEAST_SQUARED_NORM, ImageEncoder, SetEncoder
+from samedevice.nn.encoders import HEADS, LEAST_SQUARED_NORM, BufferEncoder, ImageEncoder
 from samedevice.nn.export import write_model
 from samedevice.nn.policy import DefaultEncoder, Policy
 
@@ -218,7 +218,7 @@ def _image(graph: Graph, encoder: ImageEncoder, pixels: str) -> str:
     return graph.relu(features if encoder.norm is None else graph.layer(features, encoder.norm))
 
 
-def _set(graph: Graph, encoder: SetEncoder, flat: str, own: str | None = None) -> str:
+def _set(graph: Graph, encoder: BufferEncoder, flat: str, own: str | None = None) -> str:
     (rows, size), width = encoder.shape, encoder.width
     x = graph.reshaped(flat, rows, size)
     is_padding = graph.Less(graph.ReduceSum(graph.Mul(x, x), axes=[2]), LEAST_SQUARED_NORM)
@@ -227,8 +227,16 @@ def _set(graph: Graph, encoder: SetEncoder, flat: str, own: str | None = None) -
     if own:
         hidden = graph.Add(hidden, graph.reshaped(graph.layer(own, encoder.own), 1, width))
     mixed = graph.layer(graph.reshaped(graph.relu(hidden), width), encoder.mix)
-    features = graph.Mul(graph.reshaped(graph.relu(mixed), rows, width), present)
-    total, number = (graph.ReduceSum(each, axes=[1], keepdims=0) for each in (features, present))
+    features, weights = graph.relu(mixed), present
+    if encoder.queries is not None:
+        queries = encoder.queries.T.repeat_interleave(width // HEADS, 0)  # one for each feature
+        scores = graph.reshaped(graph.linear(features, queries, None), rows, width)
+        scores = graph.Sub(scores, graph.Mul(graph.Sub(1.0, present), FORBIDDEN))
+        weights = graph.Mul(
+            graph.Exp(graph.Sub(scores, graph.ReduceMax(scores, axes=[1]))), present
+        )
+    features = graph.Mul(graph.reshaped(features, rows, width), weights)
+    total, number = (graph.ReduceSum(each, axes=[1], keepdims=0) for each in (features, weights))
     return graph.Div(total, graph.Clip(number, min=1.0))
 
 
