@@ -6,7 +6,7 @@ import pydoc
 import pytest
 
 import samedevice as sd
-from samedevice.training.trainer import BUILT_IN
+from samedevice.training.built_in import BUILT_IN
 from tools.reference import generated
 
 

@@ -19,8 +19,8 @@ from samedevice.config.common import Task
 from samedevice.envs.base import Episode
 from samedevice.evaluation.evaluate import Evaluation
 from samedevice.integrations.sb3 import options as sb3
+from samedevice.training.built_in import BUILT_IN
 from samedevice.training.signatures import options_of
-from samedevice.training.trainer import BUILT_IN
 
 ROOT = Path(__file__).parents[1]
 MADE = "Made from the source by `python -m tools.reference`."
@@ -31,6 +31,7 @@ TYPES = {int: "int | str", float: "float | str", bool: "bool", str: "str", type(
 TYPES[Callable[[float], float]] = "Callable[[float], float]"
 OTHER_TYPES = {"out": "Any", "init_from": "Any", "demos": "Any", "device": "Any", "config": "Any"}
 OTHER_TYPES |= {"actor_device": "Any", "train_freq": "Any", "activation": "Any"}
+OTHER_TYPES["replay_from"] = "Any"
 
 
 def hint(annotation):
@@ -52,10 +53,10 @@ def literal(value):
 def stub():
     text = f'"""The trainers\' options, for editors and type checkers.\n\n{MADE}\n"""\n\n'
     text += "from collections.abc import Callable\n"
-    text += "from typing import Any, Literal\n\nfrom samedevice.training import trainer\n"
+    text += "from typing import Any, Literal\n\nfrom samedevice.training import built_in\n"
     for name, kind in TRAINERS.items():
         doc = textwrap.indent(inspect.getdoc(kind), "    ").lstrip()
-        text += f'\nclass {name}(trainer.{name}):\n    """{doc}\n    """\n\n'
+        text += f'\nclass {name}(built_in.{name}):\n    """{doc}\n    """\n\n'
         text += "    def __init__(\n        self,\n        env: Any,\n        *,\n"
         for option, field in options_of(kind).items():
             annotation = OTHER_TYPES.get(option) or hint(field.annotation)
@@ -91,6 +92,7 @@ def options_page():
         each = [f"{value} ({', '.join(names)})" for value, names in by_value.items()]
         default = "; ".join(each if len(each) > 1 else by_value)
         sections.setdefault(tuple(defaults), []).append([f"`{option}`", default, description])
+    online = {name for name, kind in TRAINERS.items() if not kind.algorithm.is_offline}
     text = (
         f"# Options\n\n{MADE} Each is an argument of a trainer, a flag of\n"
         "`samedevice train` (`n_envs` is `--n-envs`), and a key of a "
@@ -98,6 +100,7 @@ def options_page():
     )
     for names in sorted(sections, key=lambda names: -len(names)):
         title = "Every algorithm" if len(names) == len(TRAINERS) else ", ".join(names)
+        title = "Every algorithm with an environment" if {*names} == online else title
         text += f"\n## {title}\n\n{table(['Option', 'Default', 'Meaning'], sections[names])}"
     return text
 
@@ -125,7 +128,8 @@ def entry(name, value, *, members=True):
     if name in TRAINERS:
         summary = inspect.getdoc(value).partition("\n\n")[0]
         link = "A `Trainer`, with these [options](options.md)."
-        return f"\n### `{name}(env, **options)`\n\n{summary} {link}\n"
+        first = "dataset" if value.algorithm.is_offline else "env"
+        return f"\n### `{name}({first}, **options)`\n\n{summary} {link}\n"
     if typing.get_origin(value):
         return f"\n### `{name}`\n\nA type for an option.\n"
     if not inspect.isclass(value):

@@ -35,8 +35,10 @@ ALGORITHMS = {
     "CrossQ": "off_policy",
     "PQN": "on_policy",
     "POCA": "on_policy",
+    "IQL": "offline",
+    "BC": "offline",
 }
-"""The built-in trainers of `training.trainer`, and the module of `config` that has NAMEOptions."""
+"""The built-in trainers of `training.built_in`, and the module of `config` that has NAMEOptions."""
 
 __all__ = [
     *ALGORITHMS,
@@ -72,7 +74,7 @@ _MODULES = {
     "placement": ["to_device"],
     "training.callbacks": ["Callback"],
     "training.importing": ["import_sb3"],
-    "training.trainer": [*ALGORITHMS, "Trainer"],
+    "training.built_in": [*ALGORITHMS, "Trainer"],
     "tuning": ["resume_tuning", "trainable", "tune"],
 }
 

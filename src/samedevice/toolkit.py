@@ -7,7 +7,9 @@ with naming_missing_packages("samedevice.toolkit"):
     from samedevice.algorithms.base import Algorithm
     from samedevice.algorithms.crossq import CrossQAlgorithm
     from samedevice.algorithms.dqn import DQNAlgorithm
+    from samedevice.algorithms.iql import IQLAlgorithm
     from samedevice.algorithms.off_policy import OffPolicyAlgorithm
+    from samedevice.algorithms.offline import OfflineAlgorithm
     from samedevice.algorithms.optimizers import Optimized
     from samedevice.algorithms.ppo import PPOAlgorithm
     from samedevice.algorithms.pqn import PQNAlgorithm
@@ -18,6 +20,8 @@ with naming_missing_packages("samedevice.toolkit"):
     from samedevice.config import (
         CrossQOptions,
         DQNOptions,
+        IQLOptions,
+        OfflineOptions,
         OffPolicyOptions,
         Options,
         PPOOptions,
@@ -48,10 +52,14 @@ __all__ = [
     "DQNAlgorithm",
     "DQNOptions",
     "Fixed",
+    "IQLAlgorithm",
+    "IQLOptions",
     "Minibatches",
     "Needs",
     "OffPolicyAlgorithm",
     "OffPolicyOptions",
+    "OfflineAlgorithm",
+    "OfflineOptions",
     "Optimized",
     "Options",
     "PPOAlgorithm",

@@ -27,11 +27,12 @@ NEEDS_TRUST: dict[str, Callable[[Any], object]] = {
         has_reference(kwargs)
         or any(PATH_OR_CODE.search(text) or text == "env_args" for text in _strings(kwargs))
     ),
-    "behaviors": lambda behaviors: "demos" in _strings(behaviors),
+    "behaviors": lambda behaviors: {"demos", "replay_from"} & {*_strings(behaviors)},
     "wrappers": bool,
     "encoder": bool,
     "schedule": bool,  # a function's name
     "demos": bool,
+    "replay_from": bool,
     "init_from": bool,
 }
 

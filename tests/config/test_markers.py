@@ -11,7 +11,7 @@ from samedevice.config.markers import Code, Fixed, Needs, Setup, StoredApart, Wh
 from samedevice.config.search import SearchOptions, parse_space
 from samedevice.config.values import Folder, Scheduled, Widths
 from samedevice.errors import OptionError
-from samedevice.training.trainer import BUILT_IN
+from samedevice.training.built_in import BUILT_IN
 
 
 class Own(Options):

@@ -130,11 +130,14 @@ class ActorCriticAlgorithm(OffPolicyAlgorithm[ActorCriticOptionsT]):
         self, features: Features, batch: dict[str, Any], hyper: Hyperparameters
     ) -> tuple[Tensor, Tensor]:
         """Each transition's loss and the size of its error, both [B]."""
-        head, now = self.policy.head, batch["now"]
-        outputs = self.critics(features.value, now.get(CONTROLS))
-        taken = [head.chosen(q, now[CHOICES]) if head.n_logits else q[:, 0] for q in outputs]
-        errors = torch.stack(taken) - batch["targets"]
+        errors = self.taken(self.critics, features, batch["now"]) - batch["targets"]
         return errors.square().mean(0), errors.detach().abs().mean(0)
+
+    def taken(self, critics: Critics, features: Features, steps: dict[str, Tensor]) -> Tensor:
+        """[critics, B]: the values of the actions that were taken."""
+        head, outputs = self.policy.head, critics(features.value, steps.get(CONTROLS))
+        each = [head.chosen(q, steps[CHOICES]) if head.n_logits else q[:, 0] for q in outputs]
+        return torch.stack(each)
 
     @abstractmethod
     def actor_loss(
@@ -148,7 +151,8 @@ class ActorCriticAlgorithm(OffPolicyAlgorithm[ActorCriticOptionsT]):
         return self.replay.noise(sample, shape, self.rng)
 
     def request(self, sample: ReplaySample) -> Request:
-        return super().request(sample) | {NORMAL: self.draw_noise(sample)}
+        request = super().request(sample)
+        return request | {NORMAL: self.draw_noise(sample)} if self.noises else request
 
     def after_gradient_step(self) -> None:
         self.steps_taken += 1

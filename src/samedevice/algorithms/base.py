@@ -45,6 +45,8 @@ class Algorithm(Trainable[OptionsT], ABC):
     """Whether the policy's layers give `loss` the outputs that they gave when acting."""
     has_central_critic: ClassVar[bool] = False
     """Whether it needs teammates' steps side by side."""
+    is_offline: ClassVar[bool] = False
+    """Whether it learns from a dataset alone."""
     takes_tensors: ClassVar[bool] = False
     """Whether it can learn from batches of tensors. A subclass has to declare it anew."""
     backend: Backend

@@ -70,11 +70,18 @@ class CrossQAlgorithm(SoftAlgorithm[CrossQOptions]):
         return {"n_steps": STEPS_IF_TERMINATING if self.terminates else 1}
 
     def update(self, batch: Batch, clock: Clock) -> None:
-        is_open = not self.terminates and clock.steps < self.options.learning_starts
-        if is_open and batch.unpadded(batch.terminated).any():
+        if clock.steps < self.options.learning_starts:
+            self._see_warm_up(batch)
+        super().update(batch, clock)
+
+    def fill_replay(self, dataset: Batch) -> None:
+        self._see_warm_up(dataset)
+        super().fill_replay(dataset)
+
+    def _see_warm_up(self, batch: Batch) -> None:
+        if not self.terminates and batch.unpadded(batch.terminated).any():
             self.terminates = True
             self.set_options(self._given)
-        super().update(batch, clock)
 
     def hyperparameters(self, clock: Clock) -> Hyperparameters:
         own = {"trains_actor": self.is_due(self.options.policy_delay)}

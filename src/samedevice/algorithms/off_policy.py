@@ -10,9 +10,11 @@ from samedevice.algorithms.base import Algorithm
 from samedevice.algorithms.trainable import Hyperparameters
 from samedevice.config import OffPolicyOptions
 from samedevice.config.schedules import Clock
+from samedevice.data.datasets import as_rollouts
 from samedevice.data.replay import ReplaySample
 from samedevice.data.ring import rollout_steps
 from samedevice.data.rollout import Batch, Sampling
+from samedevice.envs.spaces.actions import CONTROLS
 from samedevice.placement import Request
 
 OffPolicyOptionsT = TypeVar("OffPolicyOptionsT", bound=OffPolicyOptions)
@@ -60,6 +62,12 @@ class OffPolicyAlgorithm(Algorithm[OffPolicyOptionsT]):
             return False
         return not ("bc" in (getattr(options, "imitation", None) or "") and options.bc_steps)
 
+    def fill_replay(self, dataset: Batch) -> None:
+        for batch in as_rollouts(dataset, self.n_envs, self.policy.trunk.state_shape):
+            if CONTROLS in batch.actions and self.policy.head.is_bounded:
+                batch.actions[CONTROLS] = batch.actions[CONTROLS].clip(-1, 1)
+            self.replay.fill(batch)
+
     def update(self, batch: Batch, clock: Clock) -> None:
         options, replay = self.options, self.replay
         replay.add(batch)
@@ -69,7 +77,12 @@ class OffPolicyAlgorithm(Algorithm[OffPolicyOptionsT]):
         if batch.present is not None and replay.is_empty():
             return
         updates = batch.updates if options.train_freq_unit == "step" else 1
-        for _ in range(steps if options.gradient_steps < 0 else options.gradient_steps * updates):
+        count = steps if options.gradient_steps < 0 else options.gradient_steps * updates
+        self.learn_from_replay(count, clock)
+
+    def learn_from_replay(self, gradient_steps: int, clock: Clock) -> None:
+        options, replay = self.options, self.replay
+        for _ in range(gradient_steps):
             sample = replay.sample(options, self.rng, clock.progress)
             (errors,) = self.gradient_steps([sample], self.hyperparameters(clock))
             self.after_gradient_step()
@@ -106,7 +119,8 @@ class OffPolicyAlgorithm(Algorithm[OffPolicyOptionsT]):
         """The place for what cannot be captured, such as counting."""
 
     def end_iteration(self, batches: list[Batch]) -> dict[str, float]:
-        self.replay.end_iteration(batches)
+        if batches:
+            self.replay.end_iteration(batches)
         return super().end_iteration(batches)
 
     def state(self) -> dict[str, Any]:

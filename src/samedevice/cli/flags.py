@@ -18,6 +18,7 @@ from samedevice.errors import OptionError, did_you_mean
 from samedevice.integrations.unity.config import trainer_named_in
 
 DEFAULT_STEPS = 100_000
+ENV = "A Gymnasium id, file.py:Name, module:Name or unity:PATH. For iql and bc, a dataset."
 
 
 class Parser(argparse.ArgumentParser):
@@ -98,7 +99,7 @@ class TrainingParser(Parser):
         super().__init__(*texts)
         add = self.add_argument
         add("algorithm", metavar="ALGO", help=f"One of {', '.join(BY_ALGORITHM)}.")
-        add("env", metavar="ENV", help="A Gymnasium id, file.py:Name, module:Name or unity:PATH.")
+        add("env", metavar="ENV", help=ENV)
         self.add_config()
         self.add_simulate()
 
@@ -108,7 +109,7 @@ class TrainingParser(Parser):
         if algorithm is None and (algorithm := _named_by_config(argv)):
             argv = [algorithm, *argv]
         if algorithm is not None:
-            self.add_options(BY_ALGORITHM[algorithm].model_fields)
+            self.add_options(BY_ALGORITHM[algorithm].offered())
         elif argv and not argv[0].startswith("-"):
             raise OptionError(
                 f"unknown algorithm {argv[0]!r}.{did_you_mean(argv[0], BY_ALGORITHM)} Write "

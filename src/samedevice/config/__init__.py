@@ -16,6 +16,7 @@ from samedevice.config.off_policy import (
     TD3Options,
     TQCOptions,
 )
+from samedevice.config.offline import BCOptions, IQLOptions, OfflineOptions
 from samedevice.config.on_policy import (
     ClippedOptions,
     POCAOptions,

@@ -88,6 +88,8 @@ class ImitationOptions(Options):
 
 
 class EpsilonOptions(Options):
+    needs_vf = False
+
     exploration_initial_eps: Fraction = 1.0
     """First share of random actions."""
     exploration_final_eps: Fraction = 0.05

@@ -11,6 +11,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic.fields import FieldInfo
 from typing_extensions import Self
 
 from samedevice.config.curriculum import Lesson, Parameters, parameters_at, parse_curriculum
@@ -127,6 +128,9 @@ class Options(Validated):
         "norm_obs": False,
         "norm_reward": False,
     }
+
+    needs_vf: ClassVar[bool] = True
+    """Whether a network with net_arch's `vf` layers is always built."""
 
     steps: Annotated[Count | None, WholeRun] = None
     """Environment steps in the whole run, over which schedules run their course."""
@@ -287,6 +291,11 @@ class Options(Validated):
     """Longest episode, in steps, that a resumed run rebuilds."""
 
     @classmethod
+    def offered(cls) -> dict[str, FieldInfo]:
+        """The options that help and the manual show."""
+        return cls.model_fields
+
+    @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Atari's defaults are filled in here, since they need no look at the environment."""
         options = super().parse(values)
@@ -396,7 +405,8 @@ class Options(Validated):
 
     def least_parameters(self) -> dict[str, int]:
         """A lower bound on the parameters that each option asks for, whatever the task."""
-        layers = weights_in(self.net_arch.pi) + weights_in(self.net_arch.vf) if self.net_arch else 0
+        arch = self.net_arch
+        layers = weights_in(arch.pi) + weights_in(arch.vf) * self.needs_vf if arch else 0
         counts = {"net_arch": layers, "memory_size": self.memory_size**2 * bool(self.memory)}
         return counts | {"curiosity_arch": weights_in(self.curiosity_arch) * bool(self.curiosity)}
 

@@ -1,4 +1,4 @@
-"""The options of DQN, SAC, TD3 and TQC."""
+"""The options of DQN, SAC, TD3, TQC and CrossQ."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -22,6 +22,7 @@ from samedevice.config.networks import weights_in
 from samedevice.config.values import (
     AnyCase,
     Count,
+    Folder,
     Fraction,
     NonNegative,
     Number,
@@ -65,8 +66,10 @@ class OffPolicyOptions(Options):
     """Steps that the replay buffer holds. By default a million, or what fits in 2 GiB."""
     buffer_device: Annotated[Literal["host", "device"], AnyCase, Setup] = "host"
     """Where the replay buffer lives: in host memory, or on the learning device."""
+    replay_from: Annotated[Folder | None, Fixed] = None
+    """Fill the replay buffer with a dataset, named as demos are. It takes the warm-up's place."""
     learning_starts: Whole = 1000
-    """Steps of random legal actions before learning begins."""
+    """Steps of random legal actions before learning begins. With replay_from, 0 by default."""
     batch_size: Annotated[Count, Size] = 128
     """Steps in a minibatch."""
     train_freq: Annotated[Count, Size] = 1
@@ -112,6 +115,11 @@ class OffPolicyOptions(Options):
             raise ValueError("her gives each stacked frame a goal, so stack_padding must be reset.")
         return self
 
+    def suited_to(self, task: Task) -> Self:
+        has_warm_up = not self.replay_from or "learning_starts" in self.model_fields_set
+        suited = super().suited_to(task)
+        return suited if has_warm_up else suited.model_copy(update={"learning_starts": 0})
+
 
 class DQNOptions(EpsilonOptions, OffPolicyOptions):
     hints = {"use_sde": "gSDE adds noise to continuous actions, which DQN does not take."}
@@ -154,10 +162,6 @@ class DQNOptions(EpsilonOptions, OffPolicyOptions):
     """Gradient steps in an update; -1 for one a step. auto: 1, or up to 4 in a short run."""
     n_steps: Annotated[Count, Field(le=1000), OrAuto, AsGiven] = AUTO  # type: ignore[assignment]
     """Rewards summed before the target's estimate takes over. auto: 1 to 5, by episode length."""
-
-    def least_parameters(self) -> dict[str, int]:
-        layers = weights_in(self.net_arch.pi) if self.net_arch else 0  # vf may go unused
-        return super().least_parameters() | {"net_arch": layers}
 
     def defaults_for(self, task: Task) -> dict[str, Any]:
         defaults = super().defaults_for(task)

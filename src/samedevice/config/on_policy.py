@@ -15,7 +15,7 @@ from samedevice.config.algorithms import (
 )
 from samedevice.config.common import MEMORY, Options, Task
 from samedevice.config.markers import Fixed, Needs, NeedsEnv, Shape, Size
-from samedevice.config.networks import Activation, weights_in
+from samedevice.config.networks import Activation
 from samedevice.config.values import (
     AnyCase,
     Count,
@@ -71,10 +71,6 @@ class PQNOptions(EpsilonOptions, RolloutOptions):
     exploration_final_eps: Fraction = 0.02
     layer_norm: bool = True
     max_grad_norm: Positive | None = 10.0
-
-    def least_parameters(self) -> dict[str, int]:
-        layers = weights_in(self.net_arch.pi) if self.net_arch else 0  # vf goes unused
-        return super().least_parameters() | {"net_arch": layers}
 
     def defaults_for(self, task: Task) -> dict[str, Any]:
         defaults = super().defaults_for(task) | self._for_many_copies(task, self.n_steps)

@@ -113,6 +113,11 @@ class ReplayBuffer(Ring):
         if self._pending_rows >= PENDING_SHARE * self.rows_in_use:
             self.flush()
 
+    def fill(self, batch: Batch) -> None:
+        """Write a part of a dataset."""
+        self.add(batch)
+        self.end_iteration([batch])
+
     def flush(self) -> None:
         """Write what was added, and forget what was sampled ahead."""
         pending, self._pending, self._pending_rows, self._sampled = self._pending, [], 0, []

@@ -16,6 +16,7 @@ from samedevice.data.rollout import Batch
 from samedevice.data.saturation import Saturation
 from samedevice.envs.spaces.masks import MASK
 from samedevice.errors import warn
+from samedevice.placement import upload
 
 # An outlying reward may be real, so it is clipped to well above the others.
 REWARD_OUTLIER_CLIP = 10
@@ -35,6 +36,7 @@ class RolloutStatistics:
     def __init__(self, algorithm: Any, warned_of: set[str], device: torch.device | None) -> None:
         """`warned_of` is shared by a run's policy groups, so that each warning comes once."""
         self._algorithm, self._warned_of, spec = algorithm, warned_of, algorithm.policy.spec
+        self._device = device
         raw = [*spec.buffers, *spec.raw_keys]
         self.observations = ObservationStatistics(spec.observations, raw, device)
         self.rewards = Outliers(1, REWARD_OUTLIER_CLIP, device, remembers=True)
@@ -83,7 +85,7 @@ class RolloutStatistics:
             seen[name] = parts[0] if len(parts) == 1 else np.concatenate(parts)
         if not any(map(len, seen.values())):
             return []
-        suspects = self.observations.add(seen)
+        suspects = self.observations.add(upload(seen, self._device) if self._device else seen)
         self.observations.end_iteration(policy.normaliser)
         return suspects
 

@@ -53,7 +53,10 @@ class Evidence:
         self.returns = self.series.get(RETURN, [])
         self.untrained = Tally.of(log.untrained)
         is_cloned = "bc" in (options.get("imitation") or "")
-        self.began_at_random = log.is_whole and not (options.get("init_from") or is_cloned)
+        has_head_start = is_cloned or options.get("init_from") or options.get("replay_from")
+        self.began_at_random = log.is_whole and not has_head_start
+        has_played = any(name.endswith("nonzero_rewards") for name in self.series)
+        self.has_no_ends = not self.returns and (has_played or not options.get("replay_from"))
         is_game = getattr(spec, "takes_turns", False) or options.get("teams")
         self.has_one_task = not (is_game or options.get("self_play") or options.get("curriculum"))
         """Whether returns can be compared over time."""
@@ -120,4 +123,4 @@ class Evidence:
     @cached_property
     def fails(self) -> bool:
         """Much that is a cause in a run that fails is normal in one that has mastered its task."""
-        return self.is_like_random or bool(self.collapse) or not self.returns
+        return self.is_like_random or bool(self.collapse) or self.has_no_ends

@@ -32,7 +32,7 @@ def no_reward(run: Evidence) -> Iterator[Diagnosis]:
 
 
 def no_episode_ends(run: Evidence) -> Iterator[Diagnosis]:
-    if run.log.is_whole and run.steps_per_env and not run.returns:
+    if run.log.is_whole and run.steps_per_env and run.has_no_ends:
         yield Diagnosis(
             "no-episode-ends",
             f"no episode ended in {run.steps_per_env:,} steps of each environment, so there is no "

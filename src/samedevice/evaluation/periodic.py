@@ -7,7 +7,7 @@ from samedevice.agents.agent import Agent, TeamAgent, agent_for
 from samedevice.config import Options
 from samedevice.config.curriculum import Parameters, last_parameters
 from samedevice.envs.base import EnvSpec
-from samedevice.envs.making.factory import EnvFactory
+from samedevice.envs.making.factory import NO_ENV, EnvFactory
 from samedevice.envs.making.stored import StoredEnv
 from samedevice.envs.vector import pools
 from samedevice.errors import OptionError, RunError, warn
@@ -55,6 +55,8 @@ class PeriodicEvaluation:
         elif self._is_named:
             self._factory = eval_factory(training, options.eval_env)
             self.stored = StoredEnv.of(self._factory, training)
+        elif training.name == NO_ENV:
+            self._obstacle = "the run has only a dataset"
         elif training.is_instance:
             self._obstacle = f"{training.name} was given as an instance, not as what makes one"
         elif spec.is_singleton:

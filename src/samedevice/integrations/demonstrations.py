@@ -1,9 +1,9 @@
-"""Demonstrations as local Minari datasets, and any as one batch."""
+"""Writing demonstrations as a local Minari dataset."""
 
 import re
 import shutil
 import string
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,28 +11,17 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from samedevice.data.rollout import Batch
-from samedevice.envs.base import PolicyGroup
-from samedevice.envs.spaces.actions import CHOICES, CONTROLS
-from samedevice.envs.spaces.masks import MASK, MASK_KEYS
+from samedevice.envs.spaces.masks import MASK_KEYS
 from samedevice.envs.spaces.nested import (
-    Arrays,
     children,
     is_packed,
     is_text,
     label,
     leaves,
     replace_leaves,
-    take_row,
 )
-from samedevice.envs.stepping.buffer import ObservationBuffer
-from samedevice.envs.stepping.slots import AgentSlot
-from samedevice.errors import EnvError, OptionError, RunError, SamedeviceError, require_extra
-from samedevice.integrations.minari import METADATA, check_dataset
-from samedevice.integrations.unity.demonstrations import demo_episodes, demo_files
-from samedevice.nn.spec import PolicySpec
+from samedevice.errors import EnvError, OptionError, RunError, require_extra
 from samedevice.storage.files import retrying
-from samedevice.trust import DamagedError
 
 LONGEST_SENTENCE = 999
 
@@ -64,11 +53,11 @@ def write_demonstrations(
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise RunError(f"{folder} is not empty. Choose another folder for the demonstrations.")
     observation_space = _as_minari_stores(observation_space)
-    lossless = _lossless(observation_space, action_space)
+    encoding = lossless(observation_space, action_space)
     unfinished = folder.absolute() / ".unfinished"  # Minari mishandles a relative path
     try:
         unfinished.mkdir(parents=True)
-        storage = MinariStorage.new(unfinished, observation_space, action_space, **lossless)
+        storage = MinariStorage.new(unfinished, observation_space, action_space, **encoding)
         for episode in episodes:
             is_last = np.arange(len(episode.actions)) == len(episode.actions) - 1
             buffer = EpisodeBuffer(
@@ -102,7 +91,7 @@ def _as_minari_stores(space: spaces.Space) -> spaces.Space:
     return replace_leaves(space, stored.get)
 
 
-def _lossless(*recorded: spaces.Space) -> dict[str, Any]:
+def lossless(*recorded: spaces.Space) -> dict[str, Any]:
     """Minari's arguments. Its last release for Python 3.10 takes any bytes for a JPEG image."""
     from minari.dataset.minari_storage import MinariStorage
 
@@ -123,99 +112,3 @@ def _stacked(values: list[Any], space: spaces.Space) -> Any:
         return np.array([np.reshape(value, space.shape or ()) for value in values], space.dtype)
     parts = {key: _stacked([v[key] for v in values], child) for key, child in children(space)}
     return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
-
-
-def read_demonstrations(source: str, spec: PolicySpec) -> Batch:
-    """Return all episodes end to end, as a rollout, [T, 1, ...], checked against the spaces."""
-    if files := demo_files(source):
-        episodes = demo_episodes(files, spec)
-        steps = [step for episode in episodes for step in _transitions(episode, source, spec)]
-    else:
-        steps = _minari_transitions(source, spec)
-    if not steps:
-        raise OptionError(f"the demonstrations in {source} are empty. Record at least one episode.")
-
-    def column(name: str, rows: list[Arrays]) -> np.ndarray:
-        return np.array([row[name] for row in rows])[:, None]
-
-    actions = {name: column(name, steps) for name in (CHOICES, CONTROLS) if name in steps[0]}
-    seen = [name for name in steps[0] if name not in (*actions, "first", "truncated")]
-    # A rollout has T + 1 observations. The last one here is the first again.
-    observations = {name: column(name, [*steps, steps[0]]) for name in seen}
-    starts, truncated = column("first", [*steps, steps[0]]), column("truncated", steps)
-    return Batch(observations, starts, actions, np.zeros(truncated.shape), truncated)
-
-
-def _minari_transitions(source: str, spec: PolicySpec) -> list[Arrays]:
-    require_extra("imitation", "learning from demonstrations", "minari", "h5py", "PIL")
-    from minari.dataset.minari_storage import MinariStorage
-
-    data = _locate(source)
-    try:
-        check_dataset(data, spec)
-        storage = MinariStorage.read(data.absolute())
-        recorded = storage.observation_space, storage.action_space
-        if difference := spec.difference(*recorded, "the environment", ordered=False):
-            raise OptionError(
-                f"the demonstrations in {source} are from another task: {difference}.", "demos"
-            )
-        _lossless(*recorded)
-        episodes = storage.get_episodes(range(storage.total_episodes))
-        return [step for episode in episodes for step in _transitions(episode, source, spec)]
-    except DamagedError as error:
-        raise OptionError(
-            f"the demonstrations in {source} are damaged: {error}.", "demos"
-        ) from None
-    except SamedeviceError:
-        raise
-    except Exception as error:  # Minari and HDF5 raise all sorts
-        problem = f"{type(error).__name__}: {error}"
-        raise OptionError(f"the demonstrations in {source} are damaged ({problem:.200}).") from None
-
-
-def _locate(source: str) -> Path:
-    from minari.storage import get_dataset_path
-
-    path = Path(source).expanduser()
-    places = [path / "data", path, path.parent] if path.is_file() else [path / "data", path]
-    if not path.exists() and re.search(r"-v\d+$", source):
-        places.append(get_dataset_path(source) / "data")
-    for place in places:
-        if (place / METADATA).is_file():
-            return place
-    problem = (
-        f"holds no Minari dataset (data/{METADATA}) and no .demo file"
-        if path.exists()
-        else "does not exist"
-    )
-    raise OptionError(f"{source} {problem}. `samedevice record` writes demonstrations.", "demos")
-
-
-def _transitions(episode: Mapping[str, Any], source: str, spec: PolicySpec) -> Iterator[Arrays]:
-    """Read each observation as the environment's would be read, with its mask and frames."""
-    if not (length := len(episode["rewards"])):
-        return
-    codec, infos = spec.actions, episode.get("infos") or {}
-    slot = AgentSlot(codec, f"the demonstrations in {source}", use_masking=spec.masked)
-    slot.episodes = episode["id"] + 1
-    masks = {key: infos[key] for key in MASK_KEYS if key in infos}
-    if spec.masked:  # where no mask was recorded, everything counts as legal
-        slot.mask_method = lambda: np.ones(codec.mask_width, bool)
-    group = PolicyGroup(spec.observations.space, codec.space, spec.masked)
-    buffer = ObservationBuffer(group, 1, lambda row: slot, spec)
-    actions = codec.encode(episode["actions"])
-    for t in range(length):
-        slot.observation, slot.info = take_row(episode["observations"], t), take_row(masks, t)
-        slot.stats.length = t
-        buffer.observe(0, slot, first=t == 0)
-        buffer.check()
-        seen, taken = buffer.view.observations, {k: a[t : t + 1] for k, a in actions.items()}
-        choices = taken.get(CHOICES, np.zeros(0))
-        if ((choices < 0) | (choices >= codec.branches)).any():
-            raise slot.error(f"the action is outside {codec.space}.")
-        if not codec.allows(taken, seen.get(MASK)):
-            raise slot.error("the action is masked, or not finite.")
-        truncated = t == length - 1 and not episode["terminations"][t]
-        flags = {"first": np.array(t == 0), "truncated": np.array(truncated)}
-        seen = spec.observations.for_policy(seen)
-        yield {name: array[0].copy() for name, array in (seen | taken).items()} | flags

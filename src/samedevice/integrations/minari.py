@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from samedevice.envs.spaces.nested import entries
+from samedevice.envs.spaces.nested import MAX_ENTRIES, entries
 from samedevice.nn.spec import PolicySpec
 from samedevice.placement import HOST, require_room
 from samedevice.trust import DamagedError, parse_json, read_json, require_inside
@@ -17,7 +17,7 @@ FREE_ENTRIES = 2**20
 MAX_COMPRESSION = 1032
 
 
-def check_dataset(data: Path, spec: PolicySpec) -> None:
+def check_dataset(data: Path, spec: PolicySpec | None) -> None:
     """`data` is the folder with the metadata."""
     root = data.parent if data.name == "data" else data
     require_inside(root, [str(data.relative_to(root))])
@@ -27,8 +27,8 @@ def check_dataset(data: Path, spec: PolicySpec) -> None:
         if not isinstance(metadata.get(name), str):
             raise DamagedError(f"{METADATA} does not state the spaces")
         size = _entries(parse_json(metadata[name].encode(), METADATA))
-        if size > FREE_ENTRIES + entries(getattr(spec, name)):
-            raise DamagedError(f"its {name} has {size:,} entries, far more than the environment's")
+        if size > (FREE_ENTRIES + entries(getattr(spec, name)) if spec else MAX_ENTRIES):
+            raise DamagedError(f"its {name} has {size:,} entries, far more than the task's")
     stored = sum(file.stat().st_size for file in data.rglob("*") if file.is_file())
     if not 0 <= metadata["total_episodes"] <= stored:
         raise DamagedError(f"{METADATA} claims more episodes than the files could hold")

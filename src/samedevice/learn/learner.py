@@ -1,6 +1,6 @@
 """Learning: rollouts in, weights and metrics out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import torch
 
 from samedevice.accelerate import UpdateAccelerator, torch_settings
 from samedevice.algorithms.base import Algorithm
+from samedevice.algorithms.off_policy import OffPolicyAlgorithm
 from samedevice.algorithms.trainable import Trainable
 from samedevice.config import ClippedOptions, Options, references
 from samedevice.config.schedules import Clock
@@ -68,6 +69,8 @@ class LearnerSpec(NamedTuple):
     is_packed: bool = False
     """See `Rollout`."""
     goal_reward: GoalReward | None = None
+    datasets: Sequence[Batch | None] = ()
+    """For each policy group of a new run, what its replay buffer starts with."""
 
 
 def options_of(policy: PolicySpec, options: Options) -> Options:
@@ -128,6 +131,10 @@ class Learner:
         for statistics, demonstrations in zip(self.statistics, spec.demonstrations, strict=True):
             if demonstrations:
                 statistics.observe([demonstrations])
+        for index, dataset in enumerate(spec.datasets):
+            if dataset and isinstance(algorithm := self.algorithms[index], OffPolicyAlgorithm):
+                self.statistics[index].observe([dataset])
+                algorithm.fill_replay(dataset)
         self._rollouts: list[Rollout] = []
         self._began = 0
 
@@ -194,7 +201,7 @@ class Learner:
         for transform in self.transforms:
             batches = transform.revise_rollout(replace(rollout, batches=batches), clock).batches
         for algorithm, batch in zip(self.algorithms, batches):  # noqa: B905 (a hot loop)
-            if len(batch.rewards):
+            if len(batch.rewards) or algorithm.is_offline:
                 algorithm.update(batch, clock)
 
     def end_iteration(self, clock: Clock) -> dict[str, float]:
@@ -204,7 +211,7 @@ class Learner:
         metrics: dict[str, float] = {}
         for index, (algorithm, batches) in enumerate(zip(self.algorithms, by_group, strict=True)):
             prefix = f"kind{index}/" if len(by_group) > 1 else ""
-            own = algorithm.end_iteration(batches) if batches else {}
+            own = algorithm.end_iteration(batches) if batches or algorithm.is_offline else {}
             for transform in self._own_transforms[index]:
                 own |= transform.end_iteration(clock)
             if batches:  # only now, so that a rollout is learned from exactly as it was acted on

@@ -1,6 +1,7 @@
 """Building a run's collector and learner, here or on Ray, and saying what was built."""
 
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ from samedevice.algorithms.base import Algorithm
 from samedevice.collect.base import Collector
 from samedevice.collect.decisions.collector import require_suited_to_decisions
 from samedevice.collect.decisions.self_play import require_teams
-from samedevice.config import OffPolicyOptions, Options
+from samedevice.config import OfflineOptions, OffPolicyOptions, Options
 from samedevice.config.common import Task
 from samedevice.data.backends import Backend, TensorBackend
+from samedevice.data.datasets import least_buffer_size
 from samedevice.data.goals import GoalReward
 from samedevice.data.replay import default_size
 from samedevice.data.rollout import Batch
@@ -22,7 +24,7 @@ from samedevice.envs.spaces.actions import ActionCodec
 from samedevice.envs.spaces.nested import Arrays, describe
 from samedevice.envs.spaces.observations import ObservationCodec
 from samedevice.errors import EnvError, OptionError, did_you_mean, require_extra
-from samedevice.integrations.demonstrations import read_demonstrations
+from samedevice.integrations.datasets import read_dataset
 from samedevice.learn.learner import Learner, LearnerSpec
 from samedevice.learn.memory_limits import (
     require_room_for_data,
@@ -35,6 +37,7 @@ from samedevice.training.collecting import make_collector
 
 # Win rates are noisy, so an evaluation needs many games.
 SELF_PLAY_GAMES = 100
+LEAST_BUFFER = 3
 
 
 def assemble(
@@ -53,12 +56,12 @@ def assemble(
         options = _suited(algorithm, options, env_spec, env_device)
         backend = TensorBackend if collector.gives_tensors else Backend
         spec = _specify(algorithm, options, env_spec, collector.first_observations())
+        datasets = [] if stored else _datasets(options, spec, "replay_from")
         if stored:
             _check_still_fits(stored[0], spec, env_spec)
-        elif isinstance(options, OffPolicyOptions) and options.buffer_size is None:
-            size = default_size(spec.members, backend.stores_stacks)
-            options = options.model_copy(update={"buffer_size": size})
-        spec, demonstrations = stored or (spec, _demonstrations(options, spec))
+        elif isinstance(options, OffPolicyOptions):
+            options = _with_buffer_size(options, spec, backend, collector, datasets)
+        spec, demonstrations = stored or (spec, _datasets(options, spec, "demos"))
         for own in options.of_each_behavior():
             require_room_for_networks(spec, own)
 
@@ -66,7 +69,7 @@ def assemble(
         env_gpu = env_device if env_device and env_device.type == "cuda" else None
         learner_spec = LearnerSpec(
             algorithm, spec, slots, demonstrations, env_gpu, backend, collector.is_packed
-        )
+        )._replace(datasets=datasets)
         if isinstance(options, OffPolicyOptions) and options.her:
             codecs = [member.observations for member in spec.members]
             reward = GoalReward(factory, collector.instances, env_device, codecs)
@@ -217,9 +220,33 @@ def _check_still_fits(stored: AnySpec, now: AnySpec, env_spec: EnvSpec) -> None:
             )
 
 
-def _demonstrations(options: Options, spec: AnySpec) -> list[Batch | None]:
-    sources = [getattr(options.for_behavior(m.behavior), "demos", None) for m in spec.members]
-    return [s and read_demonstrations(s, m) for s, m in zip(sources, spec.members, strict=True)]
+def _datasets(options: Options, spec: AnySpec, option: str) -> list[Batch | None]:
+    sources = [getattr(options.for_behavior(m.behavior), option, None) for m in spec.members]
+    read = partial(read_dataset, outcomes=option == "replay_from" and vars(options).get("her"))
+    return [s and read(s, m) for s, m in zip(sources, spec.members, strict=True)]
+
+
+def _with_buffer_size(
+    options: OffPolicyOptions,
+    spec: AnySpec,
+    backend: type[Backend],
+    collector: Collector,
+    datasets: list[Batch | None],
+) -> Options:
+    count = collector.spec.num_envs
+    rows = [1 if collector.is_packed else count * group.slots for group in collector.spec.groups]
+    sizes = (least_buffer_size(each, n) for each, n in zip(datasets, rows, strict=True) if each)
+    least = max(sizes, default=0)
+    if options.buffer_size and options.buffer_size < least:
+        raise OptionError(
+            f"buffer_size is {options.buffer_size:,}, and the dataset needs {least:,}.",
+            "buffer_size",
+        )
+    if options.buffer_size:
+        return options
+    is_offline = isinstance(options, OfflineOptions)
+    usual = LEAST_BUFFER if is_offline else default_size(spec.members, backend.stores_stacks)
+    return options.model_copy(update={"buffer_size": max(least, usual)})
 
 
 def describe_run(name: str, collector: Collector, learner: Learner) -> str:

@@ -7,15 +7,17 @@ from samedevice.algorithms.base import Algorithm
 from samedevice.collect.base import Collector
 from samedevice.collect.decisions.collector import DecisionCollector
 from samedevice.collect.lockstep import LockstepCollector
+from samedevice.collect.offline import OfflineCollector
 from samedevice.collect.tensor import TensorCollector, stays_on_device
 from samedevice.config import Options
 from samedevice.config.common import MAX_ENVS
-from samedevice.envs.base import EnvSpec, draw_sub_envs
+from samedevice.envs.base import EnvSpec, PolicyGroup, draw_sub_envs
 from samedevice.envs.making.factory import EnvFactory
 from samedevice.envs.processes.workers import open_envs
 from samedevice.envs.reports import TeamReports
 from samedevice.envs.stepping.generators import SeededGenerators
 from samedevice.errors import OptionError, warn
+from samedevice.integrations.datasets import dataset_group
 from samedevice.learn.learner import Streams
 from samedevice.nn.spec import AnySpec
 
@@ -23,6 +25,8 @@ from samedevice.nn.spec import AnySpec
 def make_collector(
     algorithm: type[Algorithm], factory: EnvFactory, options: Options, stored: AnySpec | None
 ) -> Collector:
+    if algorithm.is_offline:
+        return _offline(options, stored)
     factory, simulator = replace(factory, is_for_new_run=stored is None), factory.simulator
     default_count = 1 if factory.is_instance or simulator else algorithm.default_n_envs
     processes = max(options.workers, 1) * max(options.runners, 1)
@@ -54,6 +58,16 @@ def make_collector(
     if tensor_env and stays_on_device(tensor_env, algorithm, options):
         return TensorCollector(envs, tensor_env, rng)
     return LockstepCollector(envs, rng)
+
+
+def _offline(options: Any, stored: AnySpec | None) -> Collector:
+    """A checkpoint holds the dataset, so a resume opens none."""
+    if stored is None:
+        group, first = dataset_group(options.replay_from, use_masking=options.use_masking)
+    else:
+        (spec,), first = stored.members, None
+        group = PolicyGroup(spec.observations.space, spec.actions.space, spec.masked)
+    return OfflineCollector(options.replay_from, group, first)
 
 
 def warn_if_inexact(spec: EnvSpec, options: Options, restarted: int, state: dict[str, Any]) -> None:

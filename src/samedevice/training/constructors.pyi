@@ -6,9 +6,9 @@ Made from the source by `python -m tools.reference`.
 from collections.abc import Callable
 from typing import Any, Literal
 
-from samedevice.training import trainer
+from samedevice.training import built_in
 
-class PPO(trainer.PPO):
+class PPO(built_in.PPO):
     """Proximal policy optimisation, for any observation and action space.
 
     `sd.PPO("CartPole-v1", seed=0).learn(100_000).save("runs/pole")`
@@ -51,6 +51,7 @@ class PPO(trainer.PPO):
         frame_stack: How many of the latest observations the agent sees at once.
         stack_padding: What fills the stack at first: reset (the first observation), zero, or a
             vector's numbers.
+        max_items: The most items of a Sequence observation, or words of a mission, during training.
         use_masking: Look for action masks and obey them.
         norm_obs: Standardise observations with running statistics, kept inside the agent.
         norm_obs_keys: Keys of a Dict observation whose numbers are standardised and clipped. By
@@ -192,6 +193,7 @@ class PPO(trainer.PPO):
         critic_only: Any = [],
         frame_stack: int | str = 1,
         stack_padding: Any = "reset",
+        max_items: int | str = 32,
         use_masking: bool = True,
         norm_obs: bool = True,
         norm_obs_keys: Any = None,
@@ -273,7 +275,7 @@ class PPO(trainer.PPO):
         critic_memory: bool = False,
     ) -> None: ...
 
-class DQN(trainer.DQN):
+class DQN(built_in.DQN):
     """Deep Q-learning, for discrete actions: double and dueling by default.
 
     Args:
@@ -314,6 +316,7 @@ class DQN(trainer.DQN):
         frame_stack: How many of the latest observations the agent sees at once.
         stack_padding: What fills the stack at first: reset (the first observation), zero, or a
             vector's numbers.
+        max_items: The most items of a Sequence observation, or words of a mission, during training.
         use_masking: Look for action masks and obey them.
         norm_obs: Standardise observations with running statistics, kept inside the agent.
         norm_obs_keys: Keys of a Dict observation whose numbers are standardised and clipped. By
@@ -376,7 +379,10 @@ class DQN(trainer.DQN):
         buffer_size: Steps that the replay buffer holds. By default a million, or what fits in 2
             GiB.
         buffer_device: Where the replay buffer lives: in host memory, or on the learning device.
-        learning_starts: Steps of random legal actions before learning begins.
+        replay_from: Fill the replay buffer with a dataset, named as demos are. It takes the warm-
+            up's place.
+        learning_starts: Steps of random legal actions before learning begins. With replay_from, 0
+            by default.
         batch_size: Steps in a minibatch.
         train_freq: Steps of each environment between updates. [N, episode] counts episodes instead.
         train_freq_unit: What train_freq counts: step, or episode for the episodes of all
@@ -443,6 +449,7 @@ class DQN(trainer.DQN):
         critic_only: Any = [],
         frame_stack: int | str = 1,
         stack_padding: Any = "reset",
+        max_items: int | str = 32,
         use_masking: bool = True,
         norm_obs: bool = True,
         norm_obs_keys: Any = None,
@@ -490,6 +497,7 @@ class DQN(trainer.DQN):
         env_replay_limit: int | str = 10000,
         buffer_size: int | str | None = None,
         buffer_device: Literal["host", "device"] = "host",
+        replay_from: Any = None,
         learning_starts: int | str = 1000,
         batch_size: int | str = 128,
         train_freq: Any = 4,
@@ -514,7 +522,7 @@ class DQN(trainer.DQN):
         exploration_repeat: float | str = "auto",
     ) -> None: ...
 
-class SAC(trainer.SAC):
+class SAC(built_in.SAC):
     """Soft actor-critic, for bounded continuous actions, discrete ones, or a mix.
 
     Args:
@@ -555,6 +563,7 @@ class SAC(trainer.SAC):
         frame_stack: How many of the latest observations the agent sees at once.
         stack_padding: What fills the stack at first: reset (the first observation), zero, or a
             vector's numbers.
+        max_items: The most items of a Sequence observation, or words of a mission, during training.
         use_masking: Look for action masks and obey them.
         norm_obs: Standardise observations with running statistics, kept inside the agent.
         norm_obs_keys: Keys of a Dict observation whose numbers are standardised and clipped. By
@@ -635,7 +644,10 @@ class SAC(trainer.SAC):
         buffer_size: Steps that the replay buffer holds. By default a million, or what fits in 2
             GiB.
         buffer_device: Where the replay buffer lives: in host memory, or on the learning device.
-        learning_starts: Steps of random legal actions before learning begins.
+        replay_from: Fill the replay buffer with a dataset, named as demos are. It takes the warm-
+            up's place.
+        learning_starts: Steps of random legal actions before learning begins. With replay_from, 0
+            by default.
         batch_size: Steps in a minibatch.
         train_freq: Steps of each environment between updates. [N, episode] counts episodes instead.
         train_freq_unit: What train_freq counts: step, or episode for the episodes of all
@@ -698,6 +710,7 @@ class SAC(trainer.SAC):
         critic_only: Any = [],
         frame_stack: int | str = 1,
         stack_padding: Any = "reset",
+        max_items: int | str = 32,
         use_masking: bool = True,
         norm_obs: bool = True,
         norm_obs_keys: Any = None,
@@ -760,6 +773,7 @@ class SAC(trainer.SAC):
         bc_coef: float | str | Callable[[float], float] = "lin_1.0",
         buffer_size: int | str | None = None,
         buffer_device: Literal["host", "device"] = "host",
+        replay_from: Any = None,
         learning_starts: int | str = 1000,
         batch_size: int | str = 256,
         train_freq: Any = 1,
@@ -783,7 +797,7 @@ class SAC(trainer.SAC):
         target_update_interval: int | str = 1,
     ) -> None: ...
 
-class TD3(trainer.TD3):
+class TD3(built_in.TD3):
     """Twin delayed DDPG, for bounded continuous actions.
 
     Args:
@@ -824,6 +838,7 @@ class TD3(trainer.TD3):
         frame_stack: How many of the latest observations the agent sees at once.
         stack_padding: What fills the stack at first: reset (the first observation), zero, or a
             vector's numbers.
+        max_items: The most items of a Sequence observation, or words of a mission, during training.
         use_masking: Look for action masks and obey them.
         norm_obs: Standardise observations with running statistics, kept inside the agent.
         norm_obs_keys: Keys of a Dict observation whose numbers are standardised and clipped. By
@@ -900,7 +915,10 @@ class TD3(trainer.TD3):
         buffer_size: Steps that the replay buffer holds. By default a million, or what fits in 2
             GiB.
         buffer_device: Where the replay buffer lives: in host memory, or on the learning device.
-        learning_starts: Steps of random legal actions before learning begins.
+        replay_from: Fill the replay buffer with a dataset, named as demos are. It takes the warm-
+            up's place.
+        learning_starts: Steps of random legal actions before learning begins. With replay_from, 0
+            by default.
         batch_size: Steps in a minibatch.
         train_freq: Steps of each environment between updates. [N, episode] counts episodes instead.
         train_freq_unit: What train_freq counts: step, or episode for the episodes of all
@@ -962,6 +980,7 @@ class TD3(trainer.TD3):
         critic_only: Any = [],
         frame_stack: int | str = 1,
         stack_padding: Any = "reset",
+        max_items: int | str = 32,
         use_masking: bool = True,
         norm_obs: bool = True,
         norm_obs_keys: Any = None,
@@ -1022,6 +1041,7 @@ class TD3(trainer.TD3):
         bc_coef: float | str | Callable[[float], float] = "lin_1.0",
         buffer_size: int | str | None = None,
         buffer_device: Literal["host", "device"] = "host",
+        replay_from: Any = None,
         learning_starts: int | str = 1000,
         batch_size: int | str = 256,
         train_freq: Any = 1,
@@ -1044,7 +1064,7 @@ class TD3(trainer.TD3):
         noise_std: float | str | Callable[[float], float] = 0.1,
     ) -> None: ...
 
-class TQC(trainer.TQC):
+class TQC(built_in.TQC):
     """Truncated quantile critics, for bounded continuous actions: SAC with quantiles for values.
 
     Args:
@@ -1085,6 +1105,7 @@ class TQC(trainer.TQC):
         frame_stack: How many of the latest observations the agent sees at once.
         stack_padding: What fills the stack at first: reset (the first observation), zero, or a
             vector's numbers.
+        max_items: The most items of a Sequence observation, or words of a mission, during training.
         use_masking: Look for action masks and obey them.
         norm_obs: Standardise observations with running statistics, kept inside the agent.
         norm_obs_keys: Keys of a Dict observation whose numbers are standardised and clipped. By
@@ -1165,7 +1186,10 @@ class TQC(trainer.TQC):
         buffer_size: Steps that the replay buffer holds. By default a million, or what fits in 2
             GiB.
         buffer_device: Where the replay buffer lives: in host memory, or on the learning device.
-        learning_starts: Steps of random legal actions before learning begins.
+        replay_from: Fill the replay buffer with a dataset, named as demos are. It takes the warm-
+            up's place.
+        learning_starts: Steps of random legal actions before learning begins. With replay_from, 0
+            by default.
         batch_size: Steps in a minibatch.
         train_freq: Steps of each environment between updates. [N, episode] counts episodes instead.
         train_freq_unit: What train_freq counts: step, or episode for the episodes of all
@@ -1232,6 +1256,7 @@ class TQC(trainer.TQC):
         critic_only: Any = [],
         frame_stack: int | str = 1,
         stack_padding: Any = "reset",
+        max_items: int | str = 32,
         use_masking: bool = True,
         norm_obs: bool = True,
         norm_obs_keys: Any = None,
@@ -1294,6 +1319,7 @@ class TQC(trainer.TQC):
         bc_coef: float | str | Callable[[float], float] = "lin_1.0",
         buffer_size: int | str | None = None,
         buffer_device: Literal["host", "device"] = "host",
+        replay_from: Any = None,
         learning_starts: int | str = 1000,
         batch_size: int | str = 256,
         train_freq: Any = 1,
@@ -1320,7 +1346,7 @@ class TQC(trainer.TQC):
         fit_mean: bool = True,
     ) -> None: ...
 
-class CrossQ(trainer.CrossQ):
+class CrossQ(built_in.CrossQ):
     """CrossQ, for bounded continuous actions: SAC with normalised critics and no targets.
 
     Args:
@@ -1361,6 +1387,7 @@ class CrossQ(trainer.CrossQ):
         frame_stack: How many of the latest observations the agent sees at once.
         stack_padding: What fills the stack at first: reset (the first observation), zero, or a
             vector's numbers.
+        max_items: The most items of a Sequence observation, or words of a mission, during training.
         use_masking: Look for action masks and obey them.
         norm_obs: Standardise observations with running statistics, kept inside the agent.
         norm_obs_keys: Keys of a Dict observation whose numbers are standardised and clipped. By
@@ -1441,6 +1468,8 @@ class CrossQ(trainer.CrossQ):
         buffer_size: Steps that the replay buffer holds. By default a million, or what fits in 2
             GiB.
         buffer_device: Where the replay buffer lives: in host memory, or on the learning device.
+        replay_from: Fill the replay buffer with a dataset, named as demos are. It takes the warm-
+            up's place.
         learning_starts: Steps before learning begins. By default 5,000 for more than two controls.
         batch_size: Steps in a minibatch. By default it grows with the networks.
         train_freq: Steps of each environment between updates. [N, episode] counts episodes instead.
@@ -1505,6 +1534,7 @@ class CrossQ(trainer.CrossQ):
         critic_only: Any = [],
         frame_stack: int | str = 1,
         stack_padding: Any = "reset",
+        max_items: int | str = 32,
         use_masking: bool = True,
         norm_obs: bool = True,
         norm_obs_keys: Any = None,
@@ -1567,6 +1597,7 @@ class CrossQ(trainer.CrossQ):
         bc_coef: float | str | Callable[[float], float] = "lin_1.0",
         buffer_size: int | str | None = None,
         buffer_device: Literal["host", "device"] = "host",
+        replay_from: Any = None,
         learning_starts: int | str = 1000,
         batch_size: int | str = 96,
         train_freq: Any = 1,
@@ -1590,7 +1621,7 @@ class CrossQ(trainer.CrossQ):
         policy_delay: int | str = 3,
     ) -> None: ...
 
-class PQN(trainer.PQN):
+class PQN(built_in.PQN):
     """Parallelised Q-networks, for discrete actions: Q(λ) on many environments, without replay.
 
     Args:
@@ -1631,6 +1662,7 @@ class PQN(trainer.PQN):
         frame_stack: How many of the latest observations the agent sees at once.
         stack_padding: What fills the stack at first: reset (the first observation), zero, or a
             vector's numbers.
+        max_items: The most items of a Sequence observation, or words of a mission, during training.
         use_masking: Look for action masks and obey them.
         norm_obs: Standardise observations with running statistics, kept inside the agent.
         norm_obs_keys: Keys of a Dict observation whose numbers are standardised and clipped. By
@@ -1734,6 +1766,7 @@ class PQN(trainer.PQN):
         critic_only: Any = [],
         frame_stack: int | str = 1,
         stack_padding: Any = "reset",
+        max_items: int | str = 32,
         use_masking: bool = True,
         norm_obs: bool = True,
         norm_obs_keys: Any = None,
@@ -1788,7 +1821,7 @@ class PQN(trainer.PQN):
         q_lambda: float | str = 0.65,
     ) -> None: ...
 
-class POCA(trainer.POCA):
+class POCA(built_in.POCA):
     """MA-POCA, for a cooperative PettingZoo environment whose agents may leave and join.
 
     Args:
@@ -1829,6 +1862,7 @@ class POCA(trainer.POCA):
         frame_stack: How many of the latest observations the agent sees at once.
         stack_padding: What fills the stack at first: reset (the first observation), zero, or a
             vector's numbers.
+        max_items: The most items of a Sequence observation, or words of a mission, during training.
         use_masking: Look for action masks and obey them.
         norm_obs: Standardise observations with running statistics, kept inside the agent.
         norm_obs_keys: Keys of a Dict observation whose numbers are standardised and clipped. By
@@ -1971,6 +2005,7 @@ class POCA(trainer.POCA):
         critic_only: Any = [],
         frame_stack: int | str = 1,
         stack_padding: Any = "reset",
+        max_items: int | str = 32,
         use_masking: bool = True,
         norm_obs: bool = True,
         norm_obs_keys: Any = None,
@@ -2050,4 +2085,289 @@ class POCA(trainer.POCA):
         log_std_init: float | str = 0.0,
         log_std_units: Literal["scaled", "env"] = "scaled",
         attention_size: int | str = 32,
+    ) -> None: ...
+
+class IQL(built_in.IQL):
+    """Implicit Q-learning, from a dataset that takes the environment's place.
+
+    `sd.IQL("demos/hopper").learn(50_000)`, in which a step is a gradient step.
+
+    Args:
+        env: In an environment's place, a Minari dataset's folder or id.
+        config: A file of options: ours, RL Zoo's or ML-Agents'. Those that are given here win.
+        steps: Gradient steps in the whole run, over which schedules run their course.
+        seed: Seed of every random stream. By default one is drawn, and stored with the run.
+        init_from: Start from the weights, and in the shape, of a run, its best folder or a saved
+            agent.
+        device: Where to learn: auto, cpu, cuda, cuda:N or mps.
+        fused: Capture acting and updates once, and replay them. False runs them in eager PyTorch.
+        deterministic: On a GPU, repeat a seed's run bit for bit. False allows TF32 and faster
+            kernels.
+        env_kwargs: Arguments for the environment's constructor.
+        wrappers: Wrappers, innermost first: callables, names, or {name: arguments}.
+        autoreset: When a vector environment that does not declare it resets a finished sub-
+            environment.
+        critic_only: Keys of a Dict observation that the critic sees, and the agent never needs.
+        frame_stack: How many of the latest observations the agent sees at once.
+        stack_padding: What fills the stack at first: reset (the first observation), zero, or a
+            vector's numbers.
+        max_items: The most items of a Sequence observation, or words of a mission, during training.
+        use_masking: Look for action masks and obey them.
+        norm_obs: Standardise observations with running statistics, kept inside the agent.
+        norm_obs_keys: Keys of a Dict observation whose numbers are standardised and clipped. By
+            default, all.
+        clip_obs: The largest size of a standardised observation's entries; none for no limit.
+        bounded_images: Take a bounded Box of three axes for an image, also if its bounds are no
+            picture's.
+        norm_reward: Divide rewards by the running mean size of those that are not 0.
+        net_arch: Widths of the hidden layers, or {pi: widths, vf: widths}. By default, chosen to
+            suit.
+        activation: Activation of the hidden layers: tanh, relu, elu, gelu, silu or leakyrelu.
+        layer_norm: Normalise each hidden layer, and each image's features, before the activation.
+        features_dim: Features that the default encoder draws from each image.
+        grid_channels: Encode each image with one convolution of so many channels. By default for
+            small grids.
+        features_extractor: Stable-Baselines3's in place of the default encoder: nature (its CNN) or
+            flatten.
+        encoder: Your own encoder: an nn.Module class or factory, or its name as file.py:Name.
+        memory: A recurrent layer after the encoder: lstm or gru.
+        memory_size: Width of the recurrent layer.
+        sequence_length: Most steps that a gradient travels back through memory.
+        gamma: Discount factor.
+        learning_rate: The step size: a number, lin_X to fall from X to 0, or a function of
+            remaining progress.
+        optimizer: adam, adamw, rmsprop or sgd, each as in torch.optim.
+        optimizer_eps: Added to the optimizer's denominator. By default 1e-5 for PPO and POCA, else
+            1e-8.
+        weight_decay: With adamw, weights shrink by this times the learning rate. Otherwise an L2
+            penalty.
+        max_grad_norm: Gradients are scaled down to this norm.
+        out: Folder for checkpoints, logs and the best agent.
+        progress: Show progress on standard error.
+        rerun: If out holds a run, move that to OUT-old-N and start anew. By default only in a
+            notebook.
+        track: Also log to Weights & Biases (wandb) or to MLflow (mlflow).
+        stop_at_return: Stop once an evaluation, or the mean of the last 100 episodes, reaches this
+            return.
+        stop_patience: Stop after this many evaluations in a row without a new best.
+        eval_every: Steps between evaluations; 0 for none. By default a tenth of a run that has a
+            folder.
+        eval_env: The environment to evaluate in. By default, a further one made as the training's
+            is.
+        eval_episodes: Episodes in each evaluation.
+        checkpoint_every: Steps between checkpoints. By default, one every two minutes.
+        keep_checkpoints: How many of the latest checkpoints are kept.
+        buffer_size: Steps that the replay buffer holds. By default a million, or what fits in 2
+            GiB.
+        buffer_device: Where the replay buffer lives: in host memory, or on the learning device.
+        batch_size: Steps in a minibatch.
+        n_steps: Rewards summed before the target's estimate takes over.
+        burn_in: With memory, steps replayed before a sequence only to refresh its stored state.
+        prioritized_replay: Replay steps more often the larger their last error was.
+        prioritized_replay_alpha: How strongly errors count; 0 is uniform.
+        prioritized_replay_beta: First strength of the correction for that bias. It rises to 1 over
+            the run.
+        n_critics: How many critics are trained side by side.
+        tau: Share of the way that the target networks move when they are updated.
+        expectile: A state's value is this expectile of its actions'. 0.5 is their mean, and 1 the
+            best.
+        beta: How much more a better action is imitated, for each unit of advantage. 0 is cloning.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        *,
+        config: Any = None,
+        steps: int | str | None = None,
+        seed: int | str | None = None,
+        init_from: Any = None,
+        device: Any = "auto",
+        fused: bool = True,
+        deterministic: bool = True,
+        env_kwargs: Any = {},
+        wrappers: Any = [],
+        autoreset: Literal["same_step", "next_step", "disabled"] | None = None,
+        critic_only: Any = [],
+        frame_stack: int | str = 1,
+        stack_padding: Any = "reset",
+        max_items: int | str = 32,
+        use_masking: bool = True,
+        norm_obs: bool = True,
+        norm_obs_keys: Any = None,
+        clip_obs: float | str | None = 10.0,
+        bounded_images: bool = False,
+        norm_reward: bool = True,
+        net_arch: Any = None,
+        activation: Any = "relu",
+        layer_norm: bool = False,
+        features_dim: int | str = 256,
+        grid_channels: int | str | None = None,
+        features_extractor: Literal["nature", "flatten"] | None = None,
+        encoder: Any = None,
+        memory: Literal["lstm", "gru"] | None = None,
+        memory_size: int | str = 64,
+        sequence_length: int | str = 16,
+        gamma: float | str = 0.99,
+        learning_rate: float | str | Callable[[float], float] = "lin_1e-3",
+        optimizer: Literal["adam", "adamw", "rmsprop", "sgd"] = "adam",
+        optimizer_eps: float | str | None = None,
+        weight_decay: float | str = 0.0,
+        max_grad_norm: float | str | None = None,
+        out: Any = None,
+        progress: bool = True,
+        rerun: bool | None = None,
+        track: Literal["wandb", "mlflow"] | None = None,
+        stop_at_return: float | str | None = None,
+        stop_patience: int | str | None = None,
+        eval_every: int | str | None = None,
+        eval_env: Any = None,
+        eval_episodes: int | str = 5,
+        checkpoint_every: int | str | None = None,
+        keep_checkpoints: int | str = 3,
+        buffer_size: int | str | None = None,
+        buffer_device: Literal["host", "device"] = "host",
+        batch_size: int | str = 256,
+        n_steps: int | str = 1,
+        burn_in: int | str = 8,
+        prioritized_replay: bool = False,
+        prioritized_replay_alpha: float | str = 0.6,
+        prioritized_replay_beta: float | str = 0.4,
+        n_critics: int | str = 2,
+        tau: float | str = 0.005,
+        expectile: float | str = 0.7,
+        beta: float | str = 3.0,
+    ) -> None: ...
+
+class BC(built_in.BC):
+    """Behavioural cloning, from a dataset that takes the environment's place.
+
+    Args:
+        env: In an environment's place, a Minari dataset's folder or id.
+        config: A file of options: ours, RL Zoo's or ML-Agents'. Those that are given here win.
+        steps: Gradient steps in the whole run, over which schedules run their course.
+        seed: Seed of every random stream. By default one is drawn, and stored with the run.
+        init_from: Start from the weights, and in the shape, of a run, its best folder or a saved
+            agent.
+        device: Where to learn: auto, cpu, cuda, cuda:N or mps.
+        fused: Capture acting and updates once, and replay them. False runs them in eager PyTorch.
+        deterministic: On a GPU, repeat a seed's run bit for bit. False allows TF32 and faster
+            kernels.
+        env_kwargs: Arguments for the environment's constructor.
+        wrappers: Wrappers, innermost first: callables, names, or {name: arguments}.
+        autoreset: When a vector environment that does not declare it resets a finished sub-
+            environment.
+        frame_stack: How many of the latest observations the agent sees at once.
+        stack_padding: What fills the stack at first: reset (the first observation), zero, or a
+            vector's numbers.
+        max_items: The most items of a Sequence observation, or words of a mission, during training.
+        use_masking: Look for action masks and obey them.
+        norm_obs: Standardise observations with running statistics, kept inside the agent.
+        norm_obs_keys: Keys of a Dict observation whose numbers are standardised and clipped. By
+            default, all.
+        clip_obs: The largest size of a standardised observation's entries; none for no limit.
+        bounded_images: Take a bounded Box of three axes for an image, also if its bounds are no
+            picture's.
+        net_arch: Widths of the hidden layers, or {pi: widths, vf: widths}. By default, chosen to
+            suit.
+        activation: Activation of the hidden layers: tanh, relu, elu, gelu, silu or leakyrelu.
+        layer_norm: Normalise each hidden layer, and each image's features, before the activation.
+        features_dim: Features that the default encoder draws from each image.
+        grid_channels: Encode each image with one convolution of so many channels. By default for
+            small grids.
+        features_extractor: Stable-Baselines3's in place of the default encoder: nature (its CNN) or
+            flatten.
+        encoder: Your own encoder: an nn.Module class or factory, or its name as file.py:Name.
+        memory: A recurrent layer after the encoder: lstm or gru.
+        memory_size: Width of the recurrent layer.
+        sequence_length: Most steps that a gradient travels back through memory.
+        learning_rate: The step size: a number, lin_X to fall from X to 0, or a function of
+            remaining progress.
+        optimizer: adam, adamw, rmsprop or sgd, each as in torch.optim.
+        optimizer_eps: Added to the optimizer's denominator. By default 1e-5 for PPO and POCA, else
+            1e-8.
+        weight_decay: With adamw, weights shrink by this times the learning rate. Otherwise an L2
+            penalty.
+        max_grad_norm: Gradients are scaled down to this norm.
+        out: Folder for checkpoints, logs and the best agent.
+        progress: Show progress on standard error.
+        rerun: If out holds a run, move that to OUT-old-N and start anew. By default only in a
+            notebook.
+        track: Also log to Weights & Biases (wandb) or to MLflow (mlflow).
+        stop_at_return: Stop once an evaluation, or the mean of the last 100 episodes, reaches this
+            return.
+        stop_patience: Stop after this many evaluations in a row without a new best.
+        eval_every: Steps between evaluations; 0 for none. By default a tenth of a run that has a
+            folder.
+        eval_env: The environment to evaluate in. By default, a further one made as the training's
+            is.
+        eval_episodes: Episodes in each evaluation.
+        checkpoint_every: Steps between checkpoints. By default, one every two minutes.
+        keep_checkpoints: How many of the latest checkpoints are kept.
+        buffer_size: Steps that the replay buffer holds. By default a million, or what fits in 2
+            GiB.
+        buffer_device: Where the replay buffer lives: in host memory, or on the learning device.
+        batch_size: Steps in a minibatch.
+        burn_in: With memory, steps replayed before a sequence only to refresh its stored state.
+        prioritized_replay: Replay steps more often the larger their last error was.
+        prioritized_replay_alpha: How strongly errors count; 0 is uniform.
+        prioritized_replay_beta: First strength of the correction for that bias. It rises to 1 over
+            the run.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        *,
+        config: Any = None,
+        steps: int | str | None = None,
+        seed: int | str | None = None,
+        init_from: Any = None,
+        device: Any = "auto",
+        fused: bool = True,
+        deterministic: bool = True,
+        env_kwargs: Any = {},
+        wrappers: Any = [],
+        autoreset: Literal["same_step", "next_step", "disabled"] | None = None,
+        frame_stack: int | str = 1,
+        stack_padding: Any = "reset",
+        max_items: int | str = 32,
+        use_masking: bool = True,
+        norm_obs: bool = True,
+        norm_obs_keys: Any = None,
+        clip_obs: float | str | None = 10.0,
+        bounded_images: bool = False,
+        net_arch: Any = None,
+        activation: Any = "relu",
+        layer_norm: bool = False,
+        features_dim: int | str = 256,
+        grid_channels: int | str | None = None,
+        features_extractor: Literal["nature", "flatten"] | None = None,
+        encoder: Any = None,
+        memory: Literal["lstm", "gru"] | None = None,
+        memory_size: int | str = 64,
+        sequence_length: int | str = 16,
+        learning_rate: float | str | Callable[[float], float] = "lin_1e-3",
+        optimizer: Literal["adam", "adamw", "rmsprop", "sgd"] = "adam",
+        optimizer_eps: float | str | None = None,
+        weight_decay: float | str = 0.0,
+        max_grad_norm: float | str | None = None,
+        out: Any = None,
+        progress: bool = True,
+        rerun: bool | None = None,
+        track: Literal["wandb", "mlflow"] | None = None,
+        stop_at_return: float | str | None = None,
+        stop_patience: int | str | None = None,
+        eval_every: int | str | None = None,
+        eval_env: Any = None,
+        eval_episodes: int | str = 5,
+        checkpoint_every: int | str | None = None,
+        keep_checkpoints: int | str = 3,
+        buffer_size: int | str | None = None,
+        buffer_device: Literal["host", "device"] = "host",
+        batch_size: int | str = 256,
+        burn_in: int | str = 8,
+        prioritized_replay: bool = False,
+        prioritized_replay_alpha: float | str = 0.6,
+        prioritized_replay_beta: float | str = 0.4,
     ) -> None: ...

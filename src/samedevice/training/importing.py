@@ -32,8 +32,8 @@ from samedevice.nn.spec import cameras_in
 from samedevice.placement import download
 from samedevice.runs.folder import RunFolder
 from samedevice.training.agent_extras import StoredExtras
+from samedevice.training.built_in import BUILT_IN
 from samedevice.training.rebuilding import build_algorithms, restore_algorithms
-from samedevice.training.trainer import BUILT_IN
 
 # A trainer is built only for its networks.
 UNUSED_BUFFER = 2000

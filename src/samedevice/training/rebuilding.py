@@ -6,14 +6,6 @@ from typing import Any
 import numpy as np
 
 from samedevice.algorithms.base import Algorithm
-from samedevice.algorithms.crossq import CrossQAlgorithm
-from samedevice.algorithms.dqn import DQNAlgorithm
-from samedevice.algorithms.poca import POCAAlgorithm
-from samedevice.algorithms.ppo import PPOAlgorithm
-from samedevice.algorithms.pqn import PQNAlgorithm
-from samedevice.algorithms.sac import SACAlgorithm
-from samedevice.algorithms.td3 import TD3Algorithm
-from samedevice.algorithms.tqc import TQCAlgorithm
 from samedevice.envs.spaces.nested import Arrays
 from samedevice.errors import RunError
 from samedevice.learn.learner import options_of, require_same_layers
@@ -22,17 +14,8 @@ from samedevice.placement import HOST, building_on_host, load_weights
 from samedevice.runs.checkpoint import Manifest, class_name
 from samedevice.runs.migration import upgrade_networks, upgrade_options
 from samedevice.training.agent_extras import StoredExtras, online_networks
+from samedevice.training.built_in import BUILT_IN
 
-BUILT_IN = (
-    PPOAlgorithm,
-    DQNAlgorithm,
-    SACAlgorithm,
-    TD3Algorithm,
-    TQCAlgorithm,
-    CrossQAlgorithm,
-    PQNAlgorithm,
-    POCAAlgorithm,
-)
 NO_CRITICS = (
     "this agent was stored without its critics. If its run can be resumed, sd.resume(run).agent "
     "has them."
@@ -62,7 +45,7 @@ def stored_algorithm(manifest: Manifest) -> type[Algorithm]:
     """Look among the classes that are already imported, since a run may not import any."""
     name, wanted = manifest.algorithm, manifest.algorithm_class
     # Of a class that a notebook has defined twice, the later one counts.
-    every = descendants(Algorithm) if wanted else BUILT_IN
+    every = descendants(Algorithm) if wanted else [each.algorithm for each in BUILT_IN.values()]
     found = {class_name(each): each for each in every if getattr(each, "name", None) == name}
     if len(alike := named_alike(found, wanted)) != 1:
         raise RunError(

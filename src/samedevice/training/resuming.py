@@ -12,10 +12,10 @@ from samedevice.placement import resolve
 from samedevice.runs.checkpoint import class_name
 from samedevice.runs.folder import RunFolder
 from samedevice.runs.migration import upgrade_options
+from samedevice.training.built_in import Trainer  # with its subclasses
 from samedevice.training.loading import stored_encoder
 from samedevice.training.rebuilding import descendants, named_alike
 from samedevice.training.requests import require_effect_of_change
-from samedevice.training.trainer import Trainer
 
 
 def resume(

@@ -12,11 +12,12 @@ CONFIG = FieldInfo(
     description="A file of options: ours, RL Zoo's or ML-Agents'. Those that are given here win.",
 )
 ENV = "env: A Gymnasium id, a class, function or instance, or its name as file.py:Name."
+DATASET = "env: In an environment's place, a Minari dataset's folder or id."
 WIDTH = 96
 
 
 def options_of(trainer: Any) -> dict[str, FieldInfo]:
-    return {"config": CONFIG, **trainer.algorithm.options_type.model_fields}
+    return {"config": CONFIG, **trainer.algorithm.options_type.offered()}
 
 
 def show_options(trainer: Any) -> None:
@@ -29,7 +30,10 @@ def show_options(trainer: Any) -> None:
     keywords = [Parameter(k, Parameter.KEYWORD_ONLY, default=f.default) for k, f in options.items()]
     env = Parameter("env", Parameter.POSITIONAL_OR_KEYWORD)
     trainer.__signature__ = inspect.Signature([env, *keywords])
-    entries = [ENV, *(f"{name}: {field.description or ''}" for name, field in options.items())]
+    entries = [
+        DATASET if trainer.algorithm.is_offline else ENV,
+        *(f"{name}: {field.description or ''}" for name, field in options.items()),
+    ]
     lines = [
         textwrap.fill(entry, WIDTH, initial_indent=" " * 4, subsequent_indent=" " * 8)
         if len(entry) > WIDTH - 4

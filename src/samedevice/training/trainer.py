@@ -12,16 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from typing_extensions import Self
 
-from samedevice import ALGORITHMS
 from samedevice.algorithms.base import Algorithm
-from samedevice.algorithms.crossq import CrossQAlgorithm
-from samedevice.algorithms.dqn import DQNAlgorithm
-from samedevice.algorithms.poca import POCAAlgorithm
-from samedevice.algorithms.ppo import PPOAlgorithm
-from samedevice.algorithms.pqn import PQNAlgorithm
-from samedevice.algorithms.sac import SACAlgorithm
-from samedevice.algorithms.td3 import TD3Algorithm
-from samedevice.algorithms.tqc import TQCAlgorithm
 from samedevice.collect.thread import CollectorThread
 from samedevice.config import Options
 from samedevice.config.markers import Setup, Size
@@ -29,7 +20,7 @@ from samedevice.config.schedules import Clock
 from samedevice.config.values import RAMP
 from samedevice.diagnosis.log import ENV_SHARE
 from samedevice.envs.base import Episode
-from samedevice.envs.making.factory import EnvFactory
+from samedevice.envs.making.factory import NO_ENV, EnvFactory
 from samedevice.envs.processes.calls import Call, call_envs
 from samedevice.envs.stepping.generators import SeededGenerators
 from samedevice.errors import (
@@ -51,7 +42,7 @@ from samedevice.training.curriculum import lesson_metrics
 from samedevice.training.interrupts import asks_to_stop, deferred_interrupts
 from samedevice.training.logbook import Logbook
 from samedevice.training.remedies import with_remedies
-from samedevice.training.requests import require_effect_of_change, traits_of
+from samedevice.training.requests import require_effect_of_change, traits_of, with_dataset
 from samedevice.training.run import Run
 from samedevice.training.signatures import show_options
 from samedevice.training.stopping import early_stops
@@ -82,6 +73,8 @@ class Trainer:
 
     @with_remedies
     def __init__(self, env: Any, **options: Any) -> None:
+        if self.algorithm.is_offline:
+            env, options = NO_ENV, with_dataset(type(self), env, options)
         name = env if isinstance(env, str) else EnvFactory(env).name
         config = configured(options, self.algorithm.name, name)
         with naming_lines(config.where):
@@ -90,6 +83,8 @@ class Trainer:
             folder = None if parsed.out is None else RunFolder(parsed.out)
             if folder and not replaces_a_run(folder, parsed.rerun):
                 folder.require_unused()
+            if env is NO_ENV and (own := parsed.eval_env) is not None:
+                env = own.source if isinstance(own, EnvFactory) else own
             factory = EnvFactory(env, parsed.env_kwargs, parsed.wrappers)
             self._begin(run := Run(self.algorithm, factory, parsed, folder))
             with run.closed_on_failure():
@@ -340,57 +335,3 @@ class Trainer:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-class PPO(Trainer):
-    """Proximal policy optimisation, for any observation and action space.
-
-    `sd.PPO("CartPole-v1", seed=0).learn(100_000).save("runs/pole")`
-    """
-
-    algorithm = PPOAlgorithm
-
-
-class DQN(Trainer):
-    """Deep Q-learning, for discrete actions: double and dueling by default."""
-
-    algorithm = DQNAlgorithm
-
-
-class SAC(Trainer):
-    """Soft actor-critic, for bounded continuous actions, discrete ones, or a mix."""
-
-    algorithm = SACAlgorithm
-
-
-class TD3(Trainer):
-    """Twin delayed DDPG, for bounded continuous actions."""
-
-    algorithm = TD3Algorithm
-
-
-class TQC(Trainer):
-    """Truncated quantile critics, for bounded continuous actions: SAC with quantiles for values."""
-
-    algorithm = TQCAlgorithm
-
-
-class CrossQ(Trainer):
-    """CrossQ, for bounded continuous actions: SAC with normalised critics and no targets."""
-
-    algorithm = CrossQAlgorithm
-
-
-class PQN(Trainer):
-    """Parallelised Q-networks, for discrete actions: Q(λ) on many environments, without replay."""
-
-    algorithm = PQNAlgorithm
-
-
-class POCA(Trainer):
-    """MA-POCA, for a cooperative PettingZoo environment whose agents may leave and join."""
-
-    algorithm = POCAAlgorithm
-
-
-BUILT_IN = {name.lower(): globals()[name] for name in ALGORITHMS}

@@ -25,9 +25,10 @@ from samedevice.evaluation.source import eval_factory
 from samedevice.integrations.formats import configured
 from samedevice.runs.folder import WRITTEN, RunFolder
 from samedevice.runs.trial_history import HISTORY_FILE, TrialHistory
+from samedevice.training.built_in import BUILT_IN, Trainer
 from samedevice.training.loading import trusted_encoder
+from samedevice.training.requests import with_dataset
 from samedevice.training.resuming import trainer_named
-from samedevice.training.trainer import BUILT_IN, Trainer
 from samedevice.trust import DamagedError, require_inside, trusted
 
 PathLike = str | os.PathLike[str]
@@ -98,6 +99,11 @@ def tune(
     folder = RunFolder(out)
     folder.require_unused()
 
+    if trainer_type.algorithm.is_offline:
+        if parsed.eval_env is None:
+            raise OptionError("a search compares returns, which a dataset lacks. Give an eval_env.")
+        parsed = _parsed(trainer_type, with_dataset(trainer_type, env, options))
+        env = parsed.eval_env
     factory = EnvFactory(env, parsed.env_kwargs, parsed.wrappers, atari=parsed.atari)
     if parsed.seed is None:
         parsed = parsed.model_copy(update={"seed": secrets.randbelow(2**31)})
@@ -146,7 +152,7 @@ def resume_tuning(
         history.options["demos"] = os.fspath(given_demos)
     else:
         trusted("demos", history.options.get("demos"), trust_code)
-    for name in ("init_from", "behaviors"):
+    for name in ("init_from", "behaviors", "replay_from"):
         trusted(name, history.options.get(name), trust_code)
     parsed = _parsed(trainer_type, history.options | options)
     for function in parsed.schedule_functions():

@@ -52,7 +52,9 @@ class Job(NamedTuple):
         options = self.options | code | self.searched(config) | placement
         factory.register()
         if run is None:
-            return self.trainer_type(factory.source, config=Config(options, {}))
+            is_offline = self.trainer_type.algorithm.is_offline
+            source = options["replay_from"] if is_offline else factory.source
+            return self.trainer_type(source, config=Config(options, {}))
         checkpoint = RunFolder(run).newest(whole=True)
         # Code is taken from the job alone, since a checkpoint may be a stranger's.
         stored, skipped = checkpoint.manifest.options, {"behaviors", *options_type.marked(Setup)}

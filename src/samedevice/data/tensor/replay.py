@@ -4,6 +4,7 @@ Its rows are `ReplayBuffer`'s, so either restores what the other saved. Stacks a
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,14 @@ from samedevice.errors import OptionError
 from samedevice.nn.distributions import Tensors
 from samedevice.nn.memory import RESTARTS, STATE, WANTED_CELLS
 from samedevice.nn.policy import READ_MASK, Policy
-from samedevice.placement import GATHER, Request, device_generator, download, writing_distinct_rows
+from samedevice.placement import (
+    GATHER,
+    Request,
+    device_generator,
+    download,
+    to_device,
+    writing_distinct_rows,
+)
 
 PRIORITIES = "priorities"
 
@@ -121,6 +129,14 @@ class TensorReplayBuffer(Ring):
 
     def add(self, batch: Batch) -> None:
         self._call(self._write, batch)
+
+    def fill(self, batch: Batch) -> None:
+        """Write a part of a dataset, which is in NumPy arrays."""
+        finals = {name: array[1:].copy() for name, array in batch.observations.items()}
+        for name, array in batch.last_observations.items():
+            finals[name][batch.truncated] = array
+        arrays = replace(batch, last_observations=finals, rewards=batch.rewards.astype(np.float32))
+        self._write(Batch(**to_device(vars(arrays), self._policy.device)))
 
     def _write(self, batch: Any) -> None:
         (_, rows), nowhere = self._advance(batch), torch.zeros_like(batch.truncated)

@@ -23,6 +23,8 @@ from samedevice.envs.making.simulators import Simulator, simulator_named
 from samedevice.errors import EnvError, OptionError, warn
 
 ARGUMENTS_OF_MAKE = ("max_episode_steps", "disable_env_checker")
+NO_ENV = "<dataset>"
+"""The source of a run that has learned from a dataset, and has no eval_env."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,11 @@ class EnvFactory:
 
     def make(self) -> Any:
         """Return a Gymnasium, vector or PettingZoo environment."""
+        if self.name == NO_ENV:
+            raise EnvError(
+                "this agent learned from a dataset, and has no environment of its own. Name one "
+                "with --env (env= in Python)."
+            )
         if self.simulator:
             raise EnvError(
                 f"{self.name} is a program of its own, which can be trained in and evaluated, but "

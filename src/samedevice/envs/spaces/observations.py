@@ -196,12 +196,13 @@ class ObservationCodec:
         return arrays | {REAL: real.astype(np.float32)}
 
     @cached_property
-    def _environments(self) -> "ObservationCodec":
+    def unshifted(self) -> "ObservationCodec":
+        """The environment's own, whose arrays `for_policy` takes."""
         return ObservationCodec(self.space, max_items=self._max_items)
 
     def _with_more_images(self, arrays: Arrays) -> Arrays:
         """With `bounded_images`, some of the environment's reals are images to the policy."""
-        sources = self._environments.fields
+        sources = self.unshifted.fields
         known = {source.array for source in sources} - {DISCRETE}
         moved, reals = {name: a for name, a in arrays.items() if name not in known}, []
         for field, source in zip(self._all_fields, sources, strict=True):

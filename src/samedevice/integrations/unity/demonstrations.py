@@ -56,22 +56,20 @@ def _episodes(recording: "Recording", spec: PolicySpec) -> Iterator[dict[str, An
     size = sum(np.prod(sensor.shape) for sensor in recording.sensors) * len(recording.infos)
     require_room("decoding the demonstrations", BYTES_PER_BYTE * int(size), HOST, "demos")
     for number, (records, terminated) in enumerate(recording.episodes()):
-        infos, acted = recording.infos[records.start : records.stop], recording.acted(records)
+        infos, acted = recording.infos[records.start : records.stop + 1], recording.acted(records)
         if ((acted[CHOICES] < 0) | (acted[CHOICES] >= codec.branches)).any():
             raise ContractError(f"an action is outside {codec.space}.")
         acted[CONTROLS] = acted[CONTROLS].clip(-1, 1)
         masks = {}
         if spec.masked:  # a person at the keyboard is not held to the mask
             masks[MASK_KEYS[0]] = legal = actuators.masks(infos)
-            np.put_along_axis(legal, acted[CHOICES] + codec.offsets, True, axis=1)
+            np.put_along_axis(legal[: len(records)], acted[CHOICES] + codec.offsets, True, axis=1)
         yield {
             "id": number,
             "observations": _observations([s.read(infos) for s in recording.sensors], spec),
             "actions": codec.decode_batch(acted),
-            "rewards": [
-                info.reward for info in recording.infos[records.start + 1 : records.stop + 1]
-            ],
-            "terminations": [False] * (len(infos) - 1) + [terminated],
+            "rewards": [info.reward for info in infos[1:]],
+            "terminations": [False] * (len(records) - 1) + [terminated],
             "infos": masks,
         }
 
