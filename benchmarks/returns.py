@@ -2,17 +2,21 @@
 
     python benchmarks/returns.py [TASK ...] [--seeds 0 1 2] [--device D] [--set NAME=VALUE ...]
 
-Each figure is the final agent, greedy, on 200 episodes reset with seeds 10000 to 10199. The median
-over training seeds is held against the target, and a miss makes the exit status 1.
+Each figure is the final agent, greedy, on 200 episodes (20 in MuJoCo) reset with seeds from 10000.
+The median over training seeds is held against the target, and a miss makes the exit status 1. A
+seed's figure is followed by what `sd.diagnose` finds in its run, which should be nothing.
 """
 
 import argparse
 import math
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
+
+from gymnasium.wrappers import TimeLimit
 
 import samedevice as sd
 from samedevice.config.files import own_options, read_document
@@ -30,6 +34,7 @@ class Task(NamedTuple):
     measured_in: str | None = None
     info: str | None = None
     """A number in the last info, to measure in place of the return."""
+    episodes: int = 200
 
 
 def example(name):
@@ -40,6 +45,24 @@ def recipe(name):
     return own_options(read_document(EXAMPLES / "recipes" / name)).options
 
 
+def minatar(game):
+    from minatar.gym import BaseEnv
+
+    return TimeLimit(BaseEnv(game, use_minimal_action_set=True), 2500)
+
+
+def mujoco(name, target, **arguments):
+    return Task("CrossQ", f"{name}-v5", 100_000, target, {"env_kwargs": arguments}, episodes=20)
+
+
+def without(*keys):
+    kept = {"direction", "image", "mission"} - {*keys}
+    return {"wrappers": [{"FilterObservation": {"filter_keys": sorted(kept)}}]}
+
+
+BREAKOUT, ASTERIX = partial(minatar, "breakout"), partial(minatar, "asterix")
+DOOR_KEY = "minigrid:MiniGrid-DoorKey-5x5-v0"
+PICK_UP = "minigrid:BabyAI-PickupDistDebug-v0"
 BITS = example("envs/bit_flipping.py:BitFlippingEnv")
 DIALS = example("envs/dials.py:DialsEnv")
 RECALL = example("envs/recall.py:RecallEnv")
@@ -90,6 +113,19 @@ TASKS = {
     "tqc-pendulum": Task("TQC", "Pendulum-v1", 20_000, -180),
     "sac-pendulum": Task("SAC", "Pendulum-v1", 20_000, -180),
     "sac-halfcheetah": Task("SAC", "HalfCheetah-v5", 100_000, NONE, recipe("sac-mujoco.yaml")),
+    "crossq-halfcheetah": mujoco("HalfCheetah", 7000),
+    "crossq-hopper": mujoco("Hopper", 2700),
+    "crossq-walker2d": mujoco("Walker2d", 3900),
+    "crossq-ant": mujoco("Ant", 2300, include_cfrc_ext_in_observation=False),
+    "crossq-humanoid": mujoco("Humanoid", 2000),
+    "crossq-mountaincar": Task("CrossQ", "MountainCarContinuous-v0", 20_000, 85),
+    "sac-mountaincar": Task("SAC", "MountainCarContinuous-v0", 20_000, 85),
+    "pqn-breakout": Task("PQN", BREAKOUT, 2_000_000, 25),
+    "pqn-asterix": Task("PQN", ASTERIX, 2_000_000, 40),
+    "ppo-breakout": Task("PPO", BREAKOUT, 500_000, 15),
+    "ppo-doorkey": Task("PPO", DOOR_KEY, 100_000, 0.9, without("direction", "mission")),
+    "dqn-highway": Task("DQN", "highway_env:highway-fast-v0", 5000, 20, episodes=20),
+    "ppo-suspects": Task("PPO", example("envs/suspects.py:SuspectsEnv"), 30_000, 0.9),
     "ppo-recall-threaded": Task("PPO", RECALL, 50_000, 1.4, {"memory": "lstm", "threaded": True}),
     "rnd-deep-sea": Task("PPO", DEEP_SEA, 40_000, 0.9, {"curiosity": "rnd"}),
     "icm-deep-sea": Task("PPO", DEEP_SEA, 40_000, NONE, {"curiosity": "icm"}),
@@ -108,8 +144,9 @@ def measure(task, seed, options):
     options = {"progress": False, **task.options, **options, "steps": task.steps, "seed": seed}
     with getattr(sd, task.algorithm)(task.env, **options) as trainer:
         agent, kwargs = trainer.learn().agent, {"env_kwargs": {}} if task.measured_in else {}
-        result = sd.evaluate(agent, task.measured_in, episodes=200, seed=10_000, **kwargs)
-        return result.info[task.info] if task.info else result.mean_return
+        result = sd.evaluate(agent, task.measured_in, task.episodes, seed=10_000, **kwargs)
+        value = result.info[task.info] if task.info else result.mean_return
+        return value, " ".join([f"{value:.4g}", *(each.kind for each in sd.diagnose(trainer))])
 
 
 def main():
@@ -118,19 +155,22 @@ def main():
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--set", nargs="+", default=[], metavar="NAME=VALUE")
+    parser.add_argument("--out", help="a folder in which to keep the runs")
     args = parser.parse_args()
     options = {name: read_value(text) for name, text in (s.split("=", 1) for s in args.set)}
 
     missed = False
     for name in args.tasks or TASKS:
         task, began = TASKS[name], time.process_time()
-        returns = [measure(task, seed, options | {"device": args.device}) for seed in args.seeds]
+        outs = {seed: args.out and f"{args.out}/{name}/seed-{seed}" for seed in args.seeds}
+        own = options | {"device": args.device}
+        returns, shown = zip(*(measure(task, s, own | {"out": outs[s]}) for s in outs), strict=True)
         seconds = (time.process_time() - began) / len(returns)
         missed |= median(returns) < task.target
         print(
             f"{name:25} {task.steps:>9,} steps  median {median(returns):8.4g}  "
             f"target {task.target:<5g} {'met   ' if median(returns) >= task.target else 'MISSED'} "
-            f"({', '.join(f'{value:.4g}' for value in returns)})  {seconds:.0f} CPU s a seed",
+            f"({', '.join(shown)})  {seconds:.0f} CPU s a seed",
             flush=True,
         )
     return int(missed)

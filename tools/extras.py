@@ -37,6 +37,10 @@ assert pathlib.Path(sd.__file__).with_name("training").joinpath("constructors.py
 trained().save("agent")
 assert main(["export", "agent"]) == 0 and os.path.getsize("agent.onnx")
 """,
+    "figures": """
+trained(out="run")
+assert main(["report", "run", "--out", "run.pdf"]) == 0
+""",
     "imitation": """
 sd.record("random", "demos", "CartPole-v1", episodes=2)
 trained(demos="demos", imitation="bc", bc_steps=2)

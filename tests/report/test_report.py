@@ -12,7 +12,8 @@ import pytest
 
 import samedevice as sd
 from samedevice.cli.main import main
-from samedevice.report.charts import over_seeds, ticks
+from samedevice.report.charts import ticks
+from samedevice.report.curves import over_seeds, smoothed
 from samedevice.report.runs import find
 from tests.support.envs import Counter, Faulty, Strict
 from tests.support.training import ROOT, small
@@ -53,11 +54,18 @@ def hostile(tmp_path):
     return tmp_path
 
 
-def test_a_band_spans_the_seeds_that_reach_each_step():
+def test_a_band_is_drawn_where_every_seed_has_a_part():
     short, long = (np.array([1, 3]), np.array([0, 4])), (np.array([1, 2, 4]), np.array([2, 6, 8]))
     line = over_seeds("", 0, [short, long])
-    expected = [[1, 2, 3, 4], [1, 4, 5.5, 8], [0, 2, 4, 8], [2, 6, 7, 8]]
-    np.testing.assert_allclose([line.x, line.y, line.low, line.high], expected)
+    np.testing.assert_allclose([line.x, line.y], [[1, 2, 3, 4], [1, 4, 5.5, 8]])
+    # A resample of two seeds is one of them twice in half of the draws.
+    np.testing.assert_allclose([line.whole[0], *line.band], [[1, 2, 3], [0, 2, 4], [2, 6, 7]])
+    assert not over_seeds("", 0, [long, (np.empty(0), np.empty(0))]).is_whole.any()
+
+
+def test_smoothing_averages_a_centred_window_and_keeps_the_ends():
+    _, y = smoothed(np.arange(5.0), np.array([0, 3, 0, 6, 9]), 0.5)
+    assert y.tolist() == [0, 1, 3, 5, 9]
 
 
 @pytest.mark.parametrize(("low", "high"), [(0, 0), (5, 5), (-3, 1e9), (1e-9, 3e-9), (499.9, 500)])
@@ -68,10 +76,10 @@ def test_a_few_ticks_span_any_range(low, high):
 
 def test_seeds_become_one_band_and_other_options_another_line(tmp_path):
     train = ["train", "ppo", "CartPole-v1", *QUICK, "--out"]
-    assert main([*train, f"{tmp_path}/base", "--seeds", "0,1,", "2"]) == 0
+    assert main([*train, f"{tmp_path}/base", "--jobs=1", "--seeds", "0,1,", "2"]) == 0
     assert main([*train, f"{tmp_path}/far", "--gamma", "0.5"]) == 0
     assert sd.resume(tmp_path / "base/seed-2").options.seed == 2
-    page = report(tmp_path, tmp_path / "far", out=tmp_path / "page.html")
+    page = report(tmp_path, tmp_path / "far", "--episodes=2", out=tmp_path / "page.html")
     assert page.count_of("polygon", "band") == page.count_of("svg") > 8
     assert {"base", "far", "0, 1, 2", "gamma", "0.5", "value_loss"} <= set(page.texts)
     (level,) = {text for text in page.texts if text.startswith("random legal actions: ")}
@@ -141,5 +149,5 @@ def test_other_tasks_and_repeated_seeds_are_not_averaged(tmp_path):
         ("3", lambda: Strict(), 1),
     ):
         small("PPO", env, seed=seed, out=tmp_path / name).step()
-    groups, _ = find([tmp_path])
+    groups = find([tmp_path]).groups
     assert [(group.name, group.runs[0].steps) for group in groups] == [(n, 32) for n in "123"]

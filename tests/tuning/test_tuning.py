@@ -178,7 +178,7 @@ def test_pb2_on_quarter_gpus(local_ray, tmp_path, monkeypatch, env):
         proposed = 10 ** json.loads(each["searched"])["log10_learning_rate"]
         assert each["learning_rate"] == each["options"]["learning_rate"] == pytest.approx(proposed)
     assert [each["steps"] for each in result.schedule] == [128, 256, 384, 512, 640]
-    assert sd.evaluate(sd.load(result.best), env).mean_return == result.best_return
+    assert sd.evaluate(sd.load(result.best), env, seed=10_000).mean_return == result.best_return
 
 
 @pytest.mark.slow
@@ -222,7 +222,7 @@ def test_off_policy_options_are_tuned(local_ray, tmp_path, algorithm, space, mor
     assert result.exploits and len(witness.results) == 6
     for name in space:
         assert len({each["options"][name] for each in witness.results}) > 1
-    assert sd.evaluate(sd.load(result.best), env).mean_return == result.best_return
+    assert sd.evaluate(sd.load(result.best), env, seed=10_000).mean_return == result.best_return
 
 
 def raise_in_a_finalizer(error):

@@ -3,11 +3,14 @@
 import json
 import sys
 from contextlib import redirect_stdout
+from typing import Any
 
 from samedevice.cli.flags import PlayParser
 from samedevice.cli.running import load_agent, run
 
-DESCRIPTION = "Play episodes with a run's last agent, its best as DIR/best, or a saved agent."
+DESCRIPTION = """\
+Play episodes with a run's last agent, its best as DIR/best, or a saved agent.
+The folder of --seeds gives each run's result, and their mean with its 95% interval."""
 
 EXAMPLES = """\
   samedevice eval runs/pole
@@ -36,22 +39,45 @@ def main(argv: list[str]) -> int:
         flags.setdefault("episodes", 3)
 
     def job() -> None:
-        from samedevice.evaluation.evaluate import evaluate
+        from samedevice.runs.folder import RunFolder
 
-        # What an environment prints would spoil the JSON.
-        with redirect_stdout(sys.stderr if "json" in flags else sys.stdout):
-            agent, playing = load_agent(flags)
-            playing |= {
-                name: flags.get(name) for name in ("video", "autoreset", "opponent", "team")
-            }
-            if playing["opponent"] not in (None, "random"):
-                playing["opponent"] = load_agent(flags | {"run": flags["opponent"]})[0]
-            result = evaluate(agent, **playing, render="render" in flags)
-        if "json" in flags:
-            names = "mean_return", "std_return", "mean_length", "returns", "team_returns", "info"
-            summary = {name: getattr(result, name) for name in names}
-            print(json.dumps(summary | {"episodes": len(result.episodes)}))
+        if not (seeds := RunFolder(flags["run"]).seeds()) or "video" in flags:
+            result = _evaluate(flags)
+            info = (f"{name}: {value:.6g}" for name, value in result.info.items())
+            print(*[json.dumps(_summary(result))] if "json" in flags else [result, *info], sep="\n")
         else:
-            print(result, *(f"{k}: {v:.6g}" for k, v in result.info.items()), sep="\n")
+            results = {each.name: _evaluate(flags | {"run": each}) for each in seeds}
+            print(_over_seeds(results, as_json="json" in flags))
 
     return run(job, flags, simulate="simulate" in flags)
+
+
+def _evaluate(flags: dict[str, Any]) -> Any:
+    from samedevice.evaluation.evaluate import evaluate
+
+    # What an environment prints would spoil the JSON.
+    with redirect_stdout(sys.stderr if "json" in flags else sys.stdout):
+        agent, playing = load_agent(flags)
+        playing |= {name: flags.get(name) for name in ("video", "autoreset", "opponent", "team")}
+        if playing["opponent"] not in (None, "random"):
+            playing["opponent"] = load_agent(flags | {"run": flags["opponent"]})[0]
+        return evaluate(agent, **playing, render="render" in flags)
+
+
+def _summary(result: Any) -> dict[str, Any]:
+    names = "mean_return", "std_return", "mean_length", "returns", "team_returns", "info"
+    return {name: getattr(result, name) for name in names} | {"episodes": len(result.episodes)}
+
+
+def _over_seeds(results: dict[str, Any], *, as_json: bool) -> str:
+    from samedevice.report.results import shown
+    from samedevice.report.statistics import interquartile_mean, mean
+
+    returns = [result.mean_return for result in results.values()]
+    average, middle = mean(returns), interquartile_mean(returns)
+    if as_json:
+        each = {name: _summary(result) for name, result in results.items()}
+        whole = {"mean_return": average.value, "mean_interval": average[1:]}
+        return json.dumps(whole | {"iqm": middle.value, "iqm_interval": middle[1:], "seeds": each})
+    lines = [f"{name}: {result}" for name, result in results.items()]
+    return "\n".join([*lines, f"{len(returns)} seeds: mean {shown(average)}, IQM {shown(middle)}"])

@@ -59,6 +59,10 @@ class Parser(argparse.ArgumentParser):
             "--simulate", action="store_true", help="Run on a simulated GPU, and report faults."
         )
 
+    def add_jobs(self) -> None:
+        text = "How many seeds train at once. [on the CPU, as many as its cores allow]"
+        self.add_argument("--jobs", type=positive_count, metavar="N", help=text)
+
     def add_config(self) -> None:
         self.add_argument("--config", metavar="FILE", help="Options in YAML or TOML. Flags win.")
 
@@ -131,6 +135,12 @@ def _named_by_config(argv: list[str]) -> str | None:
 
 def whole_number(text: str) -> int:
     return parse_count(text)
+
+
+def positive_count(text: str) -> int:
+    if (count := parse_count(text)) < 1:
+        raise ValueError(text)
+    return count
 
 
 class PlayParser(Parser):

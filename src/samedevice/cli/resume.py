@@ -17,6 +17,7 @@ from samedevice.integrations.formats import configured, naming_lines
 DESCRIPTION = """\
 Continue a run from its last checkpoint, up to its own --steps unless a new total is given.
 Options that are given hold from the first gradient step; the others stay as they were.
+The folder of --seeds continues each of its runs.
 A tuning run goes on from its last round. --simulate leaves a real run as it is."""
 
 EXAMPLES = """\
@@ -30,6 +31,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--env", help="The environment, if it has moved or is not to be trusted.")
     parser.add_config()
     parser.add_simulate()
+    parser.add_jobs()
     # The run says which algorithm it is, and refuses the options of the others.
     fields = {k: v for kind in BY_ALGORITHM.values() for k, v in kind.model_fields.items()}
     fields |= {k: v for k, v in SearchOptions.model_fields.items() if k.endswith("_per_trial")}
@@ -37,6 +39,7 @@ def main(argv: list[str]) -> int:
     flags = parser.read(argv)
     folder, env = flags.pop("run"), flags.pop("env", None)
     simulate, trust_code = flags.pop("simulate", False), flags.pop("trust_code", False)
+    jobs = flags.pop("jobs", None)
     config = configured(flags, None, None)
     options = config.options
 
@@ -44,7 +47,8 @@ def main(argv: list[str]) -> int:
         from samedevice.runs.folder import RunFolder
 
         stored, out = RunFolder(folder), RunFolder(options.get("out") or folder)
-        if not simulate or stored.is_simulated or out.path.resolve() != stored.path.resolve():
+        is_simulated = all(RunFolder(each).is_simulated for each in stored.seeds() or [folder])
+        if not simulate or is_simulated or out.path.resolve() != stored.path.resolve():
             go_on(folder, options)
             return
         with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
@@ -52,6 +56,7 @@ def main(argv: list[str]) -> int:
         print(f"That was a temporary copy, and {folder} is unchanged. A new --out keeps the copy.")
 
     def go_on(folder: str, options: dict[str, Any]) -> None:
+        from samedevice.cli.seeds import SeedRun, default_jobs, train_seeds
         from samedevice.cli.training import Opener, train_to_the_end
         from samedevice.runs.folder import RunFolder
 
@@ -62,13 +67,20 @@ def main(argv: list[str]) -> int:
             search = partial(samedevice.resume_tuning, folder, env, trust_code=trust_code, **given)
             tune_to_the_end(search, folder)
             return
-        out = options.get("out") or folder
+        out, seeds, runs = options.get("out") or folder, RunFolder(folder).seeds(), []
+        for source, target in [(str(s), str(Path(out, s.name))) for s in seeds] or [(folder, out)]:
+            own = options | {"out": target} if "out" in options else options
+            given = {"trust_code": trust_code, "config": config._replace(options=own)}
+            start, resume = (Opener("resume", each, env, **given) for each in (source, target))
+            runs.append(SeedRun(start, resume, target))
         with warnings_filter("ignore"):  # the resume itself gives them
-            merged = RunFolder(folder).newest().manifest.options | options
-        given = {"trust_code": trust_code, "config": config._replace(options=options)}
-        start, resume = (Opener("resume", source, env, **given) for source in (folder, out))
+            manifest = RunFolder(seeds[0] if seeds else folder).newest().manifest
+        merged = manifest.options | options
         with naming_lines(config.where):
-            train_to_the_end(start, resume, out, merged)
+            if seeds:
+                train_seeds(runs, merged, jobs or default_jobs(merged, manifest.env.source or ""))
+            else:
+                train_to_the_end(*runs[0], merged)
 
     # The stored options may need several GPUs, and simulated ones cost nothing.
     return run(job, options, simulate=simulate, gpus_wanted=MAX_SIMULATED_GPUS)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,8 @@ from samedevice import ALGORITHMS
 from samedevice.check.memory.options import add_card_flags
 from samedevice.cli.flags import DEFAULT_STEPS, TrainingParser
 from samedevice.cli.running import command_line, new_folder, pop_card, run
-from samedevice.config import BY_ALGORITHM
-from samedevice.config.markers import StoredApart
+from samedevice.config import BY_ALGORITHM, OfflineOptions
+from samedevice.config.markers import Setup
 from samedevice.errors import OptionError
 from samedevice.integrations.formats import configured, naming_lines
 
@@ -27,8 +28,9 @@ EXAMPLES = """\
 def main(argv: list[str]) -> int:
     parser = TrainingParser("train", DESCRIPTION, EXAMPLES, "ALGO ENV [options]")
     parser.add_argument(
-        "--seeds", nargs="+", metavar="S", help="A run for each, in turn, in OUT/seed-S."
+        "--seeds", nargs="+", metavar="S", help="A run for each, in OUT/seed-S, unless it is there."
     )
+    parser.add_jobs()
     add_card_flags(parser.add_argument)
     algorithm, flags = parser.read_for_algorithm(argv)
     env, simulate = flags.pop("env"), flags.pop("simulate", False)
@@ -36,6 +38,8 @@ def main(argv: list[str]) -> int:
     if "seeds" in flags and "seed" in flags:
         parser.error("give --seed or --seeds, not both")
     seeds = _seeds(flags.pop("seeds")) if "seeds" in flags else []
+    if (jobs := flags.pop("jobs", None)) and not seeds:
+        parser.error("--jobs needs --seeds")
 
     config = configured(flags, algorithm, env)
     options = config.options
@@ -43,25 +47,45 @@ def main(argv: list[str]) -> int:
         parsed = BY_ALGORITHM[algorithm].parse(options)
     options["steps"] = parsed.steps or DEFAULT_STEPS
     out = options["out"] = parsed.out or new_folder(algorithm, env)
-    runs: list[dict[str, Any]] = [{"seed": s, "out": str(Path(out, f"seed-{s}"))} for s in seeds]
 
     def job() -> None:
+        from samedevice.cli.seeds import SeedRun, default_jobs, require_same_experiment, train_seeds
         from samedevice.cli.training import Opener, train_to_the_end
         from samedevice.runs.folder import RunFolder
         from samedevice.runs.rerun import replaces_a_run
 
-        for folder in (out, *(own["out"] for own in runs)):
+        trainer = next(name for name in ALGORITHMS if name.lower() == algorithm)
+        start = partial(Opener, trainer, env, config=config)
+
+        def again(folder: str, **more: Any) -> Opener:
+            """Code that is named again needs no trust, and `ray_address` is not stored."""
+            given = options | {"out": folder}
+            own = {name: given[name] for name in given.keys() & parsed.marked(Setup)}
+            is_offline = isinstance(parsed, OfflineOptions)
+            return Opener("resume", folder, None if is_offline else env, **own, **more)
+
+        folders = {seed: str(Path(out, f"seed-{seed}")) for seed in seeds}
+        begun = [] if parsed.rerun or not seeds else [*map(str, RunFolder(out).seeds())]
+        is_kept = {f: any(Path(f).name == Path(b).name for b in begun) for f in folders.values()}
+        for folder in (out, *(each for each in folders.values() if not is_kept[each])):
             if not replaces_a_run(RunFolder(folder), parsed.rerun):
                 RunFolder(folder).require_unused()
-        trainer = next(name for name in ALGORITHMS if name.lower() == algorithm)
-        for own in runs or [{}]:
-            start, given = Opener(trainer, env, config=config, **own), options | own
-            # Code that is named again needs no trust, and `ray_address` is not stored.
-            code = {name: given[name] for name in given.keys() & parsed.marked(StoredApart)}
-            resume = Opener("resume", given["out"], env, **code)
-            train_to_the_end(start, resume, given["out"], dict(parsed))
-        if runs:
-            print(f"See them together: {command_line('report', out)}")
+        if not seeds:
+            train_to_the_end(start(), again(out), out, dict(parsed))
+            return
+        if begun:
+            require_same_experiment(lambda scratch: start(out=scratch), begun)
+        runs = []
+        for seed, folder in folders.items():
+            # What the run names has just been found to be what the command names.
+            resume = again(folder, steps=options["steps"], trust_code=True)
+            if is_kept[folder] and RunFolder(folder).newest().manifest.steps >= options["steps"]:
+                print(f"{folder} is complete.")
+            else:
+                first = resume if is_kept[folder] else start(seed=seed, out=folder)
+                runs.append(SeedRun(first, resume, folder))
+        train_seeds(runs, dict(parsed), jobs or default_jobs(dict(parsed), env))
+        print(f"See them together: {command_line('report', out)}")
 
     gpus = parsed.learners + math.ceil(parsed.runners * parsed.gpus_per_runner)
     return run(job, options, simulate=simulate, gpus_wanted=gpus, card=card)

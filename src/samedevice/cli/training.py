@@ -3,11 +3,13 @@
 NCCL's watchdog can abort a process, which only another process can recover from.
 """
 
+import io
 import multiprocessing
 import pickle
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from operator import methodcaller
 from typing import Any
 
@@ -32,7 +34,9 @@ def train_to_the_end(start: Opener, resume: Opener, out: str, options: dict[str,
     with deferred_interrupts() as interrupts:
         while True:
             has_saved = limit is not None and RunFolder(out).checkpoints()
-            messages, status = _run_child(resume if has_saved else start, out, interrupts)
+            opener = resume if has_saved else start
+            with Descendants() as descendants:
+                messages, status = run_child(opener, out, interrupts, descendants.look)
             if "reply" in messages:
                 return messages["reply"].result()
             if interrupts or status == -signal.SIGTERM:
@@ -48,31 +52,50 @@ def _stop(number: int) -> BaseException:
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
 
 
-def _run_child(opener: Opener, out: str, interrupts: list[int]) -> tuple[dict[str, Any], int]:
-    """Return the child's messages and exit status, once all that it started has ended."""
+def run_child(
+    opener: Opener, out: str, interrupts: list[int], watch: Callable[[], None], label: str = ""
+) -> tuple[dict[str, Any], int]:
+    """Return the child's messages and exit status. A `label` begins each line of its progress."""
     context, messages = multiprocessing.get_context("spawn"), dict[str, Any]()
     pipe, child_end = context.Pipe()
-    child = context.Process(target=_child_main, args=(opener, out, child_end))
+    child = context.Process(target=_child_main, args=(opener, out, child_end, label))
     child.start()
-    with Descendants() as descendants:
-        try:
-            # Before its first message the child has nothing to save, and is not waited for.
-            while (child.is_alive() and (messages or not interrupts)) or pipe.poll():
-                descendants.look()
-                if has_message(pipe, POLL_SECONDS):
-                    messages |= pipe.recv()
-                if interrupts and not child_end.poll():
-                    # No signal: the child may have had this one too, and a second skips the save.
-                    pipe.send(_stop(interrupts[0]))
-        finally:
-            child.kill()
-            child.join()
+    try:
+        # Before its first message the child has nothing to save, and is not waited for.
+        while (child.is_alive() and (messages or not interrupts)) or pipe.poll():
+            watch()
+            if has_message(pipe, POLL_SECONDS):
+                messages |= pipe.recv()
+            if interrupts and not child_end.poll():
+                # No signal: the child may have had this one too, and a second skips the save.
+                pipe.send(_stop(interrupts[0]))
+    finally:
+        child.kill()
+        child.join()
     return messages, child.exitcode or 0
 
 
-def _child_main(opener: Opener, out: str, supervisor: Any) -> None:
+class _Labelled(io.TextIOBase):
+    """Standard error for one of several runs. It is no terminal, so progress comes as lines."""
+
+    def __init__(self, label: str) -> None:
+        self._label, self._stream, self._rest = label, sys.stderr, ""
+
+    def write(self, text: str) -> int:
+        *lines, self._rest = (self._rest + text).split("\n")
+        self._stream.write("".join(f"{self._label}: {line}\n" for line in lines))
+        self._stream.flush()
+        return len(text)
+
+    def fileno(self) -> int:
+        return self._stream.fileno()
+
+
+def _child_main(opener: Opener, out: str, supervisor: Any, label: str) -> None:
     ignore_keyboard()  # the supervisor passes it on
     threading.Thread(target=end_with_parent, daemon=True).start()
+    if label:
+        sys.stderr = _Labelled(label)
     replier = Replier("the training process")
     show_warnings_plainly()
     try:

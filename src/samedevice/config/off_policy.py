@@ -231,7 +231,7 @@ class SACOptions(SoftOptions, ActorCriticOptions):
 class CrossQOptions(SoftOptions):
     n_atoms: Annotated[Count, Field(ge=10, le=1000), Fixed] = 48
     """Values among which each critic shares out its probability."""
-    policy_delay: Count = 3
+    policy_delay: Count = 2
     """Gradient steps of the critics for each of the actor."""
     ent_coef: Annotated[float | str, BeforeValidator(_parse_temperature)] = "auto_0.01"
     """The temperature, beside values that span 10: a number, or auto_X to learn it from X."""

@@ -136,7 +136,7 @@ class ClippedOptions(SDEOptions, RolloutOptions):
             # The critic shares a small encoder, which its loss would take over. Once every episode
             # succeeds, advantages are noise, and large steps on them undo the policy.
             defaults |= {"n_epochs": 4, "vf_coef": 0.1, "learning_rate": "lin_2e-3"}
-            defaults |= {"gamma": 0.98, "gae_lambda": 0.9, "ent_coef": 0.02}
+            defaults |= {"gamma": 0.98, "gae_lambda": 0.8, "ent_coef": 0.03}
         if task.continuous:
             # A narrow Gaussian leaves the clip range in one large step, and an entropy bonus
             # widens one without limit once its samples are clipped.

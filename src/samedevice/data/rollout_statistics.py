@@ -69,8 +69,8 @@ class RolloutStatistics:
         metrics["nonzero_rewards"] = np.count_nonzero(rewards) / max(len(flags), 1)
         if len(flags) > 1 and is_measured(began, steps):
             each = [{k: b.unpadded(a) for k, a in _steps_of(b).items()} for b in batches]
-            rows = {name: np.concatenate([own[name] for own in each]) for name in each[0]}
-            metrics |= {name: float(x) for name, x in self._measured(rows, rewards).items()}
+            whole = {name: np.concatenate([own[name] for own in each]) for name in each[0]}
+            metrics |= {name: float(x) for name, x in self._measured(whole, rewards).items()}
         return len(flags), int(np.count_nonzero(flags))
 
     def _measured(self, rows: dict[str, Any], rewards: Any) -> dict[str, Any]:

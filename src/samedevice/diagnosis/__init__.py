@@ -36,9 +36,10 @@ def diagnose(run: Any) -> list[Diagnosis]:
 def diagnoses(run: Evidence) -> list[Diagnosis]:
     if not run.steps:
         raise RunError("the run has logged no step, so there is nothing to diagnose.")
+    endless = outcomes.no_episode_ends(run)
     if unrewarded := [*outcomes.no_reward(run)]:  # from which all else would follow
-        return [*unrewarded, *outcomes.no_episode_ends(run)]
-    return [*_causes(run), *(found for rule in outcomes.RULES for found in rule(run))]
+        return [*unrewarded, *endless]
+    return [*endless, *_causes(run), *(found for rule in outcomes.RULES for found in rule(run))]
 
 
 def _causes(run: Evidence) -> Iterator[Diagnosis]:
@@ -58,7 +59,7 @@ def _stored_evidence(folder: RunFolder, checkpoint: Any) -> Evidence:
     log = Log(options.get("n_envs") or 1)
     log.restore(checkpoint.state_entry(STORED))
     progress, episodes = (read_columns(inside(folder.path, folder.path / each)) for each in TABLES)
-    returns = defaultdict(list)
+    returns = defaultdict[float, list[float]](list)
     for steps, total in zip(episodes.get("steps", ()), episodes.get("return", ()), strict=False):
         returns[steps] += [float(total)] * math.isfinite(total)
     for row, steps in enumerate(progress.get("steps", ())):

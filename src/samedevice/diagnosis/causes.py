@@ -39,12 +39,11 @@ def constant_observation(run: Evidence, spec: PolicySpec, own: Series) -> Iterat
 
 def clipped_observation(run: Evidence, spec: PolicySpec, own: Series) -> Iterator[Diagnosis]:
     shares = own.get("clipped_inputs", [])
-    share = since(shares, run.steps / 2).mean
-    if share >= 0.5 or (share > 0 and shares[-1].tally.mean and run.fails):
-        at = max(at for at, each in enumerate(shares) if each.tally.mean)
+    share = min((each.tally.mean for each in shares[-2:]), default=0)
+    if share >= 0.5 or (share > 0 and run.fails):
         yield Diagnosis(
             "observation-clipped",
-            f"{_inputs(spec, shares[at], own['first_clipped_input'][at])} lay at a bound of the "
+            f"{_inputs(spec, shares[-1], own['first_clipped_input'][-1])} lay at a bound of the "
             f"space, or beyond clip_obs={spec.clip_obs}, in over {MOSTLY:.0%} of the steps.",
             "Scale the observation down before the environment clips it, or raise clip_obs.",
             is_settled(run),
@@ -109,7 +108,7 @@ def entropy_collapsed(run: Evidence, spec: PolicySpec, own: Series) -> Iterator[
             f"the policy stopped exploring by step {fell_by:,}, without being good. Its entropy is "
             f"{entropies[-1].tally.mean:.2g}.",
             "Lower learning_rate, or raise ent_coef. Large rewards need norm_reward=True.",
-            is_settled(run) or (bool(run.returns) and run.steps - fell_by >= ENOUGH_STEPS),
+            is_settled(run) or run.steps - fell_by >= ENOUGH_STEPS,
         )
 
 

@@ -123,4 +123,4 @@ class Evidence:
     @cached_property
     def fails(self) -> bool:
         """Much that is a cause in a run that fails is normal in one that has mastered its task."""
-        return self.is_like_random or bool(self.collapse) or self.has_no_ends
+        return self.is_like_random or bool(self.collapse)

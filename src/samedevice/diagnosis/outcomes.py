@@ -112,7 +112,6 @@ def gpu_idle(run: Evidence) -> Iterator[Diagnosis]:
 
 
 RULES = (
-    no_episode_ends,
     return_collapsed,
     no_better_than_random,
     evaluation_below_training,

@@ -31,6 +31,8 @@ from samedevice.placement import is_small
 from samedevice.storage.paths import given_path
 
 GRACE_SECONDS = 60
+FRESH_SEED = 10_000
+"""The first seed of episodes on which no agent was chosen."""
 
 
 @dataclass(frozen=True)

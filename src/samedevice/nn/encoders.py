@@ -29,9 +29,13 @@ HEADS, MASKED = 4, 1e9
 
 
 class ImageEncoder(nn.Module):
-    """Takes [B, C, H, W] of any size to [B, features]."""
+    """Takes [B, C, H, W] of any size to [B, features].
 
-    def __init__(self, field: Field, spec: PolicySpec) -> None:
+    The features of texts, if there are any, say what to look for: they scale and shift the last
+    convolution's channels (FiLM: Perez et al., 2018).
+    """
+
+    def __init__(self, field: Field, spec: PolicySpec, text_width: int = 0) -> None:
         super().__init__()
         self.shape = image_shape(field.space, spec.frame_stack)
         channels, *sides = self.shape
@@ -59,14 +63,18 @@ class ImageEncoder(nn.Module):
         self.convolutions = nn.Sequential(*layers)
         self.linear = nn.Linear(channels * sides[0] * sides[1], features)
         self.norm = nn.LayerNorm(features) if spec.layer_norm else None
+        self.film = nn.Linear(text_width, 2 * channels) if text_width else None
         for parameter in self.convolutions.parameters():
             if parameter.dim() == 4:
                 parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
 
-    def forward(self, image: Tensor) -> Tensor:
-        # Flattened in the order in which it lies in memory, which needs no copy.
-        maps = self.convolutions(image).permute(0, 2, 3, 1).flatten(1)
-        features = self.linear(maps)
+    def forward(self, image: Tensor, text: Tensor | None = None) -> Tensor:
+        # In the order in which it lies in memory, so that flattening needs no copy.
+        maps = self.convolutions(image).permute(0, 2, 3, 1)
+        if self.film is not None:
+            scale, shift = self.film(text)[:, None, None].chunk(2, 3)
+            maps = (maps * (1 + scale) + shift).relu()
+        features = self.linear(maps.flatten(1))
         return (features if self.norm is None else self.norm(features)).relu_()
 
 
@@ -77,7 +85,7 @@ class CameraEncoder(ImageEncoder):
         super().__init__(field, spec)
         self.columns, self.given = field.columns, field.space.shape or ()
 
-    def forward(self, vector: Tensor) -> Tensor:
+    def forward(self, vector: Tensor, text: Tensor | None = None) -> Tensor:
         image = vector[..., self.columns].reshape(-1, *self.given[-3:])
         image = image.permute(0, 3, 1, 2) if axes_of(self.given).endswith("C") else image
         image = image.reshape(-1, *self.shape).contiguous(memory_format=torch.channels_last)
@@ -127,6 +135,8 @@ class SequenceEncoder(SetEncoder):
 
 class TextEncoder(SetEncoder):
     """A token's row is one of its embeddings, plus the other times sinusoids of its place."""
+
+    rates: Tensor
 
     def __init__(self, field: Field, own: int) -> None:
         super().__init__(nn.Embedding(VOCABULARY, TEXT_WIDTH), TEXT_WIDTH, own)

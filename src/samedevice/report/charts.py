@@ -3,15 +3,13 @@
 import html
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-Curve = tuple[np.ndarray, np.ndarray]
+from samedevice.report.curves import Line, colour
+from samedevice.report.results import number
 
-MOST_POINTS = 200
-# Okabe and Ito's colours, which most colour-blind readers can tell apart.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c8c8c")
 LEFT, RIGHT, TOP, BOTTOM = 58, 18, 10, 24
 
 
@@ -41,41 +39,6 @@ def table(header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> Markup:
     return tag("div", tag("table", head, body), class_="scrolls")
 
 
-def number(value: float) -> str:
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
-
-
-class Line(NamedTuple):
-    name: str
-    hue: int
-    x: np.ndarray
-    y: np.ndarray
-    low: np.ndarray | None = None
-    high: np.ndarray | None = None
-
-
-def colour(index: int) -> str:
-    return COLOURS[index % len(COLOURS)]
-
-
-def over_seeds(name: str, index: int, curves: Sequence[Curve]) -> Line | None:
-    """The mean, with a band from the lowest to the highest, of the seeds that reach each step."""
-    curves = [_downsampled(*curve) for curve in curves if len(curve[0])]
-    if len(curves) < 2:
-        return Line(name, index, *curves[0]) if curves else None
-    x = np.unique(np.concatenate([steps for steps, _ in curves]))
-    x = x[np.unique(np.linspace(0, len(x) - 1, MOST_POINTS).round().astype(int))]
-    each = np.array([np.interp(x, *curve, left=np.nan, right=np.nan) for curve in curves])
-    return Line(name, index, x, np.nanmean(each, 0), np.nanmin(each, 0), np.nanmax(each, 0))
-
-
-def _downsampled(x: np.ndarray, y: np.ndarray) -> Curve:
-    if len(x) <= MOST_POINTS:
-        return x, y
-    parts = np.array_split(np.arange(len(x)), MOST_POINTS)
-    return x[[part[-1] for part in parts]], np.array([y[part].mean() for part in parts])
-
-
 def ticks(low: float, high: float) -> np.ndarray:
     """A few round numbers that span the range."""
     if high - low <= 1e-6 * max(abs(low), abs(high), 1e-24):
@@ -96,7 +59,7 @@ def plot(
 ) -> Markup:
     """`level` is a named horizontal line. With `is_log` the lines hold logarithms."""
     (width, height), end = size, max(float(max(line.x.max() for line in lines)), 1.0)
-    values = [part for line in lines for part in (line.y, line.low, line.high) if part is not None]
+    values = [part for line in lines for part in (line.y, *(line.band or ()))]
     spread = np.concatenate([*values, level[1:] if level else ()]).clip(-1e150, 1e150)
     ys = ticks(float(spread.min()), float(spread.max()))
 
@@ -119,17 +82,21 @@ def plot(
     for x in (x for x in ticks(0, end) if x <= end):
         parts.append(tag("text", _count(x), x=to_x(x), y=height - 6, text_anchor="middle"))
     for line in lines:
-        if line.low is not None and line.high is not None:
-            outline = f"{points(line.x, line.low)} {points(line.x[::-1], line.high[::-1])}"
+        if line.band:
+            (at, _), (low, high) = line.whole, line.band
+            outline = f"{points(at, low)} {points(at[::-1], high[::-1])}"
             parts.append(tag("polygon", points=outline, fill=colour(line.hue), class_="band"))
     if level:
         parts.append(rule(level[1], "level"))
         where = {"x": width - RIGHT, "y": max(to_y(level[1]) - 5, TOP + 10), "text_anchor": "end"}
         parts.append(tag("text", f"{level[0]}: {number(level[1])}", **where))
-    for kind, line in [*(("link", each) for each in links), *(("curve", each) for each in lines)]:
+    dashed = [*links, *(line for line in lines if line.is_whole is not None)]
+    strokes = [("link", line, (line.x, line.y)) for line in dashed]
+    strokes += [("curve", line, line.whole) for line in lines if len(line.whole[0])]
+    for kind, line, curve in strokes:
         # A lone point is drawn twice, since a line needs two ends.
-        path = points(*(np.resize(each, max(len(each), 2)) for each in (line.x, line.y)))
-        kind += " dot" * (len(line.x) == 1)
+        path = points(*(np.resize(each, max(len(each), 2)) for each in curve))
+        kind += " dot" * (len(curve[0]) == 1)
         hint = tag("title", line.name)
         parts.append(tag("polyline", hint, points=path, stroke=colour(line.hue), class_=kind))
     return tag("svg", parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=title)

@@ -3,52 +3,43 @@
 import json
 from collections.abc import Callable, Sequence
 from importlib.resources import files
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from samedevice.config.search import LOG
-from samedevice.envs.making.stored import StoredEnv
-from samedevice.report.charts import (
-    Line,
-    Markup,
-    figure,
-    legend,
-    number,
-    over_seeds,
-    plot,
-    table,
-    tag,
-)
-from samedevice.report.runs import Group
+from samedevice.diagnosis import diagnose
+from samedevice.errors import RunError
+from samedevice.report.charts import Markup, figure, legend, plot, table, tag
+from samedevice.report.curves import KEY, TITLES, Axis, Line, line_of
+from samedevice.report.results import METHOD, Result, curve_notes, number, shown
+from samedevice.report.runs import Baseline, Found, Group, by_task
+from samedevice.report.statistics import Estimate
 from samedevice.runs.trial_history import Round, TrialHistory
 
-Baseline = Callable[[StoredEnv], float | str]
-"""Gives the mean return of random legal actions, or why there is none."""
-
 RANDOM = "random legal actions"
-COUNTERS = {"steps", "iteration", "episodes", "seconds"}
-LEADING = ("mean_return", "eval_return", "elo", "mean_length", "steps_per_second")
-TITLES = {
-    "eval_return": "Return in evaluations (greedy)",
-    "elo": "Elo rating against earlier snapshots",
-    "mean_length": "Episode length",
-    "steps_per_second": "Speed (steps a second)",
+COUNTERS = {
+    "steps",
+    "iteration",
+    "episodes",
+    "seconds",
+    "first_constant_input",
+    "first_clipped_input",
 }
+LEADING = ("mean_return", "eval_return", "elo", "mean_length", "steps_per_second")
 MOST_CHARTS = 60
 WIDE = (1100, 320)
 # The page runs and loads nothing, whatever a name in it may hold.
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
-def render(groups: list[Group], tunings: dict[str, TrialHistory], baseline: Baseline) -> str:
-    by_env: dict[str, list[tuple[int, Group]]] = {}
-    for index, group in enumerate(groups):
-        by_env.setdefault(group.runs[0].task, []).append((index, group))
+def render(found: Found, results: Sequence[Result], baseline: Baseline, axis: Axis) -> str:
+    groups, tunings = found.groups, found.tunings
     body = [
         tag("h1", "samedevice report"),
-        _comparison(groups) if groups else None,
-        [_environment(own, baseline(own[0][1].runs[0].manifest.env)) for own in by_env.values()],
+        [_comparison(results, found.left_out), _diagnoses(groups)] if groups else None,
+        [_environment([results[g.index] for g in own], baseline, axis) for own in by_task(groups)],
         [_tuning(name, each, _level(baseline(each.env))) for name, each in tunings.items()],
         _options(groups) if groups else None,
     ]
@@ -65,37 +56,75 @@ def _level(random_return: float | str) -> tuple[str, float] | None:
     return None if isinstance(random_return, str) else (RANDOM, random_return)
 
 
-def _comparison(groups: list[Group]) -> Markup:
-    def over_runs(group: Group, metric: str, pick: Callable[[np.ndarray], Any]) -> str:
+def _comparison(results: Sequence[Result], left_out: Sequence[str]) -> Markup:
+    def of_seeds(estimate: Estimate | None, count: int, group: Group) -> str:
+        return shown(estimate) + f" ({count} of {len(group.runs)} seeds)" * (
+            count < len(group.runs)
+        )
+
+    def logged(group: Group, metric: str, pick: Callable[[np.ndarray], Any]) -> str:
         values = [float(pick(y)) for _, y in (run.curve(metric) for run in group.runs) if len(y)]
-        if not values:
-            return "-"
-        span = f" ({number(min(values))} to {number(max(values))})" * (min(values) < max(values))
-        return number(sum(values) / len(values)) + span
+        return of_seeds(Estimate(fmean(values)) if values else None, len(values), group)
 
-    rows = [
-        [
-            legend(group.name, index),
-            f"{group.runs[0].manifest.algorithm.upper()} on {group.runs[0].manifest.env.name}",
-            ", ".join(str(run.manifest.options.get("seed")) for run in group.runs),
-            f"{max(run.steps for run in group.runs):,}",
-            over_runs(group, "mean_return", lambda y: y[-1]),
-            over_runs(group, "eval_return", np.max),
-            over_runs(group, "steps_per_second", np.median),
+    def row(result: Result) -> list[Any]:
+        group = result.group
+        return [
+            legend(group.name, group.index),
+            f"{group.algorithm.upper()} on {group.env}",
+            ", ".join(run.seed for run in group.runs),
+            f"{group.steps:,}",
+            of_seeds(result.mean, len(result.values), group),
+            shown(result.interquartile_mean),
+            f"{result.episodes:,}",
+            logged(group, "mean_return", lambda y: y[-1]),
+            logged(group, "steps_per_second", np.median),
         ]
-        for index, group in enumerate(groups)
-    ]
-    header = "Run", "Task", "Seeds", "Steps", "Last return", "Best evaluation", "Steps a second"
-    note = "Lines and figures are means over seeds. Bands and brackets span the lowest and highest."
-    return tag("section", table(header, rows), tag("p", note, class_="note"))
+
+    header = "Run", "Task", "Seeds", "Steps", "Final return", "Its IQM", "Episodes a seed"
+    notes = [n for r in results for n in (*r.notes(), *curve_notes(r.group, "mean_return"))]
+    return tag(
+        "section",
+        table([*header, "Last return", "Steps a second"], map(row, results)),
+        tag("p", METHOD, " The last return is the training's. ", KEY, class_="note"),
+        tag("ul", [tag("li", note) for note in dict.fromkeys([*notes, *left_out])]),
+    )
 
 
-def _environment(groups: Sequence[tuple[int, Group]], random_return: float | str) -> Markup:
+def _improvements(results: Sequence[Result]) -> list[Markup]:
+    if len(scored := [each for each in results if each.values]) < 2:
+        return []
+    keys = [legend(each.group.name, each.group.index) for each in scored]
+    rows = (
+        [key, *(shown(a.beats(b)) for b in scored)] for key, a in zip(keys, scored, strict=True)
+    )
+    heading = "Probability that a run of the row beats a run of the column"
+    return [tag("h3", heading), table(["", *keys], rows)]
+
+
+def _diagnoses(groups: Sequence[Group]) -> Markup:
+    rows, silent = [], []
+    for group, run in ((each, run) for each in groups for run in each.runs):
+        name = legend(f"{group.name}, seed {run.seed}", group.index)
+        try:
+            rows += [[name, each.kind, each.message, each.help] for each in diagnose(run.path)]
+        except RunError:
+            silent.append(name)
+    return tag(
+        "section",
+        tag("h2", "Diagnosis"),
+        table(["Run", "Cause", "Evidence", "What to change"], rows) if rows else None,
+        None if rows else tag("p", "Nothing is wrong in the logs that there are."),
+        tag("p", "These have none to read: ", silent, class_="note") if silent else None,
+    )
+
+
+def _environment(results: Sequence[Result], baseline: Baseline, axis: Axis) -> Markup:
+    groups = [result.group for result in results]
+
     def chart(metric: str, **style: Any) -> Markup | None:
-        each = (over_seeds(g.name, i, [run.curve(metric) for run in g.runs]) for i, g in groups)
-        if not (lines := [line for line in each if line]):
+        if not (lines := [line for group in groups if (line := line_of(group, metric, axis))]):
             return None
-        title = style.pop("title", TITLES.get(metric, metric))
+        title = TITLES.get(metric, metric) + f", by {axis.against}" * ("size" in style)
         return figure(title, plot(title, lines, **style), is_wide="size" in style)
 
     def charts(heading: str, metrics: list[str]) -> list[Markup | None]:
@@ -104,25 +133,24 @@ def _environment(groups: Sequence[tuple[int, Group]], random_return: float | str
         note = tag("p", more, class_="note") if len(metrics) > MOST_CHARTS else None
         return [tag("h3", heading), tag("div", shown, class_="charts"), note] if shown else []
 
-    level, title = _level(random_return), "Return (last 100 training episodes), by steps"
+    level = _level(random_return := baseline(groups[0].runs[0].manifest.env))
     learning = [
-        chart("mean_return", title=title, level=level, size=WIDE),
+        chart("mean_return", level=level, size=WIDE),
         chart("eval_return", level=level),
         *map(chart, LEADING[2:]),
     ]
-    logged = dict.fromkeys(
-        name for _, group in groups for run in group.runs for name in run.columns
-    )
+    logged = dict.fromkeys(name for group in groups for run in group.runs for name in run.columns)
     others = [name for name in logged if name not in (*COUNTERS, *LEADING)]
     infos = [name for name in others if name.startswith(("info/", "info_mean/", "stats/"))]
     games = [name for name in others if name.startswith(("return/", "lesson/"))]
     return tag(
         "section",
-        tag("h2", groups[0][1].runs[0].manifest.env.name),
-        tag("p", [legend(group.name, index) for index, group in groups]),
+        tag("h2", groups[0].env),
+        tag("p", [legend(group.name, group.index) for group in groups]),
         None if level else tag("p", f"No baseline of {RANDOM}: {random_return}", class_="note"),
         None if any(learning) else tag("p", "Nothing is logged. Train with out= to get logs."),
         tag("div", learning, class_="charts"),
+        _improvements(results),
         charts("Teams' returns, and lessons", games),
         charts("From the environment's info", infos),
         charts("Losses and settings", [name for name in others if name not in infos + games]),

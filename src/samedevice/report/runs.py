@@ -3,11 +3,11 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
-from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,15 +15,17 @@ from samedevice.config import Options
 from samedevice.config.markers import Incidental
 from samedevice.envs.making.stored import StoredEnv
 from samedevice.errors import RunError, warn
-from samedevice.evaluation.evaluate import random_episodes
 from samedevice.runs.checkpoint import Manifest
-from samedevice.runs.folder import TABLES, RunFolder
-from samedevice.runs.tables import number, read_table
+from samedevice.runs.folder import SEED_NAME, TABLES, RunFolder
+from samedevice.runs.tables import read_columns
 from samedevice.runs.trial_history import TrialHistory
 from samedevice.trust import inside
 
 # How many levels of subfolders are searched for runs.
 DEPTH = 3
+
+Baseline = Callable[[StoredEnv], float | str]
+"""Gives the mean return of random legal actions, or why there is none."""
 
 
 @dataclass
@@ -46,25 +48,53 @@ class Run:
         return json.dumps([self.manifest.env.task, spaces])
 
     @property
+    def seed(self) -> str:
+        return str(self.manifest.options.get("seed"))
+
+    @property
     def steps(self) -> int:
         """The log of a run that is going on, or was killed, is ahead of its checkpoint."""
         return int(self.curve("steps")[0].max(initial=self.manifest.steps))
 
-    def curve(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
+    def curve(self, metric: str, against: str = "steps") -> tuple[np.ndarray, np.ndarray]:
         values = self.columns.get(metric, np.empty(0))
-        steps = self.columns.get("steps", values)[: len(values)]
+        steps = self.columns.get(against, values * np.nan)[: len(values)]
         known = np.isfinite(values) & np.isfinite(steps)
         return steps[known], values[known]
 
 
 @dataclass
 class Group:
+    """Runs that differ only in their seed."""
+
     name: str
+    index: int
     runs: list[Run]
 
+    def __post_init__(self) -> None:
+        manifest = self.runs[0].manifest
+        self.task, self.algorithm, self.env = (
+            self.runs[0].task,
+            manifest.algorithm,
+            manifest.env.name,
+        )
+        self.steps = max(run.steps for run in self.runs)
 
-def find(paths: Sequence[Path]) -> tuple[list[Group], dict[str, TrialHistory]]:
-    """Return the groups of runs, and the tuning runs by name, in or under the folders."""
+
+class Found(NamedTuple):
+    groups: list[Group]
+    tunings: dict[str, TrialHistory]
+    left_out: list[str]
+    """A sentence on each run that cannot be read."""
+
+
+def by_task(groups: Sequence[Group]) -> list[list[Group]]:
+    tasks = dict.fromkeys(group.task for group in groups)
+    return [[group for group in groups if group.task == task] for task in tasks]
+
+
+def find(paths: Sequence[Path]) -> Found:
+    """What is in or under the folders."""
     folders: dict[Path, RunFolder] = {}
     for path in paths:
         found = list(_folders(RunFolder(path), DEPTH))
@@ -72,14 +102,14 @@ def find(paths: Sequence[Path]) -> tuple[list[Group], dict[str, TrialHistory]]:
             problem = "holds no run" if RunFolder(path).path.exists() else "does not exist"
             raise RunError(f"{path} {problem}. Give the folder that was passed as --out.")
         folders |= {folder.path.resolve(): folder for folder in found}
-    read = _readable(folders)
+    read, left_out = _readable(folders)
     tunings = {path: each for path, each in read.items() if isinstance(each, TrialHistory)}
     alike: dict[tuple[str, int], list[Run]] = {}
     repeats: Counter[tuple[str, str]] = Counter()
     for run in (each for each in read.values() if isinstance(each, Run)):
         setup = json.dumps([run.options, run.task], sort_keys=True)
         # The same seed again is another experiment, such as one with an edited environment.
-        again = setup, str(run.manifest.options.get("seed"))
+        again = setup, run.seed
         repeats[again] += 1
         alike.setdefault((setup, repeats[again]), []).append(run)
     members = [[run.path for run in runs] for runs in alike.values()]
@@ -87,12 +117,13 @@ def find(paths: Sequence[Path]) -> tuple[list[Group], dict[str, TrialHistory]]:
     names = _distinct(
         [h if parents.count(h) == 1 else p[0] for h, p in zip(parents, members, strict=True)]
     )
-    groups = [Group(name, runs) for name, runs in zip(names, alike.values(), strict=True)]
-    return groups, dict(zip(_distinct([*tunings]), tunings.values(), strict=True))
+    groups = [*map(Group, names, count(), alike.values())]
+    return Found(groups, dict(zip(_distinct([*tunings]), tunings.values(), strict=True)), left_out)
 
 
 def _folders(folder: RunFolder, depth: int) -> Iterator[RunFolder]:
-    if folder.is_tuning or folder.checkpoints():
+    # A seed that failed at once has no checkpoint, and must not go unmentioned.
+    if folder.is_tuning or folder.checkpoints() or _is_seed(folder.path):
         yield folder
     elif depth and folder.path.is_dir():
         for inner in sorted(folder.path.iterdir()):
@@ -100,28 +131,28 @@ def _folders(folder: RunFolder, depth: int) -> Iterator[RunFolder]:
                 yield from _folders(RunFolder(inner), depth - 1)
 
 
-def _readable(folders: dict[Path, RunFolder]) -> dict[Path, Run | TrialHistory]:
-    """A damaged run is left out, unless there is no other."""
+def _is_seed(path: Path) -> bool:
+    return bool(SEED_NAME.fullmatch(path.name)) and (path / ".lock").exists()
+
+
+def _readable(folders: dict[Path, RunFolder]) -> tuple[dict[Path, Run | TrialHistory], list[str]]:
+    """A damaged run is left out, with a note, unless there is no other."""
     read: dict[Path, Run | TrialHistory] = {}
     errors = []
     for path, folder in folders.items():
         try:
             read[path] = TrialHistory.read(path) if folder.is_tuning else _read(folder)
         except RunError as error:
-            errors.append(error)
+            errors.append((f"{path.parent.name}/{path.name}", error))
     if not read:
-        raise errors[0]
-    for each in errors:
+        raise errors[0][1]
+    for _, each in errors:
         warn(f"a run is left out of the report: {each}")
-    return read
+    return read, [f"{name} cannot be read, and is left out." for name, _ in errors]
 
 
 def _read(folder: RunFolder) -> Run:
-    table = inside(folder.path, folder.path / TABLES[0])
-    header, *rows = read_table(table)
-    if not header and table.is_file() and table.stat().st_size:
-        raise RunError(f"{table} has no steps column.")
-    columns = {name: np.array([number(row[at]) for row in rows]) for at, name in enumerate(header)}
+    columns = read_columns(inside(folder.path, folder.path / TABLES[0]))
     return Run(folder.path, folder.newest().manifest, columns)
 
 
@@ -139,18 +170,3 @@ def _distinct(paths: list[Path]) -> list[str]:
         name if names.count(name) == 1 else f"{name} ({names[: index + 1].count(name)})"
         for index, name in enumerate(names)
     ]
-
-
-# Of random play. A slow environment plays fewer episodes.
-EPISODES, SECONDS = 100, 5.0
-
-
-def random_return(env: StoredEnv, *, trust_code: bool) -> float | str:
-    """Return what random legal actions earn, or why that is not known."""
-    if env.needs_trust and not trust_code:
-        return "the environment is code, which is run only with --trust-code."
-    try:
-        played = random_episodes(env.factory(trust_code=trust_code), EPISODES, SECONDS)
-    except Exception as error:  # the logs are worth seeing even where the environment is gone
-        return f"{type(error).__name__}: {error}"
-    return fmean(episode.total_reward for episode in played)

@@ -222,7 +222,9 @@ def _check_still_fits(stored: AnySpec, now: AnySpec, env_spec: EnvSpec) -> None:
 
 def _datasets(options: Options, spec: AnySpec, option: str) -> list[Batch | None]:
     sources = [getattr(options.for_behavior(m.behavior), option, None) for m in spec.members]
-    read = partial(read_dataset, outcomes=option == "replay_from" and vars(options).get("her"))
+    read = partial(
+        read_dataset, outcomes=option == "replay_from" and getattr(options, "her", False)
+    )
     return [s and read(s, m) for s, m in zip(sources, spec.members, strict=True)]
 
 

@@ -197,8 +197,8 @@ class WarmStart:
         moments = {"count": count, "mean": shift, "variance": scale**-2}
         state = statistics.state() | {"moments": moments, "peaks": peaks}
         for name in {field.array for field in old.observations.sets} & state.keys():
-            if (scale := weights.get(f"normaliser.{name}_scale")) is not None:
-                shift = weights[f"normaliser.{name}_shift"]
+            if f"normaliser.{name}_scale" in weights:
+                shift, scale = (weights[f"normaliser.{name}_{k}"] for k in ("shift", "scale"))
                 state[name] = {"count": count, "mean": shift, "variance": scale**-2}
         statistics.restore(state)
 

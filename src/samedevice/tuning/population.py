@@ -21,6 +21,7 @@ from samedevice.config.variables import environment
 from samedevice.distributed.session import Session, is_remote, require_free, require_room
 from samedevice.envs.stepping.generators import SeededGenerators
 from samedevice.errors import EnvError, add_note, warn
+from samedevice.evaluation.evaluate import FRESH_SEED
 from samedevice.runs.folder import RunFolder
 from samedevice.runs.trial_history import Round, TrialHistory
 from samedevice.storage.files import retrying
@@ -206,12 +207,15 @@ class Population(tune.Callback):
                 continue  # it diverged
             placement = {"device": "cpu", "actor_device": None, "workers": 0}
             with self._job.trainer(last.config, self._checkpoint(last), **placement) as trainer:
-                result = trainer._run.evaluation.score(trainer.agent, FINAL_EPISODES, seed=0)
+                score = trainer._run.evaluation.score
+                result = score(trainer.agent, FINAL_EPISODES, seed=0)
                 returns[last.trial] = result.mean_return, last.steps
                 if max(returns, key=returns.__getitem__) == last.trial:
                     shutil.rmtree(best.with_name(".best"), ignore_errors=True)
                     trainer.save(best.with_name(".best"))
-                    history.best_trial, history.best_return = last.trial, result.mean_return
+                    # On other episodes, since the best of several scores is partly luck.
+                    fresh = score(trainer.agent, FINAL_EPISODES, FRESH_SEED)
+                    history.best_trial, history.best_return = last.trial, fresh.mean_return
         if returns:
             shutil.rmtree(best, ignore_errors=True)
             retrying(lambda: best.with_name(".best").rename(best))

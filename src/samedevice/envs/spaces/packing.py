@@ -73,7 +73,7 @@ class Rows:
             if isinstance(part, list):
                 self._write_alternatives(part, values, rows[:, at])
             elif isinstance(part, tuple):
-                self._write_categories(*part, np.reshape(values, (len(rows), -1)), rows[:, at])
+                self._write_categories(part[0], part[1], np.asarray(values), rows[:, at])
             else:
                 rows[:, at] = np.reshape(values, rows[:, at].shape)
         return rows
