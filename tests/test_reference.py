@@ -17,11 +17,11 @@ def test_the_generated_files_are_current():
 
 @pytest.mark.parametrize("kind", BUILT_IN.values())
 def test_help_shows_every_option(kind):
-    fields, text = kind.algorithm.options_type.model_fields, pydoc.plain(pydoc.render_doc(kind))
+    fields, text = kind.algorithm.options_type.offered(), pydoc.plain(pydoc.render_doc(kind))
     parameters = inspect.signature(kind).parameters
     assert [*parameters] == ["env", "config", *fields]
-    assert parameters["gamma"].default == fields["gamma"].default
-    assert "gamma: Discount factor" in text and "n_envs=None" in text
+    assert parameters["learning_rate"].default == fields["learning_rate"].default
+    assert "optimizer: adam, adamw" in text and "seed=None" in text
 
 
 def test_a_subclass_keeps_a_signature_of_its_own():

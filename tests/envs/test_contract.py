@@ -182,7 +182,7 @@ def declaring(**spaces_):
         (lambda: gym.make_vec("CartPole-v1", 3), {}, "has 3 copies"),
         (dict, {}, "expected a gymnasium.Env"),
         (declaring(action_space=spaces.Text(3)), {}, "action has the unsupported space Text"),
-        (declaring(observation_space=spaces.Dict(a=spaces.Text(3))), {}, "observation['a'] has"),
+        (declaring(observation_space=spaces.Dict(a=spaces.Graph(VECTOR, None))), {}, "observation['a'] has"),
         (
             declaring(observation_space=spaces.Dict(speed=VECTOR)),
             {},
@@ -273,7 +273,7 @@ def test_evaluating_in_the_training_instance_does_not_spoil_an_episode():
 
 
 def test_an_unsupported_entry_comes_with_the_wrapper_that_leaves_it_out():
-    space = spaces.Dict(seen=VECTOR, mission=spaces.Text(5))
+    space = spaces.Dict(seen=VECTOR, map=spaces.Graph(VECTOR, None))
     with pytest.raises(sd.SamedeviceError, match=r"filter_keys: \[seen]"):
         small("PPO", lambda: Strict(space))
     wrappers = [{"FilterObservation": {"filter_keys": ["seen"]}}]

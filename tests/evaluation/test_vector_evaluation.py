@@ -14,7 +14,7 @@ from gymnasium.vector import AutoresetMode
 import samedevice as sd
 from samedevice.cli.main import main
 from samedevice.config.files import own_options, read_document
-from samedevice.report.runs import random_return
+from samedevice.report.scores import random_return
 from samedevice.runs.folder import RunFolder
 from tests.support.envs import IMAGE, VECTOR, Counter, Strict
 from tests.support.training import ALGORITHMS, ROOT, assert_same_weights, small

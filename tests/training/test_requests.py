@@ -31,6 +31,7 @@ CASES = [
     ("ppo", {"teams": {"us": ["a"]}}, PLAIN._replace(is_pettingzoo=True)),
     ("ppo", {"features_dim": 3, "features_extractor": "nature"}, PLAIN._replace(has_images=True)),
     ("ppo", {"grid_channels": 3}, PLAIN._replace(has_images=True)),
+    ("ppo", {"max_items": 3}, PLAIN._replace(has_sets=True)),
     ("sac", {"noise_correlation": 0.5}, BOX),
     ("ppo", {"log_std_init": -1, "average_entropy": True}, BOX),
     ("ppo", {"net_arch": [], "layer_norm": True}, {"net_arch": [3]}),

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from samedevice.config.schedules import Clock
+from samedevice.data.arrays import as_type
 from samedevice.data.observation_statistics import ObservationStatistics
 from samedevice.data.outliers import Outliers
 from samedevice.data.rollout import Batch
@@ -122,11 +123,9 @@ class TensorRolloutStatistics(RolloutStatistics):
     def add(self, batch: Batch, clock: Clock) -> None:
         self._algorithm.call_graphed(self._add, batch, self._algorithm.options.norm_reward)
         if batch.steps > 1 and is_measured(clock.steps, batch.steps):
-            self._algorithm.call_graphed(self._measure, batch)
-
-    def _measure(self, batch: Any) -> None:
-        rows = {name: column.flatten(0, 1) for name, column in _steps_of(batch).items()}
-        self._algorithm.log(**self._measured(rows, batch.rewards.float()))
+            # Too seldom to be worth a graph.
+            rows = {name: column.flatten(0, 1) for name, column in _steps_of(batch).items()}
+            self._algorithm.log(**self._measured(rows, as_type(batch.rewards, np.float32)))
 
     def _add(self, batch: Any, clips: bool) -> None:
         clipped, found = self.rewards.clipped(batch.rewards.reshape(-1, 1))

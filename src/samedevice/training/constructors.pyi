@@ -1618,7 +1618,7 @@ class CrossQ(built_in.CrossQ):
         log_std_init: float | str = -3.0,
         noise_correlation: float | str = 0.0,
         n_atoms: int | str = 48,
-        policy_delay: int | str = 3,
+        policy_delay: int | str = 2,
     ) -> None: ...
 
 class PQN(built_in.PQN):

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+import torch
 from torch import Tensor, nn
 
 from samedevice.envs.spaces.observations import REAL, Field
@@ -227,17 +228,15 @@ def _set(graph: Graph, encoder: BufferEncoder, flat: str, own: str | None = None
     if own:
         hidden = graph.Add(hidden, graph.reshaped(graph.layer(own, encoder.own), 1, width))
     mixed = graph.layer(graph.reshaped(graph.relu(hidden), width), encoder.mix)
-    features, weights = graph.relu(mixed), present
-    if encoder.queries is not None:
-        queries = encoder.queries.T.repeat_interleave(width // HEADS, 0)  # one for each feature
-        scores = graph.reshaped(graph.linear(features, queries, None), rows, width)
-        scores = graph.Sub(scores, graph.Mul(graph.Sub(1.0, present), FORBIDDEN))
-        weights = graph.Mul(
-            graph.Exp(graph.Sub(scores, graph.ReduceMax(scores, axes=[1]))), present
-        )
-    features = graph.Mul(graph.reshaped(features, rows, width), weights)
-    total, number = (graph.ReduceSum(each, axes=[1], keepdims=0) for each in (features, weights))
-    return graph.Div(total, graph.Clip(number, min=1.0))
+    features, scores = graph.relu(mixed), graph.Mul(graph.Sub(present, 1.0), FORBIDDEN)
+    # One for each feature. Where all are 0, the rows are averaged.
+    queries = torch.zeros(width, HEADS) if encoder.queries is None else encoder.queries
+    by_feature = graph.linear(features, queries.T.repeat_interleave(width // HEADS, 0), None)
+    scores = graph.Add(scores, graph.reshaped(by_feature, rows, width))
+    weights = graph.Softmax(graph.reshaped(graph.Transpose(scores, perm=[0, 2, 1]), rows))
+    weights = graph.Transpose(graph.reshaped(weights, width, rows), perm=[0, 2, 1])
+    features = graph.Mul(graph.reshaped(features, rows, width), present)
+    return graph.ReduceSum(graph.Mul(features, weights), axes=[1], keepdims=0)
 
 
 def _remembered(graph: Graph, memory: Any, features: str) -> tuple[str, str]:
