@@ -31,7 +31,8 @@ class Task(NamedTuple):
     steps: int
     target: float
     options: dict = {}
-    measured_in: str | None = None
+    measured_in: dict = {}
+    """Another environment or other arguments, as `sd.evaluate` takes them."""
     info: str | None = None
     """A number in the last info, to measure in place of the return."""
     episodes: int = 200
@@ -62,7 +63,7 @@ def without(*keys):
 
 BREAKOUT, ASTERIX = partial(minatar, "breakout"), partial(minatar, "asterix")
 DOOR_KEY = "minigrid:MiniGrid-DoorKey-5x5-v0"
-PICK_UP = "minigrid:BabyAI-PickupDistDebug-v0"
+FETCH, OPEN_DOOR = "minigrid:MiniGrid-Fetch-5x5-N2-v0", "minigrid:BabyAI-OpenDoorDebug-v0"
 BITS = example("envs/bit_flipping.py:BitFlippingEnv")
 DIALS = example("envs/dials.py:DialsEnv")
 RECALL = example("envs/recall.py:RecallEnv")
@@ -71,7 +72,9 @@ SACRIFICE = example("envs/sacrifice.py:SacrificeEnv")
 SWARM = example("envs/swarm.py:SwarmEnv")
 DEEP_SEA = example("envs/deep_sea.py:DeepSeaEnv")
 CORRIDOR = example("envs/corridor.py:CorridorEnv")
+SUSPECTS, CROWD = example("envs/suspects.py:SuspectsEnv"), {"fewest": 20, "most": 20}
 SPREAD = "mpe2.simple_spread_v4:parallel_env"
+PENDULUM = {"env": "Pendulum-v1", "env_kwargs": {}}
 NONE = -math.inf
 
 TASKS = {
@@ -93,9 +96,7 @@ TASKS = {
     "ppo-lunarlander-defaults": Task("PPO", "LunarLander-v3", 1_000_000, 200),
     "ppo-frozenlake": Task("PPO", "FrozenLake-v1", 200_000, 0.7),
     "ppo-hopper": Task("PPO", "Hopper-v5", 1_000_000, 2000, recipe("ppo-mujoco.yaml")),
-    "ppo-swarm": Task(
-        "PPO", SWARM, 2_000_000, -200, {"env_kwargs": {"num_envs": 256}}, "Pendulum-v1"
-    ),
+    "ppo-swarm": Task("PPO", SWARM, 2_000_000, -200, {"env_kwargs": {"num_envs": 256}}, PENDULUM),
     "dqn-streaming": Task("DQN", STREAMING, 30_000, 84),
     "dqn-streaming-encoder": Task(
         "DQN", STREAMING, 30_000, 84, {"encoder": example("streaming_encoder.py:StreamingEncoder")}
@@ -125,7 +126,12 @@ TASKS = {
     "ppo-breakout": Task("PPO", BREAKOUT, 500_000, 15),
     "ppo-doorkey": Task("PPO", DOOR_KEY, 100_000, 0.9, without("direction", "mission")),
     "dqn-highway": Task("DQN", "highway_env:highway-fast-v0", 5000, 20, episodes=20),
-    "ppo-suspects": Task("PPO", example("envs/suspects.py:SuspectsEnv"), 30_000, 0.9),
+    "ppo-suspects": Task("PPO", SUSPECTS, 30_000, 0.9),
+    "ppo-suspects-20": Task("PPO", SUSPECTS, 30_000, 0.9, {}, {"env_kwargs": CROWD}),
+    "ppo-fetch": Task("PPO", FETCH, 200_000, 0.7),
+    "ppo-fetch-no-mission": Task("PPO", FETCH, 200_000, NONE, without("mission")),
+    "ppo-opendoor": Task("PPO", OPEN_DOOR, 300_000, NONE),
+    "ppo-opendoor-no-mission": Task("PPO", OPEN_DOOR, 300_000, NONE, without("mission")),
     "ppo-recall-threaded": Task("PPO", RECALL, 50_000, 1.4, {"memory": "lstm", "threaded": True}),
     "rnd-deep-sea": Task("PPO", DEEP_SEA, 40_000, 0.9, {"curiosity": "rnd"}),
     "icm-deep-sea": Task("PPO", DEEP_SEA, 40_000, NONE, {"curiosity": "icm"}),
@@ -143,8 +149,8 @@ TASKS = {
 def measure(task, seed, options):
     options = {"progress": False, **task.options, **options, "steps": task.steps, "seed": seed}
     with getattr(sd, task.algorithm)(task.env, **options) as trainer:
-        agent, kwargs = trainer.learn().agent, {"env_kwargs": {}} if task.measured_in else {}
-        result = sd.evaluate(agent, task.measured_in, task.episodes, seed=10_000, **kwargs)
+        agent = trainer.learn().agent
+        result = sd.evaluate(agent, episodes=task.episodes, seed=10_000, **task.measured_in)
         value = result.info[task.info] if task.info else result.mean_return
         return value, " ".join([f"{value:.4g}", *(each.kind for each in sd.diagnose(trainer))])
 

@@ -182,7 +182,11 @@ def declaring(**spaces_):
         (lambda: gym.make_vec("CartPole-v1", 3), {}, "has 3 copies"),
         (dict, {}, "expected a gymnasium.Env"),
         (declaring(action_space=spaces.Text(3)), {}, "action has the unsupported space Text"),
-        (declaring(observation_space=spaces.Dict(a=spaces.Graph(VECTOR, None))), {}, "observation['a'] has"),
+        (
+            declaring(observation_space=spaces.Dict(a=spaces.Graph(VECTOR, None))),
+            {},
+            "observation['a'] has",
+        ),
         (
             declaring(observation_space=spaces.Dict(speed=VECTOR)),
             {},

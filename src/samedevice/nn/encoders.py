@@ -29,13 +29,9 @@ HEADS, MASKED = 4, 1e9
 
 
 class ImageEncoder(nn.Module):
-    """Takes [B, C, H, W] of any size to [B, features].
+    """Takes [B, C, H, W] of any size to [B, features]."""
 
-    The features of texts, if there are any, say what to look for: they scale and shift the last
-    convolution's channels (FiLM: Perez et al., 2018).
-    """
-
-    def __init__(self, field: Field, spec: PolicySpec, text_width: int = 0) -> None:
+    def __init__(self, field: Field, spec: PolicySpec) -> None:
         super().__init__()
         self.shape = image_shape(field.space, spec.frame_stack)
         channels, *sides = self.shape
@@ -63,18 +59,14 @@ class ImageEncoder(nn.Module):
         self.convolutions = nn.Sequential(*layers)
         self.linear = nn.Linear(channels * sides[0] * sides[1], features)
         self.norm = nn.LayerNorm(features) if spec.layer_norm else None
-        self.film = nn.Linear(text_width, 2 * channels) if text_width else None
         for parameter in self.convolutions.parameters():
             if parameter.dim() == 4:
                 parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
 
-    def forward(self, image: Tensor, text: Tensor | None = None) -> Tensor:
-        # In the order in which it lies in memory, so that flattening needs no copy.
-        maps = self.convolutions(image).permute(0, 2, 3, 1)
-        if self.film is not None:
-            scale, shift = self.film(text)[:, None, None].chunk(2, 3)
-            maps = (maps * (1 + scale) + shift).relu()
-        features = self.linear(maps.flatten(1))
+    def forward(self, image: Tensor) -> Tensor:
+        # Flattened in the order in which it lies in memory, which needs no copy.
+        maps = self.convolutions(image).permute(0, 2, 3, 1).flatten(1)
+        features = self.linear(maps)
         return (features if self.norm is None else self.norm(features)).relu_()
 
 
@@ -85,7 +77,7 @@ class CameraEncoder(ImageEncoder):
         super().__init__(field, spec)
         self.columns, self.given = field.columns, field.space.shape or ()
 
-    def forward(self, vector: Tensor, text: Tensor | None = None) -> Tensor:
+    def forward(self, vector: Tensor) -> Tensor:
         image = vector[..., self.columns].reshape(-1, *self.given[-3:])
         image = image.permute(0, 3, 1, 2) if axes_of(self.given).endswith("C") else image
         image = image.reshape(-1, *self.shape).contiguous(memory_format=torch.channels_last)

@@ -132,13 +132,9 @@ class DefaultEncoder(nn.Module):
         codec, frames = spec.observations, spec.frame_stack
         paths = {field.path for field in (codec.fields if fields is None else fields)}
         images = [image for image in codec.images if image.path in paths]
-        packed = [field for field in codec.sets if field.path in paths]
-        texts = [field for field in packed if field.space.dtype == np.int64]
-        text_width = sum(map(spec.features_of, texts))
-        self.images = nn.ModuleDict()
-        for f in images:
-            is_flat = not spec.convolves(f)
-            self.images[f.array] = nn.Flatten() if is_flat else ImageEncoder(f, spec, text_width)
+        self.images = nn.ModuleDict(
+            {f.array: ImageEncoder(f, spec) if spec.convolves(f) else nn.Flatten() for f in images}
+        )
         sets = [f for f in codec.fields if f.path in paths and f.path[:1] in zip(spec.buffers)]
         cameras = {str(at): each for at, each in enumerate(spec.cameras) if each.path in paths}
         self.cameras = nn.ModuleDict(
@@ -152,25 +148,23 @@ class DefaultEncoder(nn.Module):
         self.register_buffer("columns", columns, persistent=False)
         own = sum(map(len, spans)) * frames
         self.sets: Any = nn.ModuleList(BufferEncoder(f, own, attends=spec.attends) for f in sets)
-        self.sets.extend((TextEncoder if f in texts else SequenceEncoder)(f, own) for f in packed)
+        packed = [field for field in codec.sets if field.path in paths]
+        for field in packed:
+            is_text = field.space.dtype == np.int64
+            self.sets.append((TextEncoder if is_text else SequenceEncoder)(field, own))
         drawn = sum(map(spec.features_of, images + packed)) + len(cameras) * spec.features_dim
         self.widths = [own + drawn + len(sets) * SET_WIDTH]
 
     def forward(self, inputs: Tensors) -> list[Tensor]:
         """Return one stream of features [B, width], which the policy and the value share."""
-        own = []
+        parts = [encoder(inputs[name]) for name, encoder in self.images.items()]
+        parts += [encoder(inputs[VECTOR]) for encoder in self.cameras.values()]
         if self.reads_vector:
             vector = inputs[VECTOR]
             vector = vector if self.columns is None else vector.index_select(-1, self.columns)
-            own.append(vector if vector.dim() == 2 else vector.flatten(1))
-        pooled = {encoder: encoder(inputs, *own) for encoder in self.sets}
-        texts = [each for encoder, each in pooled.items() if isinstance(encoder, TextEncoder)]
-        text = [torch.cat(texts, 1)] if texts else []
-        parts = [
-            encoder(inputs[name], *text * isinstance(encoder, ImageEncoder))
-            for name, encoder in self.images.items()
-        ]
-        parts += [*(each(inputs[VECTOR]) for each in self.cameras.values()), *own, *pooled.values()]
+            parts.append(vector if vector.dim() == 2 else vector.flatten(1))
+        own = parts[-1:] if self.reads_vector else []
+        parts += [encoder(inputs, *own) for encoder in self.sets]
         return parts if len(parts) == 1 else [torch.cat(parts, 1)]
 
 
