@@ -80,6 +80,14 @@ def test_a_dip_that_is_over_and_a_task_that_changes_are_no_collapse(spec):
     assert not from_logs(falling, spec, {"curriculum": {"size": []}})
 
 
+def test_episodes_that_stop_ending_are_named(spec):
+    log = Log(1)
+    for at in range(1, 11):
+        log.add({"steps": 1000 * at, "iteration": at}, [-5.0] * (at == 2))
+    (found,) = diagnoses(Evidence(log, spec, {}, True))
+    assert found.message.startswith("no episode has ended since step 2,000, in 8,000 steps")
+
+
 def test_a_flat_return_is_random_play_unless_the_run_began_better_or_is_better_when_greedy(spec):
     assert [*from_logs(lambda t: 50, spec)] == ["no-better-than-random"]
     assert not from_logs(lambda t: 50, spec, {"init_from": "runs/a"})

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from pathlib import Path
 
 from samedevice.cli.flags import Parser
 
@@ -22,7 +23,8 @@ def main(argv: list[str]) -> int:
     from samedevice.diagnosis import diagnose
     from samedevice.runs.folder import RunFolder
 
-    found = {run: diagnose(run) for run in RunFolder(flags["run"]).seeds() or [flags["run"]]}
+    seeds = [Path(flags["run"], each.name) for each in RunFolder(flags["run"]).seeds()]
+    found = {run: diagnose(run) for run in seeds or [flags["run"]]}
     if "json" in flags:
         print(json.dumps({str(run): [*map(asdict, own)] for run, own in found.items()}))
     else:

@@ -49,14 +49,17 @@ class Evidence:
     def __init__(self, log: Log, spec: AnySpec, options: Mapping[str, Any], is_over: bool) -> None:
         self.log, self.spec, self.options, self.is_over = log, spec, options, is_over
         self.steps, self.series = log.steps, log.series()
-        self.steps_per_env = log.steps // (options.get("n_envs") or 1)
+        self.n_envs = options.get("n_envs") or 1
+        self.steps_per_env = log.steps // self.n_envs
+        # Sub-environments begin together, so their short episodes end before their long ones.
+        self._enough = max(EPISODES, self.n_envs)
         self.returns = self.series.get(RETURN, [])
         self.untrained = Tally.of(log.untrained)
         is_cloned = "bc" in (options.get("imitation") or "")
         has_head_start = is_cloned or options.get("init_from") or options.get("replay_from")
         self.began_at_random = log.is_whole and not has_head_start
         has_played = any(name.endswith("nonzero_rewards") for name in self.series)
-        self.has_no_ends = not self.returns and (has_played or not options.get("replay_from"))
+        self.is_offline = bool(options.get("replay_from")) and not has_played
         is_game = getattr(spec, "takes_turns", False) or options.get("teams")
         self.has_one_task = not (is_game or options.get("self_play") or options.get("curriculum"))
         """Whether returns can be compared over time."""
@@ -66,7 +69,7 @@ class Evidence:
         """The returns, in groups of enough episodes to tell a level."""
         levels, group = [], Tally()
         for steps, tally in self.returns:
-            if (group := Tally.joined([group, tally])).size >= EPISODES:
+            if (group := Tally.joined([group, tally])).size >= self._enough:
                 levels.append(Point(steps, group))
                 group = Tally()
         return levels
@@ -78,7 +81,7 @@ class Evidence:
         most = sum(point.tally.size for point in self.returns) - self.untrained.size
         for steps, tally in reversed(self.returns):
             is_enough = (
-                last.size >= min(EPISODES, most / 2) and steps < (1 - LAST_PART) * self.steps
+                last.size >= min(self._enough, most / 2) and steps < (1 - LAST_PART) * self.steps
             )
             if is_enough or last.size + tally.size > most:
                 break

@@ -32,15 +32,19 @@ def no_reward(run: Evidence) -> Iterator[Diagnosis]:
 
 
 def no_episode_ends(run: Evidence) -> Iterator[Diagnosis]:
-    if run.log.is_whole and run.steps_per_env and run.has_no_ends:
+    last = run.returns[-1].steps if run.returns else 0
+    length = (run.steps - last) // run.n_envs
+    has_stalled = length >= LONG_EPISODE and last < run.steps / 2
+    if run.log.is_whole and not run.is_offline and (has_stalled or not last):
+        since_when = f" since step {last:,}," * bool(last)
         yield Diagnosis(
             "no-episode-ends",
-            f"no episode ended in {run.steps_per_env:,} steps of each environment, so there is no "
-            "return, and the agent never starts afresh.",
+            f"no episode has ended{since_when} in {length:,} steps of each environment. So no "
+            "return is logged, and the agent never starts afresh.",
             "Check that step() returns terminated or truncated. Otherwise set a time limit, as "
             "with wrappers=[{'TimeLimit': {'max_episode_steps': 1000}}], or train for longer than "
             "an episode lasts.",
-            run.steps_per_env >= (LONG_EPISODE if run.is_over else ENDLESS_EPISODE),
+            length >= (LONG_EPISODE if run.is_over else ENDLESS_EPISODE),
         )
 
 
@@ -49,8 +53,8 @@ def no_better_than_random(run: Evidence) -> Iterator[Diagnosis]:
         return
     first, last = run.untrained, run.last
     message = (
-        f"the last {last.size:,} episodes average {last.mean:.4g}, and the first {first.size:,}, "
-        f"played before it had learned, {first.mean:.4g}."
+        f"the last {last.size:,} episodes average {last.mean:.4g}, and the run's first "
+        f"{first.size:,}, which stand for random play, {first.mean:.4g}."
     )
     remedy = (
         "Mend any cause that is listed before this. Otherwise check that actions reach the "

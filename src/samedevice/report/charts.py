@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from samedevice.report.curves import Line, colour
+from samedevice.report.curves import Line, colour, is_in_sight
 from samedevice.report.results import number
 
 LEFT, RIGHT, TOP, BOTTOM = 58, 18, 10, 24
@@ -60,7 +60,9 @@ def plot(
     """`level` is a named horizontal line. With `is_log` the lines hold logarithms."""
     (width, height), end = size, max(float(max(line.x.max() for line in lines)), 1.0)
     values = [part for line in lines for part in (line.y, *(line.band or ()))]
-    spread = np.concatenate([*values, level[1:] if level else ()]).clip(-1e150, 1e150)
+    spread = np.concatenate(
+        [*values, level[1:] if level and is_in_sight(level[1], lines) else ()]
+    ).clip(-1e150, 1e150)
     ys = ticks(float(spread.min()), float(spread.max()))
 
     def to_x(x: np.ndarray | float) -> Any:
@@ -87,7 +89,7 @@ def plot(
             outline = f"{points(at, low)} {points(at[::-1], high[::-1])}"
             parts.append(tag("polygon", points=outline, fill=colour(line.hue), class_="band"))
     if level:
-        parts.append(rule(level[1], "level"))
+        parts += [rule(level[1], "level")] * is_in_sight(level[1], lines)
         where = {"x": width - RIGHT, "y": max(to_y(level[1]) - 5, TOP + 10), "text_anchor": "end"}
         parts.append(tag("text", f"{level[0]}: {number(level[1])}", **where))
     dashed = [*links, *(line for line in lines if line.is_whole is not None)]

@@ -10,7 +10,7 @@ from samedevice.report.statistics import mean
 
 Curve = tuple[np.ndarray, np.ndarray]
 
-MOST_POINTS = 200
+MOST_POINTS, FARTHEST = 200, 5
 # Okabe and Ito's colours, which most colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c8c8c")
 TITLES = {
@@ -51,6 +51,13 @@ class Line(NamedTuple):
 
 def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
+
+
+def is_in_sight(level: float, lines: Sequence[Line]) -> bool:
+    """Whether a horizontal line can be drawn without flattening the curves."""
+    values = np.concatenate([line.y for line in lines])
+    spread = np.ptp(values) or np.inf
+    return bool(values.min() - FARTHEST * spread <= level <= values.max() + FARTHEST * spread)
 
 
 def line_of(group: Group, metric: str, axis: Axis) -> Line | None:

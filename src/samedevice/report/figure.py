@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from samedevice.errors import RunError, did_you_mean
-from samedevice.report.curves import KEY, TITLES, Axis, Line, colour, line_of
-from samedevice.report.results import curve_notes
+from samedevice.report.curves import KEY, TITLES, Axis, Line, colour, is_in_sight, line_of
+from samedevice.report.results import curve_notes, number
 from samedevice.report.runs import Baseline, Group, by_task
 
 CREATOR = "samedevice report"
@@ -69,7 +69,9 @@ def _fill(panel: Any, lines: dict[str, tuple[int, Line | None]], level: float | 
             panel.fill_between(line.whole[0], *line.band, color=style["color"], alpha=0.18, lw=0)
         keys[name + f" ({seeds} seeds)" * (seeds > 1)] = panel.plot(*line.whole, **style)[0]
     if not isinstance(level, str):
-        keys["random actions"] = panel.axhline(level, color="0.4", linestyle=":", linewidth=1)
+        drawn = [line for _, line in lines.values() if line]
+        at = level if not drawn or is_in_sight(level, drawn) else math.nan
+        keys[f"random actions: {number(level)}"] = panel.axhline(at, color="0.4", ls=":", lw=1)
     legend = panel.legend(keys.values(), ["key"] * len(keys), frameon=False, fontsize=8)
     for text, name in zip(legend.get_texts(), keys, strict=True):
         text.set_text(name)  # only now, since a legend skips a name that begins with _
