@@ -13,7 +13,7 @@ from samedevice.nn.distributions import SDE_NOISE
 from samedevice.placement import download
 from tests.accelerate.test_graphs import assert_graphs_equal_eager
 from tests.support.envs import Aim, Counter, Strict
-from tests.support.teams import Crew
+from tests.support.teams import Crew, Turns
 from tests.support.tensor_envs import Clocks
 from tests.support.training import assert_same_weights, next_batch, small
 
@@ -163,3 +163,19 @@ def test_a_soft_policys_noise_has_the_correlation_asked_for_and_stays_standard(c
     noise = np.arctanh(np.clip(np.array(actions) / 2, -0.9999, 0.9999))
     assert np.corrcoef(noise[1:], noise[:-1])[0, 1] == pytest.approx(correlation, abs=0.05)
     assert noise.std() == pytest.approx(1 if correlation else 0.91, abs=0.12)  # uniform: π / √12
+
+
+def test_agents_that_take_turns_each_have_noise_that_drifts():
+    class Steering(Turns):
+        def action_space(self, agent):
+            return BOX
+
+    options = {"noise_type": "ornstein-uhlenbeck", "noise_std": 0.5, "train_freq": 600}
+    trainer = small("TD3", Steering, **REPLAY | options | {"buffer_size": 5000})
+    trainer.agent.policy.members[0].actor[-1].weight.detach().zero_()
+    trainer.agent.policy.members[0].actor[-1].bias.detach().zero_()
+    batch = next_batch(trainer)
+    noise, starts = batch.actions["controls"][:, 0], batch.starts[:-1, 0]
+    seconds = np.flatnonzero(starts[:-1] & ~starts[1:]) + 1
+    assert noise[seconds].std() == pytest.approx(0.05 * 2**0.5, rel=0.15)
+    assert (noise[seconds] - noise[seconds - 1]).std() == pytest.approx(0.05, rel=0.15)

@@ -1,5 +1,6 @@
 """`sd.diagnose`, on runs with planted faults and on logs that are written by hand."""
 
+import json
 import time
 import warnings
 
@@ -62,6 +63,15 @@ def spec():
 def test_tallies_join_as_their_numbers_do():
     joined = Tally.joined([Tally.of([1, 3]), Tally(), Tally.of([8])])
     assert joined == pytest.approx((3, 4, 26 / 3, 8))
+
+
+def test_a_log_of_many_short_episodes_stays_small():
+    log = Log(1)
+    for at in range(1, 2001):
+        log.add({"steps": 100 * at, "iteration": at}, [0.0, 1.0] * 50)
+    assert len(json.dumps(log.state())) < 20_000
+    every = Tally.joined(point.tally for point in log.series()["return"])
+    assert every == pytest.approx((200_000, 0.5, 0.25, 1))
 
 
 def test_what_is_normal_in_a_mastered_task_is_a_cause_only_in_a_failing_run(spec):

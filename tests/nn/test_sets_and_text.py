@@ -260,5 +260,7 @@ def test_what_does_not_fit_is_refused_with_the_remedy(tmp_path):
         small("PPO", partial(Sampled, spaces.Sequence(PLACE)), max_items=2).learn(64)
     with pytest.raises(sd.SamedeviceError, match="Text inside a Sequence"):
         small("PPO", partial(Sampled, spaces.Sequence(spaces.Text(3))))
+    with pytest.raises(sd.SamedeviceError, match="the limit is 65,536"):
+        small("PPO", partial(Sampled, spaces.Sequence(spaces.Discrete(10**12))))
     with pytest.raises(sd.SamedeviceError, match="Minari cannot store"):
         sd.record("random", tmp_path, Sampled)

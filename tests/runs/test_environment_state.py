@@ -377,3 +377,20 @@ def test_a_planted_path_or_class_is_not_loaded(planted):
     env = Annealing()
     Snapshots([env], unaided=True).load(from_bytes(as_bytes({"Annealing.noise": planted})))
     assert env.noise == 1
+
+
+def test_an_attribute_whose_class_has_no_module_is_passed_over():
+    class Bound(type):
+        """As SWIG's types are, in Box2D."""
+
+        def __getattribute__(cls, name):
+            if name == "__module__":
+                raise AttributeError(name)
+            return super().__getattribute__(name)
+
+    def make():
+        env = gym.Wrapper(Counter())
+        env.unwrapped.world = Bound("World", (), {})()
+        return env
+
+    assert small("PPO", make).step()["steps"] == 32

@@ -10,7 +10,7 @@ import pytest
 import samedevice as sd
 from samedevice.config import BY_ALGORITHM
 from tests.support import envs, goal_envs, teams, tensor_envs, vector_envs
-from tests.support.training import small
+from tests.support.training import SMALL, small
 
 KINDS = {
     "discrete": envs.Strict,
@@ -82,9 +82,7 @@ def test_a_pair_of_options_runs_or_is_refused(index, tmp_path_factory):
     rng, failures, ran = random.Random(index), [], 0
     for other in OPTIONS[:index]:
         options = other | OPTIONS[index]
-        having = [
-            k for k in sd.ALGORITHMS if options.keys() <= {*BY_ALGORITHM[k.lower()].model_fields}
-        ]
+        having = [k for k in SMALL if options.keys() <= {*BY_ALGORITHM[k.lower()].model_fields}]
         # An environment with masks fails on the illegal actions that this option allows.
         kinds = [kind for kind in KINDS if kind not in MASKED or "use_masking" not in options]
         cases = [(algorithm, kind) for algorithm in having for kind in kinds]

@@ -27,8 +27,9 @@ BETAS, NORM_MOMENTUM = (0.5, 0.999), 0.01
 TEMPERATURE_RATE = 0.3
 # The actor sees the possible values as spanning this much, whatever the rewards' units.
 VALUE_SPAN = 10.0
-# A longer sum carries a fall back to its cause. Without falls it only adds old policies' actions.
-STEPS_IF_TERMINATING = 3
+# A longer sum carries a fall back to its cause, and a slower actor falls less. Without falls the
+# one only adds old policies' actions, and the other only takes longer.
+IF_TERMINATING, OTHERWISE = {"n_steps": 3, "policy_delay": 3}, {"n_steps": 1, "policy_delay": 2}
 
 
 def cautious(values: Tensor) -> Tensor:
@@ -67,7 +68,7 @@ class CrossQAlgorithm(SoftAlgorithm[CrossQOptions]):
         return {name: Optimized(modules, BETAS, rates.get(name, 1.0)) for name, modules in each}  # type: ignore[arg-type]
 
     def automatic_options(self, options: CrossQOptions) -> dict[str, Any]:
-        return {"n_steps": STEPS_IF_TERMINATING if self.terminates else 1}
+        return IF_TERMINATING if self.terminates else OTHERWISE
 
     def update(self, batch: Batch, clock: Clock) -> None:
         if clock.steps < self.options.learning_starts:

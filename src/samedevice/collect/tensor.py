@@ -296,7 +296,8 @@ class TensorRolloutBuilder:
         results = {"steps": {"rewards": rewards, "truncated": truncated}, "finished": finished}
         if columns.sampling.estimates:  # features, which for images are far smaller
             results["steps"][FEATURES] = self._policy.features(following | self._later).value
-            results["steps"] |= {MASK: following[MASK]} if MASK in following else {}
+            if MASK in following and self._policy.head.kind == "values":
+                results["steps"][MASK] = following[MASK]
         else:
             results["next"] = following
         if self._later:

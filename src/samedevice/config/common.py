@@ -113,6 +113,8 @@ class Task(NamedTuple):
     has_images: bool = False
     only_grids: bool = False
     """Whether it has images, and all of them are small."""
+    has_sets: bool = False
+    """Whether it has a Sequence or a text."""
     controls: int = 0
     on_gpu: bool = False
 

@@ -231,8 +231,8 @@ class SACOptions(SoftOptions, ActorCriticOptions):
 class CrossQOptions(SoftOptions):
     n_atoms: Annotated[Count, Field(ge=10, le=1000), Fixed] = 48
     """Values among which each critic shares out its probability."""
-    policy_delay: Count = 2
-    """Gradient steps of the critics for each of the actor."""
+    policy_delay: Annotated[Count, OrAuto, AsGiven] = AUTO  # type: ignore[assignment]
+    """Critics' gradient steps for each of the actor. auto: 3 if the warm-up terminates, else 2."""
     ent_coef: Annotated[float | str, BeforeValidator(_parse_temperature)] = "auto_0.01"
     """The temperature, beside values that span 10: a number, or auto_X to learn it from X."""
     target_entropy: Annotated[Number, OrAuto, AsGiven, LEARNED_TEMPERATURE] = AUTO  # type: ignore[assignment]

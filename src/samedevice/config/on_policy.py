@@ -130,6 +130,9 @@ class ClippedOptions(SDEOptions, RolloutOptions):
         if self.memory:
             # Recurrent layers need a high learning rate at first, and are unstable at it later.
             defaults |= {"learning_rate": "lin_3e-3_to_2e-4_by_40k"}
+        if task.has_sets and not (self.memory or self.self_play or self.curiosity):
+            # Once attention is sharp, a large step moves it to another item, and undoes the policy.
+            defaults |= {"n_epochs": 4, "learning_rate": "lin_1e-3"}
         if task.has_images:
             defaults |= {"learning_rate": 1e-3}
         if task.only_grids and not (self.memory or self.self_play or self.curiosity):

@@ -66,13 +66,18 @@ class RolloutStatistics:
         has_padding = any(batch.present is not None for batch in batches)
         ended = [b.unpadded(b.ended) if has_padding else b.starts[1:] for b in batches]
         flags = np.concatenate(ended, axis=None)
-        rewards = np.concatenate([batch.rewards for batch in batches], axis=None)
-        metrics["nonzero_rewards"] = np.count_nonzero(rewards) / max(len(flags), 1)
-        if len(flags) > 1 and is_measured(began, steps):
-            each = [{k: b.unpadded(a) for k, a in _steps_of(b).items()} for b in batches]
-            whole = {name: np.concatenate([own[name] for own in each]) for name in each[0]}
-            metrics |= {name: float(x) for name, x in self._measured(whole, rewards).items()}
+        if len(flags):
+            metrics |= self._measure_rollouts(batches, len(flags), is_measured(began, steps))
         return len(flags), int(np.count_nonzero(flags))
+
+    def _measure_rollouts(self, batches: list[Batch], count: int, is_due: bool) -> dict[str, float]:
+        rewards = np.concatenate([batch.rewards for batch in batches], axis=None)
+        metrics = {"nonzero_rewards": np.count_nonzero(rewards) / count}
+        if is_due and count > 1:
+            each = [{k: b.unpadded(a) for k, a in _steps_of(b).items()} for b in batches]
+            rows = {name: np.concatenate([own[name] for own in each]) for name in each[0]}
+            metrics |= self._measured(rows, rewards)
+        return {name: float(value) for name, value in metrics.items()}
 
     def _measured(self, rows: dict[str, Any], rewards: Any) -> dict[str, Any]:
         measured = self._saturation.measure(rows, self.observations.moments)

@@ -84,7 +84,12 @@ def kl_spike(run: Evidence, spec: PolicySpec, own: Series) -> Iterator[Diagnosis
     if not kls:
         return
     steps, worst = max(kls, key=lambda each: each.tally.highest)
-    if worst.highest > (LARGE_KL if run.fails else RUINOUS_KL):
+    has_harmed = worst.highest > RUINOUS_KL and run.has_lost_ground
+    if (
+        (worst.highest > LARGE_KL and run.fails)
+        or has_harmed
+        or since(kls, 0).mean > RUINOUS_KL / 4
+    ):
         yield Diagnosis(
             "kl-spike",
             f"an update before step {steps:,} moved the policy by a KL divergence of "
@@ -136,7 +141,10 @@ def critic_explains_nothing(run: Evidence, spec: PolicySpec, own: Series) -> Ite
     # A critic has nothing to explain once every episode goes alike, or where each is one step.
     if since(shares, 0).size < FEWEST_UPDATES or since(run.returns, 0).size > run.steps / 2:
         return
-    if (best := max(each.tally.mean for each in shares)) < LEAST_EXPLAINED:
+    # Where returns vary only by chance, it has still learned their level if its loss has fallen.
+    losses = [each.tally.mean for each in own.get("value_loss", [])] or [0.0]
+    has_learned = losses[-1] < max(losses) / 4 and not run.fails
+    if (best := max(each.tally.mean for each in shares)) < LEAST_EXPLAINED and not has_learned:
         yield Diagnosis(
             "critic-explains-nothing",
             f"explained_variance never rose above {max(best, 0):.2f}, so advantages are noise.",

@@ -54,7 +54,7 @@ class Evidence:
         # Sub-environments begin together, so their short episodes end before their long ones.
         self._enough = max(EPISODES, self.n_envs)
         self.returns = self.series.get(RETURN, [])
-        self.untrained = Tally.of(log.untrained)
+        self.untrained = log.untrained
         is_cloned = "bc" in (options.get("imitation") or "")
         has_head_start = is_cloned or options.get("init_from") or options.get("replay_from")
         self.began_at_random = log.is_whole and not has_head_start
@@ -106,6 +106,13 @@ class Evidence:
             if not self.options.get("eval_env") and self.gains(greedy, CERTAIN):
                 return False
         return not self.gains(self.last)
+
+    @property
+    def has_lost_ground(self) -> bool:
+        best = max((level.tally for level in self.levels), key=lambda t: t.mean, default=None)
+        return bool(
+            best and self.has_one_task and self.last.size and exceeds(best, self.last, CERTAIN)
+        )
 
     @cached_property
     def collapse(self) -> tuple[Point, int] | None:

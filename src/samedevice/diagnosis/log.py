@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 # A stretch has this many steps, or this share of all before it.
 LEAST_STEPS, SHARE = 200, 1 / 16
-FEWEST_UNTRAINED = 3
+FEWEST_UNTRAINED, MOST_UNSUMMED = 3, 500
 RETURN = "return"
 ENV_SHARE = "env_share"
 """Of an iteration's time. It is no metric, so that a seed's metrics repeat."""
@@ -60,27 +60,36 @@ class Log:
         self.is_whole = True
         """Whether it reaches back to the first iteration."""
         self.has_learned = False
-        self.untrained: list[float] = []
+        self.untrained = Tally()
         """The returns up to the first update or, if those are few, the first ones."""
         self._stretches: list[tuple[int, dict[str, Tally]]] = []
         self._open: dict[str, list[float]] = {}
+        self._summed: dict[str, Tally] = {}
+        """The last stretch is these two, since summing after each iteration would take longer."""
 
     def add(self, metrics: Mapping[str, float], returns: Sequence[float]) -> None:
         """Take in an iteration."""
         self.is_whole &= self.steps > 0 or metrics.get("iteration") == 1
         self.steps = int(metrics["steps"])
-        if not self.has_learned or len(self.untrained) < self._fewest_untrained:
-            self.untrained += returns
+        if not self.has_learned or self.untrained.size < self._fewest_untrained:
+            self.untrained = Tally.joined([self.untrained, Tally.of(returns)])
             self.has_learned |= any(name.endswith("loss") for name in metrics)
         self._open.setdefault(RETURN, []).extend(returns)
         for name in _read_among(tuple(metrics)):
             self._open.setdefault(name, []).append(metrics[name])
         if self.steps - self._began >= max(LEAST_STEPS, SHARE * self._began):
             self._stretches.append(self._latest())
-            self._open, self._began = {}, self.steps
+            self._open, self._summed, self._began = {}, {}, self.steps
+        elif max(map(len, self._open.values())) > MOST_UNSUMMED:
+            self._open, self._summed = {}, self._latest()[1]
 
     def _latest(self) -> tuple[int, dict[str, Tally]]:
-        return self.steps, {name: Tally.of(values) for name, values in self._open.items() if values}
+        new = {name: Tally.of(values) for name, values in self._open.items() if values}
+        both = {
+            k: Tally.joined([Tally._make(self._summed[k]), new[k]])
+            for k in new.keys() & self._summed
+        }
+        return self.steps, self._summed | new | both
 
     def series(self) -> dict[str, list[Point]]:
         """By metric, the stretches that have it."""
@@ -96,6 +105,7 @@ class Log:
     def restore(self, state: dict[str, Any] | None) -> None:
         """Earlier releases stored none."""
         vars(self).update({name: state[name] for name in vars(self)} if state else {})
+        self.untrained = Tally._make(self.untrained)
 
 
 @lru_cache(maxsize=64)

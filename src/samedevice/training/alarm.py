@@ -11,16 +11,16 @@ GROWTH = 1.3
 
 class Alarm:
     def __init__(self) -> None:
-        self._due, self._has_warned = ENOUGH_STEPS / GROWTH, False
+        self._steps, self._has_warned = 0, False
+        """Those at the last look."""
 
     def check(self, run: Run) -> None:
-        steps, total = run.history.steps, run.learner.options.steps
-        if self._has_warned or (
-            steps < self._due and not (total and steps >= total >= LONG_EPISODE)
-        ):
+        steps, total = run.history.steps, run.learner.options.steps or 0
+        has_ended = max(self._steps, LONG_EPISODE - 1) < total <= steps
+        if self._has_warned or not (has_ended or steps >= max(GROWTH * self._steps, ENOUGH_STEPS)):
             return
-        self._due, evidence = GROWTH * steps, run.evidence()
-        evidence.is_over &= bool(total)
+        self._steps, evidence = steps, run.evidence()
+        evidence.is_over = has_ended
         if found := next((each for each in diagnoses(evidence) if each.is_sure), None):
             self._has_warned = True
             warn(f"this run is failing ({found.kind}): {found.message} {found.help}")

@@ -123,6 +123,7 @@ def _suited(
         branches=max(len(codec.branches) for codec in actions),
         num_envs=env_spec.num_envs,
         only_grids=bool(images) and all(is_grid(image.space) for image in images),
+        has_sets=any(codec.sets for codec in seen),
         controls=max(codec.real_width for codec in actions),
         on_gpu=options.device.startswith("cuda") or (options.device == "auto" and is_on_gpu),
     )

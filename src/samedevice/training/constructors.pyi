@@ -1497,7 +1497,8 @@ class CrossQ(built_in.CrossQ):
         noise_correlation: Of a control's noise with its last, in the warm-up too. By default only
             for up to three.
         n_atoms: Values among which each critic shares out its probability.
-        policy_delay: Gradient steps of the critics for each of the actor.
+        policy_delay: Critics' gradient steps for each of the actor. auto: 3 if the warm-up
+            terminates, else 2.
     """
 
     def __init__(
@@ -1618,7 +1619,7 @@ class CrossQ(built_in.CrossQ):
         log_std_init: float | str = -3.0,
         noise_correlation: float | str = 0.0,
         n_atoms: int | str = 48,
-        policy_delay: int | str = 2,
+        policy_delay: int | str = "auto",
     ) -> None: ...
 
 class PQN(built_in.PQN):

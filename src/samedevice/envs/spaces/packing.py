@@ -28,6 +28,8 @@ WORD = re.compile(r"\w+|[^\w\s]")
 # A token is two rows of a table, so that two words seldom share both. Row 0 is for padding.
 VOCABULARY = 512
 USUAL_TEXT = 256
+# Of one item, with its categories one-hot, and of a whole Sequence.
+MOST_COLUMNS, MOST_NUMBERS = 2**16, 2**20
 
 
 class TooLong(ContractError):
@@ -39,6 +41,17 @@ class TooLong(ContractError):
         self.array, self.count = array, count
 
 
+def _least_width(leaf: spaces.Space) -> int:
+    if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+        return sum(choices(leaf)[1].tolist())
+    return math.prod(leaf.shape or ())
+
+
+def _require_room(name: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise EnvError(f"{name} would take {count:,} numbers, and the limit is {limit:,}.")
+
+
 class Rows:
     """Turns n values of a space into [n, width] floats, with categories one-hot."""
 
@@ -47,6 +60,7 @@ class Rows:
         is_real: list[bool] = []
         for keys, leaf in sorted(leaves(space, "observation"), key=lambda item: repr(item[0])):
             part, start = leaf, len(is_real)
+            _require_room(self._name, start + _least_width(leaf), MOST_COLUMNS)
             if isinstance(leaf, spaces.OneOf):
                 part = [Rows(each, (*path, *keys)) for each in leaf.spaces]
                 is_real += [False] * len(part) + [x for each in part for x in each.is_real]
@@ -119,6 +133,7 @@ class SequencePacker(Packer):
 
     def __init__(self, space: spaces.Sequence, path: Path, max_items: int) -> None:
         self._rows, self._is_stacked = Rows(space.feature_space, path), space.stack
+        _require_room(label("observation", path), max_items * self._rows.width, MOST_NUMBERS)
         self.is_real = np.array([False, *self._rows.is_real])
         self.box = spaces.Box(-np.inf, np.inf, (max_items, len(self.is_real)))
         self.kind = f"a Sequence of items of {self._rows.width} numbers"

@@ -248,7 +248,7 @@ def plain_classes(layers: Sequence[Any]) -> Callable[[type], bool]:
     packages = (packages | {"__main__"}) - {"builtins", "typing", "samedevice", "torch"}
 
     def is_own(kind: type) -> bool:
-        name = kind.__module__
+        name = getattr(kind, "__module__", "builtins")  # SWIG's, as in Box2D, have none
         is_python = "__new__" not in vars(kind) and not hasattr(kind, "__del__")
         is_users = is_users_module(name, sys.modules.get(name))
         return is_python and (name.partition(".")[0] in packages or is_users)

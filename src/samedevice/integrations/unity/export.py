@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 import torch
+from gymnasium import spaces
 from torch import Tensor, nn
 
 from samedevice.envs.spaces.observations import REAL, Field
