@@ -112,8 +112,9 @@ def test_a_trainer_its_folder_and_its_logs_alone_tell_the_same(tmp_path, device,
     while trainer.steps < 400:
         trainer.step()
     found = sd.diagnose(trainer)
-    assert [each.message.split()[0] for each in found[:2]] == ["observation[1]", "observation[2]"]
-    assert kinds(trainer)[:2] == ["observation-constant", "observation-clipped"]
+    named = {each.kind: each.message.split()[0] for each in found}
+    assert named["observation-constant"] == "observation[1]"
+    assert named["observation-clipped"] == "observation[2]"
     assert found == sd.diagnose(tmp_path / "a")  # whose only checkpoint is from before step 1
     assert found == sd.diagnose(trainer.save(tmp_path / "b"))
     assert found == sd.diagnose(sd.resume(tmp_path / "b", Flat))

@@ -389,7 +389,7 @@ def test_an_attribute_whose_class_has_no_module_is_passed_over():
             return super().__getattribute__(name)
 
     def make():
-        env = gym.Wrapper(Counter())
+        env = gym.Wrapper(Strict())
         env.unwrapped.world = Bound("World", (), {})()
         return env
 

@@ -48,8 +48,8 @@ def _causes(run: Evidence) -> Iterator[Diagnosis]:
         prefix = f"kind{index}/" * (len(members) > 1)
         own = {k.removeprefix(prefix): v for k, v in run.series.items() if k.startswith(prefix)}
         whose = f"for the policy {spec.behavior or prefix[:-1]}, " * bool(prefix)
-        for found in (found for rule in causes.RULES for found in rule(run, spec, own)):
-            yield replace(found, message=whose + found.message)
+        found = [each for rule in causes.RULES for each in rule(run, spec, own)]
+        yield from (replace(each, message=whose + each.message) for each in found)
 
 
 def _stored_evidence(folder: RunFolder, checkpoint: Any) -> Evidence:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from statistics import median
 
 from samedevice.data.saturation import MOSTLY, input_names
 from samedevice.diagnosis.evidence import Diagnosis, Evidence, since
@@ -16,24 +17,29 @@ Series = dict[str, list[Point]]
 CHOICE_ENTROPY, CONTROL_ENTROPY = 0.05, {"stochastic": -1.6, "squashed": -3.0}
 # A KL divergence that spoils any policy, one that may, and one too small to change anything.
 RUINOUS_KL, LARGE_KL, TINY_KL = 2.0, 0.1, 1e-5
-# How far a critic's error has to outgrow both the rewards and its own earlier size.
+# How far a critic's error has to outgrow the rewards and, unless the run fails, its earlier size.
 DIVERGED = 30
-LEAST_EXPLAINED, FEWEST_UPDATES = 0.05, 10
+LEAST_EXPLAINED, FEWEST_UPDATES = 0.1, 10
+FOR_CONSTANT = (
+    "Check that step() builds the observation from the new state, and that no wrapper or dtype "
+    "rounds it away."
+)
 
 
 def constant_observation(run: Evidence, spec: PolicySpec, own: Series) -> Iterator[Diagnosis]:
-    if not (shares := own.get("constant_inputs")):
-        return
-    at, fewest = min(reversed([*enumerate(shares)]), key=lambda each: each[1].tally.mean)
     is_bandit = since(run.returns, 0).size > run.steps / 2
-    is_blind = fewest.tally.mean == 1 and not (is_bandit or spec.memory)
-    if is_blind or (0 < fewest.tally.mean < 1 and run.is_like_random):
+    if since(own.get("constant_inputs", []), 0).mean == 1 and not (is_bandit or spec.memory):
+        message = "the whole observation never changed."
+        yield Diagnosis("observation-constant", message, FOR_CONSTANT, run.steps >= ENOUGH_STEPS)
+
+
+def constant_entries(run: Evidence, spec: PolicySpec, own: Series) -> Iterator[Diagnosis]:
+    each = zip(own.get("constant_inputs", []), own.get("first_constant_input", []), strict=False)
+    share, first = min(each, key=lambda pair: pair[0].tally.mean, default=(None, None))
+    if share and first and 0 < share.tally.mean < 1 and run.is_like_random:
+        remedy = f"{FOR_CONSTANT} An entry that the task does not need does no harm."
         yield Diagnosis(
-            "observation-constant",
-            f"{_inputs(spec, fewest, own['first_constant_input'][at])} never changed.",
-            "Check that step() builds the observation from the new state, and that no wrapper or "
-            "dtype rounds it away.",
-            is_blind and run.steps >= ENOUGH_STEPS,
+            "observation-constant", f"{_inputs(spec, share, first)} never changed.", remedy
         )
 
 
@@ -67,7 +73,8 @@ def no_updates(run: Evidence, spec: PolicySpec, own: Series) -> Iterator[Diagnos
             "Lower learning_starts, or train for longer.",
             is_settled(run),
         )
-    elif (kl := since(own.get("approx_kl", []), 0)).mean < TINY_KL and run.fails:
+    kl = since(own.get("approx_kl", []), 0)
+    if kl.mean < TINY_KL and kl.size >= FEWEST_UPDATES and (run.fails or run.began_at_random):
         yield Diagnosis(
             "updates-too-small",
             f"an update moves the policy by a KL divergence of {kl.mean:.1g}, where 0.01 is usual.",
@@ -88,7 +95,7 @@ def kl_spike(run: Evidence, spec: PolicySpec, own: Series) -> Iterator[Diagnosis
     if (
         (worst.highest > LARGE_KL and run.fails)
         or has_harmed
-        or since(kls, 0).mean > RUINOUS_KL / 4
+        or since(kls, 0).mean > RUINOUS_KL / 2
     ):
         yield Diagnosis(
             "kl-spike",
@@ -124,7 +131,8 @@ def critic_diverged(run: Evidence, spec: PolicySpec, own: Series) -> Iterator[Di
     errors = [abs(each.tally.mean) ** (1 if is_linear else 0.5) for each in losses]
     largest = since(own.get("largest_reward", []), 0).highest
     unit = 1 if run.options.get("norm_reward") else largest if largest > 0 else math.inf
-    if errors[-1] > (limit := DIVERGED * max(unit, min(errors))):
+    limit = max(DIVERGED * unit, (2 if run.fails else DIVERGED) * min(errors))
+    if errors[-1] > limit:
         first = next(each for each, error in zip(losses, errors, strict=True) if error > limit)
         yield Diagnosis(
             "critic-diverged",
@@ -144,10 +152,11 @@ def critic_explains_nothing(run: Evidence, spec: PolicySpec, own: Series) -> Ite
     # Where returns vary only by chance, it has still learned their level if its loss has fallen.
     losses = [each.tally.mean for each in own.get("value_loss", [])] or [0.0]
     has_learned = losses[-1] < max(losses) / 4 and not run.fails
-    if (best := max(each.tally.mean for each in shares)) < LEAST_EXPLAINED and not has_learned:
+    usual = median(each.tally.mean for each in shares)
+    if usual < LEAST_EXPLAINED and not has_learned:
         yield Diagnosis(
             "critic-explains-nothing",
-            f"explained_variance never rose above {max(best, 0):.2f}, so advantages are noise.",
+            f"explained_variance is usually {usual:.2g}, where 1 is a perfect critic's.",
             "Keep norm_obs, norm_reward and vf_coef at their defaults. If the reward depends on "
             "what the observation lacks, add that, or memory='lstm'.",
             run.fails and is_settled(run),
@@ -175,4 +184,5 @@ RULES = (
     kl_spike,
     actions_at_bounds,
     critic_explains_nothing,
+    constant_entries,  # last, since sound environments have some too
 )

@@ -97,10 +97,11 @@ class Evidence:
 
     @cached_property
     def is_like_random(self) -> bool:
-        """Exploration may hide what a greedy evaluation shows."""
+        """Exploration may hide what a greedy evaluation shows, unless it is the policy's own."""
         if not (self.has_one_task and self.began_at_random and self.last.size >= 3):
             return False
-        if evaluations := self.series.get("eval_return"):
+        evaluations = self.series.get("eval_return")
+        if evaluations and self.spec.members[0].head != "stochastic":
             episodes = self.options.get("eval_episodes", 1)
             greedy = Tally(episodes, evaluations[-1].tally.mean, self.last.variance)
             if not self.options.get("eval_env") and self.gains(greedy, CERTAIN):
