@@ -90,6 +90,14 @@ def test_a_dip_that_is_over_and_a_task_that_changes_are_no_collapse(spec):
     assert not from_logs(falling, spec, {"curriculum": {"size": []}})
 
 
+def test_lucky_first_episodes_do_not_hide_a_gain(spec):
+    log = Log(1)
+    log.add({"steps": 1000, "iteration": 1, "policy_loss": 0.0}, [65.0, 90.0, 84.0, 92.0])
+    for at in range(2, 20):
+        log.add({"steps": 1000 * at}, [92.0, 94.0] * 5)
+    assert not diagnoses(Evidence(log, spec, {}, True))
+
+
 def test_episodes_that_stop_ending_are_named(spec):
     log = Log(1)
     for at in range(1, 11):
@@ -101,7 +109,8 @@ def test_episodes_that_stop_ending_are_named(spec):
 def test_a_flat_return_is_random_play_unless_the_run_began_better_or_is_better_when_greedy(spec):
     assert [*from_logs(lambda t: 50, spec)] == ["no-better-than-random"]
     assert not from_logs(lambda t: 50, spec, {"init_from": "runs/a"})
-    assert not from_logs(lambda t: 50, spec, {"eval_episodes": 5}, eval_return=lambda t: 90)
+    dqn = spec.model_copy(update={"head": "values"})
+    assert not from_logs(lambda t: 50, dqn, {"eval_episodes": 5}, eval_return=lambda t: 90)
 
 
 @pytest.mark.parametrize("algorithm", ["PPO", "SAC", "TD3"])

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -36,19 +36,19 @@ def diagnose(run: Any) -> list[Diagnosis]:
 def diagnoses(run: Evidence) -> list[Diagnosis]:
     if not run.steps:
         raise RunError("the run has logged no step, so there is nothing to diagnose.")
-    endless = outcomes.no_episode_ends(run)
-    if unrewarded := [*outcomes.no_reward(run)]:  # from which all else would follow
-        return [*unrewarded, *endless]
-    return [*endless, *_causes(run), *(found for rule in outcomes.RULES for found in rule(run))]
+    first = [*outcomes.no_reward(run), *outcomes.no_episode_ends(run)]
+    if run.is_unrewarded:  # from which all else follows, but for what has kept it from a reward
+        return [*first, *_causes(run, causes.AGAINST_EXPLORING)]
+    return [*first, *_causes(run, causes.RULES), *(x for rule in outcomes.RULES for x in rule(run))]
 
 
-def _causes(run: Evidence) -> Iterator[Diagnosis]:
+def _causes(run: Evidence, rules: Sequence[Any]) -> Iterator[Diagnosis]:
     members = run.spec.members
     for index, spec in enumerate(members):
         prefix = f"kind{index}/" * (len(members) > 1)
         own = {k.removeprefix(prefix): v for k, v in run.series.items() if k.startswith(prefix)}
         whose = f"for the policy {spec.behavior or prefix[:-1]}, " * bool(prefix)
-        found = [each for rule in causes.RULES for each in rule(run, spec, own)]
+        found = [each for rule in rules for each in rule(run, spec, own)]
         yield from (replace(each, message=whose + each.message) for each in found)
 
 

@@ -175,6 +175,7 @@ def actions_at_bounds(run: Evidence, spec: PolicySpec, own: Series) -> Iterator[
         )
 
 
+AGAINST_EXPLORING = entropy_collapsed, actions_at_bounds
 RULES = (
     constant_observation,
     clipped_observation,

@@ -65,6 +65,13 @@ class Evidence:
         """Whether returns can be compared over time."""
 
     @cached_property
+    def is_unrewarded(self) -> bool:
+        logged = [each for name, each in self.series.items() if name.endswith("nonzero_rewards")]
+        every = Tally.joined(point.tally for points in logged or [self.returns] for point in points)
+        is_zero = every.mean == 0 and not every.variance
+        return is_zero and self.log.is_whole and not self.options.get("imitation")
+
+    @cached_property
     def levels(self) -> list[Point]:
         """The returns, in groups of enough episodes to tell a level."""
         levels, group = [], Tally()
@@ -106,7 +113,11 @@ class Evidence:
             greedy = Tally(episodes, evaluations[-1].tally.mean, self.last.variance)
             if not self.options.get("eval_env") and self.gains(greedy, CERTAIN):
                 return False
-        return not self.gains(self.last)
+        # If the last were random play too, the few first would vary no more than they do.
+        first, last = self.untrained, self.last
+        is_large = last.mean - first.mean > math.sqrt(first.variance) / 2
+        alike = first._replace(variance=last.variance)
+        return not (self.gains(last) or (is_large and exceeds(last, alike, CERTAIN)))
 
     @property
     def has_lost_ground(self) -> bool:
@@ -129,9 +140,9 @@ class Evidence:
         if self.last.mean >= halfway or not exceeds(best, self.last, CERTAIN):
             return None
         held = max(level.steps for level in self.levels if level.tally.mean >= halfway)
-        return peak, next((steps for steps, _ in self.returns if steps > held), self.steps)
+        return peak, next((steps for steps, _ in self.levels if steps > held), self.steps)
 
     @cached_property
     def fails(self) -> bool:
         """Much that is a cause in a run that fails is normal in one that has mastered its task."""
-        return self.is_like_random or bool(self.collapse)
+        return self.is_unrewarded or self.is_like_random or bool(self.collapse)

@@ -17,9 +17,7 @@ def is_settled(run: Evidence) -> bool:
 
 
 def no_reward(run: Evidence) -> Iterator[Diagnosis]:
-    logged = [each for name, each in run.series.items() if name.endswith("nonzero_rewards")]
-    every = Tally.joined(point.tally for points in logged or [run.returns] for point in points)
-    if not run.log.is_whole or every.mean != 0 or every.variance or run.options.get("imitation"):
+    if not run.is_unrewarded:
         return
     has_tried = run.steps >= MANY_STEPS and run.steps_per_env >= LONG_EPISODE
     yield Diagnosis(
