@@ -44,12 +44,14 @@ def constant_entries(run: Evidence, spec: PolicySpec, own: Series) -> Iterator[D
 
 
 def clipped_observation(run: Evidence, spec: PolicySpec, own: Series) -> Iterator[Diagnosis]:
-    shares = own.get("clipped_inputs", [])
-    share = min((each.tally.mean for each in shares[-2:]), default=0)
-    if share >= 0.5 or (share > 0 and run.fails):
+    each = zip(own.get("clipped_inputs", []), own.get("first_clipped_input", []), strict=False)
+    if not (latest := sorted([*each][-2:], key=lambda pair: pair[0].tally.mean)):
+        return
+    (least, _), (most, first) = latest[0], latest[-1]
+    if least.tally.mean >= 0.5 or (most.tally.mean and run.fails):
         yield Diagnosis(
             "observation-clipped",
-            f"{_inputs(spec, shares[-1], own['first_clipped_input'][-1])} lay at a bound of the "
+            f"{_inputs(spec, most, first)} lay at a bound of the "
             f"space, or beyond clip_obs={spec.clip_obs}, in over {MOSTLY:.0%} of the steps.",
             "Scale the observation down before the environment clips it, or raise clip_obs.",
             is_settled(run),
