@@ -111,6 +111,7 @@ FAULTS = [
 
 def diagnosed(fault, env, seed, out):
     options = {"seed": seed, "progress": False, "device": "cpu", "out": out, **fault.options}
+    options["use_masking"] = False  # a mask cannot follow the wrappers that change actions
     if wrapper := options.get("eval_env"):
         options["eval_env"] = lambda: wrapper(gym.make(env))
     with getattr(sd, fault.algorithm)(env, **options) as trainer:
