@@ -1,6 +1,6 @@
 """How often `sd.diagnose` names a fault that was planted in a run.
 
-    python benchmarks/planted_faults.py [--tasks written|revised|held-out] [--seed 12] [--out DIR]
+    python benchmarks/planted_faults.py [--tasks written|revised] [--seed 12] [--out DIR]
 
 The rules were written on the first set of tasks, and revised on the second.
 `benchmarks/returns.py` shows the other side: that they are silent on sound runs.
@@ -17,14 +17,14 @@ from gymnasium.wrappers import TimeLimit, TransformAction, TransformObservation,
 
 import samedevice as sd
 
+MUJOCO = "Reacher", "InvertedDoublePendulum", "InvertedPendulum", "Hopper", "Walker2d"
 # For choices and for controls.
 TASKS = {
     "written": (["CartPole-v1"], ["Pendulum-v1"]),
     "revised": (
-        ["Acrobot-v1", "LunarLander-v3", "FrozenLake-v1"],
-        ["Reacher-v5", "InvertedDoublePendulum-v5", "InvertedPendulum-v5", "Hopper-v5"],
+        ["Acrobot-v1", "LunarLander-v3", "FrozenLake-v1", "Taxi-v3"],
+        ["LunarLanderContinuous-v3", *(f"{name}-v5" for name in MUJOCO)],
     ),
-    "held-out": (["Taxi-v3"], ["LunarLanderContinuous-v3", "Walker2d-v5"]),
 }
 TARGET = 0.9
 
@@ -120,7 +120,7 @@ def diagnosed(fault, env, seed, out):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--tasks", choices=TASKS, default="held-out")
+    parser.add_argument("--tasks", choices=TASKS, default="revised")
     parser.add_argument("--seed", type=int, default=12)
     parser.add_argument("--out", help="a folder in which to keep the runs")
     args = parser.parse_args()

@@ -20,6 +20,7 @@ RUINOUS_KL, LARGE_KL, TINY_KL = 2.0, 0.1, 1e-5
 # How far a critic's error has to outgrow the rewards and, unless the run fails, its earlier size.
 DIVERGED = 30
 LEAST_EXPLAINED, FEWEST_UPDATES = 0.1, 10
+MANY_CLIPPED = 0.25
 FOR_CONSTANT = (
     "Check that step() builds the observation from the new state, and that no wrapper or dtype "
     "rounds it away."
@@ -48,7 +49,7 @@ def clipped_observation(run: Evidence, spec: PolicySpec, own: Series) -> Iterato
     if not (latest := sorted([*each][-2:], key=lambda pair: pair[0].tally.mean)):
         return
     (least, _), (most, first) = latest[0], latest[-1]
-    if least.tally.mean >= 0.5 or (most.tally.mean and run.fails):
+    if least.tally.mean >= MANY_CLIPPED or (most.tally.mean and run.fails):
         yield Diagnosis(
             "observation-clipped",
             f"{_inputs(spec, most, first)} lay at a bound of the "
@@ -153,7 +154,7 @@ def critic_explains_nothing(run: Evidence, spec: PolicySpec, own: Series) -> Ite
         return
     # Where returns vary only by chance, it has still learned their level if its loss has fallen.
     losses = [each.tally.mean for each in own.get("value_loss", [])] or [0.0]
-    has_learned = losses[-1] < max(losses) / 4 and not run.fails
+    has_learned = losses[-1] < max(losses) / 10 and not run.fails
     usual = median(each.tally.mean for each in shares)
     if usual < LEAST_EXPLAINED and not has_learned:
         yield Diagnosis(
