@@ -7,7 +7,7 @@ from samedevice.errors import SamedeviceError
 
 DEPENDENCIES = frozenset(
     """cloudpickle exceptiongroup filelock gymnasium llvmlite numba numpy psutil pydantic rich
-    safetensors tensorboard tomli torch typing_extensions yaml""".split()  # noqa: SIM905
+    safetensors scipy tensorboard tomli torch typing_extensions yaml""".split()  # noqa: SIM905
 )
 """The modules of the packages that `pip install .` brings."""
 
