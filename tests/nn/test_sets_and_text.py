@@ -220,7 +220,7 @@ def test_an_exported_model_takes_any_number_of_items(tmp_path, options):
 @pytest.mark.sweep(3)
 def test_an_agent_learns_to_read(tmp_path, space, orders):
     env = partial(Orders, space, orders)
-    sd.PPO(env, seed=0, n_steps=16, max_items=4, progress=False).learn(1500).save(tmp_path)
+    sd.PPO(env, seed=0, n_steps=16, max_items=4, progress=False).learn(5000).save(tmp_path)
     assert [sd.load(tmp_path).act(each) for each in orders] == [0, 1]
 
 

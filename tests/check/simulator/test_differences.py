@@ -164,3 +164,14 @@ def test_old_versions_cannot_broadcast_in_a_sorted_write(mode, index, shape, cou
             x[ids] = x.new_ones(shape)
         assert x[ids].all()
     assert [each.kind for each in gpu.findings] == ["index-broadcast"] * fails
+
+
+def test_a_part_of_a_parameter_can_be_changed_with_deterministic_algorithms_on():
+    torch.use_deterministic_algorithms(True)
+    try:
+        with sd.simulate(gpu="t4") as gpu, torch.no_grad():
+            weights = torch.nn.Parameter(torch.zeros(4, device="cuda"))
+            weights[2:] += 1
+            assert weights.tolist() == [0, 0, 1, 1] and not gpu.findings
+    finally:
+        torch.use_deterministic_algorithms(False)

@@ -40,6 +40,8 @@ def require(call: Call, result: Any) -> None:
         _alert(kernel)
     if TORCH < (2, 10) and os.environ.get("CUBLAS_WORKSPACE_CONFIG") not in (":4096:8", ":16:8"):
         _require_workspace(call, result)
+    if not torch.is_grad_enabled():  # and asking for the grad_fn of a view written now would raise
+        return
     node: Any = next((tensor.grad_fn for tensor in tensors_in([result]) if tensor.grad_fn), None)
     for _ in range(_NODES_SEARCHED):
         if node is None or "samedevice" in node.metadata:
