@@ -65,9 +65,9 @@ def main(argv: list[str]) -> int:
             return Opener("resume", folder, None if is_offline else env, **own, **more)
 
         folders = {seed: str(Path(out, f"seed-{seed}")) for seed in seeds}
-        begun = [] if parsed.rerun or not seeds else [*map(str, RunFolder(out).seeds())]
-        is_kept = {f: any(Path(f).name == Path(b).name for b in begun) for f in folders.values()}
-        for folder in (out, *(each for each in folders.values() if not is_kept[each])):
+        found = [] if parsed.rerun or not seeds else RunFolder(out).seeds()
+        begun = [str(Path(out, each.name)) for each in found]
+        for folder in (out, *(each for each in folders.values() if each not in begun)):
             if not replaces_a_run(RunFolder(folder), parsed.rerun):
                 RunFolder(folder).require_unused()
         if not seeds:
@@ -79,10 +79,10 @@ def main(argv: list[str]) -> int:
         for seed, folder in folders.items():
             # What the run names has just been found to be what the command names.
             resume = again(folder, steps=options["steps"], trust_code=True)
-            if is_kept[folder] and RunFolder(folder).newest().manifest.steps >= options["steps"]:
+            if folder in begun and RunFolder(folder).newest().manifest.steps >= options["steps"]:
                 print(f"{folder} is complete.")
             else:
-                first = resume if is_kept[folder] else start(seed=seed, out=folder)
+                first = resume if folder in begun else start(seed=seed, out=folder)
                 runs.append(SeedRun(first, resume, folder))
         train_seeds(runs, dict(parsed), jobs or default_jobs(dict(parsed), env))
         print(f"See them together: {command_line('report', out)}")

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from time import perf_counter
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -16,7 +17,6 @@ from samedevice.envs.spaces.nested import Arrays, take_row
 from samedevice.nn.policy import AnyPolicy
 from samedevice.placement import choose, copy_weights, move, users_settings
 
-T = TypeVar("T")
 EnvsT = TypeVar("EnvsT", bound=Envs)
 
 
@@ -110,16 +110,15 @@ class LocalCollector(Collector, Generic[EnvsT]):
         # Our switches are on only beside a GPU, and Gymnasium's own environments use no torch.
         has_gpu = "cuda" in (policy.device.type, self.policy.device.type)
         self._switches_back = has_gpu and not self.spec.is_builtin
-        self._is_timed = policy.device.type == "cuda" and not (options.threaded or self.env_device)
+        is_timed = policy.device.type == "cuda" and not (options.threaded or self.env_device)
+        envs: Any = self.envs
+        self._step = partial(self._timed, envs.step) if is_timed else envs.step
 
-    def _timed(self, step: Callable[..., T]) -> Callable[..., T]:
-        def timed(*arguments: Any) -> T:
-            began = perf_counter()
-            result = step(*arguments)
-            self._env_seconds += perf_counter() - began
-            return result
-
-        return timed if self._is_timed else step
+    def _timed(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        began = perf_counter()
+        result = step(*arguments)
+        self._env_seconds += perf_counter() - began
+        return result
 
     def take_env_seconds(self) -> float:
         seconds, self._env_seconds = self._env_seconds, 0.0

@@ -41,7 +41,6 @@ class LockstepCollector(LocalCollector[VecEnv]):
 
     def attach(self, policy: AnyPolicy, options: Options) -> None:
         self._follow(policy, options)
-        self._step = self._timed(self.envs.step)
         members = zip(self.policy.members, self.envs.views, strict=True)
         self._builders = [RolloutBuilder(member, view, self._acting) for member, view in members]
         self.begin_iteration()

@@ -28,8 +28,7 @@ FOR_CONSTANT = (
 
 
 def constant_observation(run: Evidence, spec: PolicySpec, own: Series) -> Iterator[Diagnosis]:
-    is_bandit = since(run.returns, 0).size > run.steps / 2
-    if since(own.get("constant_inputs", []), 0).mean == 1 and not (is_bandit or spec.memory):
+    if since(own.get("constant_inputs", []), 0).mean == 1 and not (run.is_bandit or spec.memory):
         message = "the whole observation never changed."
         yield Diagnosis("observation-constant", message, FOR_CONSTANT, run.steps >= ENOUGH_STEPS)
 
@@ -94,7 +93,7 @@ def kl_spike(run: Evidence, spec: PolicySpec, own: Series) -> Iterator[Diagnosis
     if not kls:
         return
     steps, worst = max(kls, key=lambda each: each.tally.highest)
-    has_harmed = worst.highest > RUINOUS_KL and run.has_lost_ground
+    has_harmed = worst.highest > RUINOUS_KL and run.lost_peak
     if (
         (worst.highest > LARGE_KL and run.fails)
         or has_harmed
@@ -150,7 +149,7 @@ def critic_diverged(run: Evidence, spec: PolicySpec, own: Series) -> Iterator[Di
 def critic_explains_nothing(run: Evidence, spec: PolicySpec, own: Series) -> Iterator[Diagnosis]:
     shares = own.get("explained_variance", [])
     # A critic has nothing to explain once every episode goes alike, or where each is one step.
-    if since(shares, 0).size < FEWEST_UPDATES or since(run.returns, 0).size > run.steps / 2:
+    if since(shares, 0).size < FEWEST_UPDATES or run.is_bandit:
         return
     # Where returns vary only by chance, it has still learned their level if its loss has fallen.
     losses = [each.tally.mean for each in own.get("value_loss", [])] or [0.0]

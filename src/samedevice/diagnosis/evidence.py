@@ -119,25 +119,31 @@ class Evidence:
         alike = first._replace(variance=last.variance)
         return not (self.gains(last) or (is_large and exceeds(last, alike, CERTAIN)))
 
-    @property
-    def has_lost_ground(self) -> bool:
-        best = max((level.tally for level in self.levels), key=lambda t: t.mean, default=None)
-        return bool(
-            best and self.has_one_task and self.last.size and exceeds(best, self.last, CERTAIN)
-        )
+    @cached_property
+    def is_bandit(self) -> bool:
+        """Whether most episodes are single steps."""
+        return since(self.returns, 0).size > self.steps / 2
+
+    def halfway_to(self, returns: Tally) -> float:
+        """The return that has half of their gain."""
+        gain = returns.mean - self.untrained.mean if self.began_at_random else abs(returns.mean)
+        return returns.mean - gain / 2
+
+    @cached_property
+    def lost_peak(self) -> Point | None:
+        """The best level, if the last returns are surely below it."""
+        if not (self.has_one_task and self.levels and self.last.size):
+            return None
+        peak = max(self.levels, key=lambda level: level.tally.mean)
+        return peak if exceeds(peak.tally, self.last, CERTAIN) else None
 
     @cached_property
     def collapse(self) -> tuple[Point, int] | None:
         """The best level, and the step by which over half of its gain was lost for good."""
-        if not (self.has_one_task and self.levels and self.last.size):
+        peak = self.lost_peak
+        if not peak or (self.began_at_random and not self.gains(peak.tally, CERTAIN)):
             return None
-        peak = max(self.levels, key=lambda level: level.tally.mean)
-        best = peak.tally
-        if self.began_at_random and not self.gains(best, CERTAIN):
-            return None
-        gain = best.mean - self.untrained.mean if self.began_at_random else abs(best.mean)
-        halfway = best.mean - gain / 2
-        if self.last.mean >= halfway or not exceeds(best, self.last, CERTAIN):
+        if self.last.mean >= (halfway := self.halfway_to(peak.tally)):
             return None
         held = max(level.steps for level in self.levels if level.tally.mean >= halfway)
         return peak, next((steps for steps, _ in self.levels if steps > held), self.steps)

@@ -86,10 +86,9 @@ def evaluation_below_training(run: Evidence) -> Iterator[Diagnosis]:
     if not (evaluations and run.has_one_task and run.last.size) or run.fails:
         return
     training, episodes = run.last, run.options.get("eval_episodes", 1)
-    gain = training.mean - run.untrained.mean if run.began_at_random else abs(training.mean)
     # One may come at a bad moment, so the one before has to be as low.
     latest = Tally(episodes, max(each.tally.mean for each in evaluations[-2:]), training.variance)
-    if latest.mean < training.mean - gain / 2 and exceeds(training, latest, CERTAIN):
+    if latest.mean < run.halfway_to(training) and exceeds(training, latest, CERTAIN):
         yield Diagnosis(
             "evaluation-below-training",
             f"the last evaluation gave {evaluations[-1].tally.mean:.4g}, while training episodes "

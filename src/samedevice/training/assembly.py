@@ -68,8 +68,15 @@ def assemble(
         slots = [group.slots for group in env_spec.groups]
         env_gpu = env_device if env_device and env_device.type == "cuda" else None
         learner_spec = LearnerSpec(
-            algorithm, spec, slots, demonstrations, env_gpu, backend, collector.is_packed
-        )._replace(datasets=datasets)
+            algorithm,
+            spec,
+            slots,
+            demonstrations,
+            env_gpu,
+            backend,
+            collector.is_packed,
+            datasets=datasets,
+        )
         if isinstance(options, OffPolicyOptions) and options.her:
             codecs = [member.observations for member in spec.members]
             reward = GoalReward(factory, collector.instances, env_device, codecs)

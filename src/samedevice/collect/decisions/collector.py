@@ -112,7 +112,7 @@ class DecisionCollector(LocalCollector[ReportingEnv]):
         with self._stepping():
             while not any(map(is_due, range(len(groups)))):
                 try:
-                    self._receive(self._timed(self.envs.step)(self._act(sampling)))
+                    self._receive(self._step(self._act(sampling)))
                 except WorkerReplaced:
                     self.restart()
         self._score()
