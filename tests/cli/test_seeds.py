@@ -1,6 +1,7 @@
 """`--seeds`, and the commands that take its folder."""
 
 import json
+import shutil
 
 import pytest
 
@@ -64,3 +65,13 @@ def test_side_by_side_each_seed_is_the_run_that_it_would_be_alone(tmp_path):
     assert done.returncode == 0 and "seed-2: PPO on CartPole-v1" in done.stderr
     train(tmp_path / "b", seeds="2")
     assert_same_weights(*(sd.load(tmp_path / each / "seed-2") for each in "ab"))
+
+
+@pytest.mark.parametrize("words", [["eval", "--episodes=1"], ["diagnose"], ["report"]])
+def test_a_seed_that_failed_at_once_is_named(tmp_path, capsys, words):
+    train(tmp_path)
+    shutil.rmtree(tmp_path / "seed-1/checkpoints")
+    (tmp_path / "seed-1/.lock").touch()
+    capsys.readouterr()
+    main([*words, str(tmp_path), *["--no-baseline", "--episodes=0"] * (words == ["report"])])
+    assert "seed-1" in capsys.readouterr().err

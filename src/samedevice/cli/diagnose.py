@@ -23,7 +23,9 @@ def main(argv: list[str]) -> int:
     from samedevice.diagnosis import diagnose
     from samedevice.runs.folder import RunFolder
 
-    seeds = [Path(flags["run"], each.name) for each in RunFolder(flags["run"]).seeds()]
+    seeds = [
+        Path(flags["run"], each.name) for each in RunFolder(flags["run"]).seeds(warn_of_failed=True)
+    ]
     found = {run: diagnose(run) for run in seeds or [flags["run"]]}
     if "json" in flags:
         print(json.dumps({str(run): [*map(asdict, own)] for run, own in found.items()}))

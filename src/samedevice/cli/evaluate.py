@@ -41,7 +41,7 @@ def main(argv: list[str]) -> int:
     def job() -> None:
         from samedevice.runs.folder import RunFolder
 
-        if not (seeds := RunFolder(flags["run"]).seeds()) or "video" in flags:
+        if not (seeds := RunFolder(flags["run"]).seeds(warn_of_failed=True)) or "video" in flags:
             result = _evaluate(flags)
             info = (f"{name}: {value:.6g}" for name, value in result.info.items())
             print(*[json.dumps(_summary(result))] if "json" in flags else [result, *info], sep="\n")

@@ -11,8 +11,7 @@ import psutil
 import torch
 
 import samedevice
-from samedevice.check.descendants import Descendants
-from samedevice.cli.training import POLL_SECONDS, Opener, run_child, train_to_the_end
+from samedevice.cli.training import POLL_SECONDS, Opener, run_child, supervising, train_to_the_end
 from samedevice.config import Options
 from samedevice.config.markers import Incidental, Setup
 from samedevice.config.variables import SIMULATING, environment
@@ -117,7 +116,7 @@ def _side_by_side(runs: Sequence[SeedRun], jobs: int) -> list[tuple[str, BaseExc
     threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(_cores() // jobs, 1)))}
     with (
         deferred_interrupts() as interrupts,
-        Descendants() as descendants,
+        supervising() as descendants,
         environment(threads),
         ThreadPoolExecutor(jobs) as pool,
     ):

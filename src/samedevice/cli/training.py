@@ -5,11 +5,13 @@ NCCL's watchdog can abort a process, which only another process can recover from
 
 import io
 import multiprocessing
+import os
 import pickle
 import signal
 import sys
 import threading
 from collections.abc import Callable
+from multiprocessing import resource_tracker
 from operator import methodcaller
 from typing import Any
 
@@ -35,7 +37,7 @@ def train_to_the_end(start: Opener, resume: Opener, out: str, options: dict[str,
         while True:
             has_saved = limit is not None and RunFolder(out).checkpoints()
             opener = resume if has_saved else start
-            with Descendants() as descendants:
+            with supervising() as descendants:
                 messages, status = run_child(opener, out, interrupts, descendants.look)
             if "reply" in messages:
                 return messages["reply"].result()
@@ -46,6 +48,13 @@ def train_to_the_end(start: Opener, resume: Opener, out: str, options: dict[str,
             if (limit := messages.get("max_restarts", limit)) is None:
                 raise ClusterError(f"{death}.")
             restarts.count(death, limit, "the run resumes from its last checkpoint")
+
+
+def supervising() -> Descendants:
+    """multiprocessing's tracker starts with the first child, and must not be ended with it."""
+    if os.name == "posix":
+        resource_tracker.ensure_running()
+    return Descendants()
 
 
 def _stop(number: int) -> BaseException:

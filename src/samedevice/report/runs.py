@@ -16,7 +16,7 @@ from samedevice.config.markers import Incidental
 from samedevice.envs.making.stored import StoredEnv
 from samedevice.errors import RunError, warn
 from samedevice.runs.checkpoint import Manifest
-from samedevice.runs.folder import SEED_NAME, TABLES, RunFolder
+from samedevice.runs.folder import TABLES, RunFolder
 from samedevice.runs.tables import read_columns
 from samedevice.runs.trial_history import TrialHistory
 from samedevice.trust import inside
@@ -123,16 +123,12 @@ def find(paths: Sequence[Path]) -> Found:
 
 def _folders(folder: RunFolder, depth: int) -> Iterator[RunFolder]:
     # A seed that failed at once has no checkpoint, and must not go unmentioned.
-    if folder.is_tuning or folder.checkpoints() or _is_seed(folder.path):
+    if folder.is_tuning or folder.checkpoints() or folder.is_failed_seed:
         yield folder
     elif depth and folder.path.is_dir():
         for inner in sorted(folder.path.iterdir()):
             if not inner.is_symlink():
                 yield from _folders(RunFolder(inner), depth - 1)
-
-
-def _is_seed(path: Path) -> bool:
-    return bool(SEED_NAME.fullmatch(path.name)) and (path / ".lock").exists()
 
 
 def _readable(folders: dict[Path, RunFolder]) -> tuple[dict[Path, Run | TrialHistory], list[str]]:

@@ -62,10 +62,18 @@ class RunFolder:
         found = sorted((int(match[1]), int(match[2]), path) for match, path in names if match)
         return [(serial, path) for serial, _, path in found]
 
-    def seeds(self) -> list[Path]:
+    @property
+    def is_failed_seed(self) -> bool:
+        """Whether `--seeds` began it, and it ended before it had a checkpoint to keep."""
+        is_begun = SEED_NAME.fullmatch(self.path.name) and (self.path / ".lock").exists()
+        return bool(is_begun) and not self.checkpoints()
+
+    def seeds(self, *, warn_of_failed: bool = False) -> list[Path]:
         """The runs in it that `--seeds` has begun, unless it is a run itself."""
         names = ((SEED_NAME.fullmatch(p.name), p) for p in self.path.glob("seed-*"))
         found = sorted((int(match[1]), path) for match, path in names if match)
+        for path in (p for _, p in found if warn_of_failed and RunFolder(p).is_failed_seed):
+            warn(f"{path} has no checkpoint, and is left out.")
         return [] if self.checkpoints() else [p for _, p in found if RunFolder(p).checkpoints()]
 
     def newest(self, *, whole: bool = False) -> Checkpoint:
